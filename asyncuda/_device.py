@@ -1,0 +1,151 @@
+"""The Device that users hold. Its methods only delegate."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import DTypeLike, NDArray
+
+from ._array import DeviceArray
+from ._closing import Closer
+from ._kernels.kernel import Kernel
+from ._kernels.loading import KernelLoader
+from ._layout import new_layout
+from ._memory.device import DevicePool
+from ._memory.pinned import PinnedPool
+from ._op import Op
+from ._resources import Resources
+from ._scheduler import Scheduler
+from ._transfer import Transfers
+
+Shape = int | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A snapshot of a device's memory, in bytes, and its work."""
+
+    device_bytes: int
+    """Device memory that the pool holds, in use or cached."""
+    device_in_use: int
+    """Held by arrays, and by dropped arrays whose work is not over."""
+    pinned_bytes: int
+    """All pinned memory, staging included."""
+    pinned_in_use: int
+    """Held by arrays from `pinned` and by results of `download`."""
+    ops_in_flight: int
+
+
+class Device:
+    """An open GPU, from `asyncuda.open`. It belongs to the event loop that opened it.
+
+    Operations start when called. Those of one task run in order; those of different tasks wait
+    for each other only where they touch the same device bytes and one of them writes.
+    """
+
+    def __init__(self, scheduler: Scheduler, resources: Resources, closer: Closer) -> None:
+        self._scheduler = scheduler
+        self._resources = resources
+        self._closer = closer
+        self._pool = DevicePool(scheduler, resources.pager, resources.space, resources.device_limit)
+        self._pinned = PinnedPool(scheduler, resources)
+        self._transfers = Transfers(scheduler, self._pool, self._pinned, resources.pager)
+        self._kernels = KernelLoader(scheduler, resources)
+
+    @property
+    def ordinal(self) -> int:
+        return self._resources.ordinal
+
+    @property
+    def simulated(self) -> bool:
+        return self._resources.simulator is not None
+
+    def upload(self, src: object, *, out: DeviceArray | None = None) -> Op[DeviceArray]:
+        """Copy host memory to the device. Leave `src` alone until the operation is done.
+
+        If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
+        """
+        return self._transfers.upload(src, out)
+
+    def download(self, src: DeviceArray, *, out: object = None) -> Op[NDArray[Any]]:
+        """Copy a device array to the host. Leave `out` alone until the operation is done.
+
+        If cancelled, `out` may be partly written.
+        """
+        return self._transfers.download(src, out)
+
+    def copy(self, src: DeviceArray, *, out: DeviceArray | None = None) -> Op[DeviceArray]:
+        """Copy from one device array to another.
+
+        If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
+        """
+        return self._transfers.copy(src, out)
+
+    def empty(self, shape: Shape, dtype: DTypeLike) -> DeviceArray:
+        """A new array, at once, or `OutOfMemoryError` if it would pass `device_limit`."""
+        return self._transfers.empty(new_layout(shape, dtype))
+
+    def zeros(self, shape: Shape, dtype: DTypeLike) -> DeviceArray:
+        """Like `empty`, and queues filling it with zeros."""
+        return self._transfers.empty(new_layout(shape, dtype), zeroed=True)
+
+    def empty_like(self, like: Any) -> DeviceArray:
+        """`empty` with the shape and dtype of a device or host array."""
+        return self._transfers.empty(new_layout(like.shape, like.dtype))
+
+    async def pinned(self, shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
+        """A NumPy array in pinned memory, which needs no staging. Waits its turn for room.
+
+        It returns to the pool with its last view, and stays valid after the device closes.
+        """
+        return await self._pinned.new_array(new_layout(shape, dtype))
+
+    async def kernel(
+        self,
+        source: str | bytes | os.PathLike[str],
+        name: str,
+        *,
+        signature: str | None = None,
+        options: Iterable[str] = (),
+        cpu: Callable[..., object] | None = None,
+    ) -> Kernel:
+        """Compile and load a kernel. Loading waits for running kernels, so do it up front.
+
+        Args:
+            source: CUDA C++ text, the `Path` of a .cu, .ptx, .cubin or .fatbin file, or the
+                bytes of one.
+            name: The `__global__` function, such as `"scale"` or `"ops::scale<float>"`.
+            signature: For PTX and binaries, its C++ parameters: `"const float* x, int n"`.
+            options: For NVRTC, such as `"-DTILE=16"`.
+            cpu: What the simulator runs instead, once per launch, with arrays as NumPy views.
+        """
+        return await self._kernels.load(source, name, signature, options, cpu)
+
+    def wait(self, *things: DeviceArray) -> Op[None]:
+        """Done when this task's work so far is, and all work on the given arrays."""
+        return self._transfers.wait(things)
+
+    def statistics(self) -> Statistics:
+        self._scheduler.refresh()
+        self._pool.collect()
+        self._pinned.collect()
+        if self._scheduler.portal.closed:
+            return Statistics(0, 0, 0, 0, 0)
+        return Statistics(
+            self._pool.held,
+            self._pool.in_use,
+            self._pinned.held,
+            self._pinned.in_use,
+            self._scheduler.in_flight,
+        )
+
+    async def aclose(self) -> None:
+        """Finish queued work, free everything, and raise any error that no one saw.
+
+        If cancelled, it withdraws queued work, and running kernels finish in the background.
+        """
+        await self._closer.close(None)
+
+    def __repr__(self) -> str:
+        return f"<asyncuda.Device {self.ordinal}: {self._resources.info.name}>"

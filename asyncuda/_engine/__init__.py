@@ -1,0 +1,52 @@
+"""The native engine, and the records that it takes and gives.
+
+An operation is a sequence of steps, each a tuple:
+
+    (UPLOAD | DOWNLOAD | COPY | ZERO, segments)
+    (LAUNCH, function, (grid x, y, z, block x, y, z, shared bytes), packed arguments)
+    (STREAM_FENCE | EVENT_FENCE, handle)
+    (GATE,)
+
+A segment is `(device, other, nbytes[, slack[, direct, row, pitch, swap period, swap fields]])`;
+operation.h says what each means. A side is an address, or, if strided,
+`(address, run, ((count, stride), ...), address of an int64 index or 0)`, innermost axis first.
+
+A completion is an id, or for a failure `(id, outcome, code, call, cause id, was running)`.
+"""
+
+from typing import Any, Final
+
+from ._native import Bell as Bell
+from ._native import Engine as Engine
+from ._native import Lease as Lease
+from ._native import address as address
+from ._native import advise as advise
+from ._native import demangle as demangle
+from ._native import flat_address as flat_address
+
+Step = tuple[Any, ...]
+Segment = tuple[Any, ...]
+
+UPLOAD, DOWNLOAD, COPY, ZERO, LAUNCH, STREAM_FENCE, EVENT_FENCE, GATE = range(8)
+FAILED, WITHDRAWN, ABORTED, LOST = range(1, 5)
+HIGH, NORMAL, LOW = range(3)
+
+# In the order of EntryPoints in driver.h. All have the signatures of CUDA 12.0.
+ENTRY_POINTS: Final = (
+    "cuCtxSetCurrent",
+    "cuThreadExchangeStreamCaptureMode",
+    "cuMemcpyHtoDAsync",
+    "cuMemcpyDtoHAsync",
+    "cuMemcpyDtoDAsync",
+    "cuMemcpy2DAsync",
+    "cuMemsetD8Async",
+    "cuLaunchKernel",
+    "cuEventCreate",
+    "cuEventDestroy",
+    "cuEventRecord",
+    "cuEventQuery",
+    "cuStreamQuery",
+    "cuStreamSynchronize",
+    "cuStreamIsCapturing",
+    "cuPointerGetAttributes",
+)

@@ -1,0 +1,57 @@
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar, final
+
+_T = TypeVar("_T")
+
+@final
+class Engine:
+    def __init__(self, **settings: object) -> None: ...
+    def run(self) -> None:
+        """Serve, without the GIL, until stopped."""
+    def submit(
+        self,
+        id: int,
+        lane: int,
+        priority: int,
+        after: Sequence[int],
+        needs: Sequence[int],
+        steps: Sequence[tuple[Any, ...]],
+        /,
+    ) -> None: ...
+    def cancel(self, id: int, /) -> None: ...
+    def open_gate(self, id: int, failed: bool, /) -> None: ...
+    def hold(self, on: bool, /) -> None:
+        """While held, the engine issues nothing and only queries. Holds nest."""
+    def stop(self, abandon: bool, /) -> None:
+        """End `run` when all work is over, or, if `abandon`, when the copy workers have stopped."""
+    def reap(self, into: list[Any], /) -> None: ...
+
+@final
+class Lease(Generic[_T]):
+    @property
+    def item(self) -> _T | None:
+        """None once the lease has ended."""
+    def end(self) -> None: ...
+
+@final
+class Bell:
+    listening: bool
+    @property
+    def fd(self) -> int: ...
+    def ring(self) -> None: ...
+    def silence(self) -> None: ...
+    def close(self) -> None: ...
+    def lease(self, item: _T, returns: list[_T], loud: bool, /) -> Lease[_T]:
+        """Append `item` to `returns` when the lease ends or dies, unless the bell is closed.
+
+        That rings the bell if `loud`, or while it is `listening`.
+        """
+
+def address(buffer: object, /) -> int: ...
+def flat_address(buffer: object, /) -> int:
+    """The address of a C-contiguous buffer, and 0 for any other."""
+
+def advise(start: int, size: int, advice: int, /) -> bool:
+    """madvise, without the GIL. Returns whether it worked."""
+
+def demangle(symbol: str, /) -> str: ...

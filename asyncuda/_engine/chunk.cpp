@@ -1,0 +1,84 @@
+#include "chunk.h"
+
+#include <algorithm>
+
+namespace asyncuda {
+namespace {
+
+// A stream blocks its caller at about a thousand queued items.
+constexpr std::size_t kMaxBoxes = 128;
+constexpr std::int64_t kCacheLine = 64;
+
+Box link_box(const Chunk& chunk, const Strided& host, std::int64_t host_offset,
+             std::int64_t limit) {
+  const Strided& device = chunk.op->segment().device;
+  std::int64_t offset = chunk.op->offset;
+  return chunk.upload ? next_box(device, offset, host, host_offset, limit, Mover::kCuda)
+                      : next_box(host, host_offset, device, offset, limit, Mover::kCuda);
+}
+
+// The unused device bytes between the chunk's last copy and the operation's next segment, or -1
+// if the two cannot go as one copy.
+std::int64_t gap_to_bridge(const Chunk& chunk) {
+  if (chunk.parts.empty()) return -1;
+  const Segment &last = *chunk.parts.back().segment, &next = chunk.op->segment();
+  bool flat = last.device.axes.empty() && next.device.axes.empty();
+  bool adjacent = last.device.base + last.bytes + last.slack == next.device.base;
+  return flat && adjacent ? last.slack : -1;
+}
+
+void add_parts(Chunk& chunk, Part whole, std::int64_t part_bytes) {
+  std::int64_t grain = whole.segment->grain();
+  std::int64_t step = std::max(grain, part_bytes / grain * grain);
+  for (std::int64_t done = 0; done < whole.bytes; done += step) {
+    chunk.parts.push_back({whole.segment, whole.offset + done, std::min(step, whole.bytes - done),
+                           whole.staged + done});
+  }
+}
+
+}  // namespace
+
+void cut_direct(Chunk& chunk, std::int64_t limit) {
+  Operation& op = *chunk.op;
+  while (op.has_segment() && op.segment().direct && chunk.boxes.size() < kMaxBoxes) {
+    // A short remainder would split a row, and so cost two more copies.
+    std::int64_t room = limit - chunk.bytes;
+    if (!chunk.boxes.empty() && room < chunk.boxes.back().width) break;
+    Box box = link_box(chunk, op.segment().other, op.offset,
+                       std::min(room, op.segment().bytes - op.offset));
+    chunk.boxes.push_back(box);
+    chunk.bytes += box.bytes();
+    op.consume(box.bytes());
+  }
+}
+
+void cut_staged(Chunk& chunk, std::int64_t limit, std::int64_t part_bytes) {
+  Operation& op = *chunk.op;
+  while (op.has_segment() && !op.segment().direct && chunk.boxes.size() < kMaxBoxes) {
+    const Segment& segment = op.segment();
+    std::int64_t gap = gap_to_bridge(chunk);
+    std::int64_t start = chunk.bytes + (gap >= 0 ? gap : -chunk.bytes & (kCacheLine - 1));
+    std::int64_t room = (limit - start) / segment.grain() * segment.grain();
+    if (chunk.parts.empty()) room = std::max(room, segment.grain());
+    if (room <= 0) break;
+
+    std::int64_t wanted = std::min(room, segment.bytes - op.offset);
+    Strided staged = Strided::flat(chunk.slot + start, wanted);
+    Part whole{&segment, op.offset, 0, staged.base};
+    while (whole.bytes < wanted && chunk.boxes.size() < kMaxBoxes) {
+      Box box = link_box(chunk, staged, whole.bytes, wanted - whole.bytes);
+      if (gap >= 0) {
+        chunk.boxes.back().width += gap + box.width;
+      } else {
+        chunk.boxes.push_back(box);
+      }
+      whole.bytes += box.bytes();
+      op.consume(box.bytes());
+    }
+    add_parts(chunk, whole, part_bytes);
+    chunk.bytes = start + whole.bytes;
+    if (op.offset) break;  // The segment goes on in the next chunk.
+  }
+}
+
+}  // namespace asyncuda

@@ -1,0 +1,36 @@
+// Transfers cross the link in chunks: straight from pinned memory, or through a staging slot.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include "operation.h"
+#include "stream.h"
+#include "strided.h"
+
+namespace asyncuda {
+
+// A stretch of one segment, and where it lies in the slot.
+struct Part {
+  const Segment* segment;
+  std::int64_t offset, bytes;
+  Address staged;
+};
+
+struct Chunk {
+  Operation* op = nullptr;
+  bool upload = false;
+  Address slot = 0;  // Zero if it goes direct.
+  std::int64_t bytes = 0;
+  std::vector<Box> boxes;   // What CUDA copies.
+  std::vector<Part> parts;  // What the CPU copies.
+  std::atomic<std::size_t> unstaged_parts{0};
+  Stream::Ticket ticket = 0;
+};
+
+// Both take up to `limit` bytes from where the chunk's operation stands, and move it on.
+void cut_direct(Chunk& chunk, std::int64_t limit);
+void cut_staged(Chunk& chunk, std::int64_t limit, std::int64_t part_bytes);
+
+}  // namespace asyncuda

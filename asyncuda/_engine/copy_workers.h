@@ -1,0 +1,53 @@
+// The threads that move bytes between users' arrays and staging slots. They never call CUDA.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "chunk.h"
+#include "settings.h"
+
+namespace asyncuda {
+
+class CopyWorkers {
+ public:
+  // `on_copied` is called, on a worker, when the last part of a chunk is done.
+  CopyWorkers(const Settings& settings, std::function<void(Chunk*)> on_copied)
+      : settings_(settings), on_copied_(std::move(on_copied)) {}
+  ~CopyWorkers() { stop(); }
+
+  void start();
+  // Waits for the parts being copied, and drops the rest.
+  void stop();
+
+  // Copies a small chunk at once and returns true. Hands a bigger one to the threads.
+  bool copy(Chunk* chunk);
+
+ private:
+  struct Share {
+    Chunk* chunk;
+    std::size_t first, end;  // Its parts.
+  };
+
+  void work();
+  bool take(Share& share);
+  void run(const Share& share) const;
+
+  const Settings& settings_;
+  std::function<void(Chunk*)> on_copied_;
+  std::vector<std::thread> threads_;
+
+  std::mutex mutex_;
+  std::condition_variable wanted_;
+  std::deque<Share> urgent_, ordinary_;
+  std::size_t sleepers_ = 0;
+  bool stopping_ = false;
+  std::atomic<std::size_t> queued_{0};  // A hint for spinners; the mutex orders the shares.
+};
+
+}  // namespace asyncuda

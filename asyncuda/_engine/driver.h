@@ -1,0 +1,81 @@
+// The few CUDA entry points the engine calls. Python resolves them, so no CUDA header is needed.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace asyncuda {
+
+using Handle = void*;
+using Address = std::uint64_t;
+
+constexpr int kNotReady = 600;
+constexpr int kCaptureImplicit = 906;
+constexpr unsigned kEventDisableTiming = 2;
+constexpr int kCaptureModeRelaxed = 2;
+constexpr unsigned kHostMemory = 1, kDeviceMemory = 2;
+constexpr int kPointerMemoryType = 2, kPointerRangeStart = 11, kPointerRangeSize = 12;
+constexpr std::uintptr_t kLaunchParamBuffer = 1, kLaunchParamSize = 2;
+
+// CUDA_MEMCPY2D
+struct Memcpy2D {
+  struct Side {
+    std::size_t x, y;
+    unsigned memory_type;
+    Address host, device;
+    Handle array;
+    std::size_t pitch;
+  } src, dst;
+  std::size_t width, rows;
+};
+
+// The outcome of a driver call: a CUresult, and the call that gave it.
+struct Status {
+  int code = 0;
+  const char* call = "";
+  bool failed() const { return code != 0; }
+};
+
+// In the order of ENTRY_POINTS in __init__.py.
+struct EntryPoints {
+  int (*cuCtxSetCurrent)(Handle);
+  int (*cuThreadExchangeStreamCaptureMode)(int*);
+  int (*cuMemcpyHtoDAsync)(Address, Address, std::size_t, Handle);
+  int (*cuMemcpyDtoHAsync)(Address, Address, std::size_t, Handle);
+  int (*cuMemcpyDtoDAsync)(Address, Address, std::size_t, Handle);
+  int (*cuMemcpy2DAsync)(const Memcpy2D*, Handle);
+  int (*cuMemsetD8Async)(Address, unsigned char, std::size_t, Handle);
+  int (*cuLaunchKernel)(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                        unsigned, Handle, void**, void**);
+  int (*cuEventCreate)(Handle*, unsigned);
+  int (*cuEventDestroy)(Handle);
+  int (*cuEventRecord)(Handle, Handle);
+  int (*cuEventQuery)(Handle);
+  int (*cuStreamQuery)(Handle);
+  int (*cuStreamSynchronize)(Handle);
+  int (*cuStreamIsCapturing)(Handle, int*);
+  int (*cuPointerGetAttributes)(unsigned, int*, void**, Address);
+};
+
+// Errors after which the context is gone. Keep in step with FATAL_CODES in _errors.py.
+inline bool is_fatal(int code) {
+  return code == 214 || code == 226 || code == 700 || code == 702 || code == 710 ||
+         (code >= 714 && code <= 719) || code == 721 || code == 810 || code == 911;
+}
+
+struct Driver {
+  EntryPoints api;
+  Status fault;  // The first error that lost the device.
+
+  Status check(int code, const char* call) {
+    if (is_fatal(code)) lose({code, call});
+    return {code, call};
+  }
+  void lose(Status cause) {
+    if (!fault.failed()) fault = cause;
+  }
+};
+
+#define CUDA_CALL(driver, name, ...) (driver).check((driver).api.name(__VA_ARGS__), #name)
+
+}  // namespace asyncuda

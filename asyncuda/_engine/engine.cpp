@@ -1,0 +1,249 @@
+#include "engine.h"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <system_error>
+
+namespace asyncuda {
+namespace {
+
+constexpr int kOutOfMemory = 2;
+constexpr auto kShortestNap = Microseconds(20), kLongestNap = Microseconds(1000);
+
+using State = Operation::State;
+
+}  // namespace
+
+Engine::Engine(Settings settings)
+    : settings_(std::move(settings)),
+      driver_{settings_.api, {}},
+      events_(driver_),
+      workers_(settings_,
+               [this](Chunk* chunk) { inbox_.post({Command::kCopied, 0, nullptr, chunk}); }),
+      uploads_(StepKind::kUpload, settings_, driver_, events_, workers_, finished_),
+      downloads_(StepKind::kDownload, settings_, driver_, events_, workers_, finished_),
+      fences_(driver_, events_, finished_) {
+  for (const auto& handles : settings_.kernel_streams) {
+    pools_.push_back(std::make_unique<StreamPool>(handles, driver_, events_, finished_));
+  }
+  pools_.push_back(
+      std::make_unique<StreamPool>(settings_.utility_streams, driver_, events_, finished_));
+}
+
+void Engine::submit(std::unique_ptr<Operation> op) {
+  inbox_.post({Command::kSubmit, 0, std::move(op), nullptr});
+}
+
+void Engine::reap(std::vector<Completion>& completions) {
+  outbox_.take(completions);
+  for (const Completion& completion : completions) {
+    if (completion.outcome != Outcome::kDone) post(Command::kAcknowledge, completion.id);
+  }
+}
+
+void Engine::run() {
+  begin();
+  Clock::time_point last_moved = Clock::now();
+  while (!abandoned_ && !(stopping_ && graph_.idle())) {
+    if (turn()) {
+      last_moved = Clock::now();
+    } else {
+      pause(Clock::now() - last_moved);
+    }
+  }
+  workers_.stop();
+  if (!abandoned_) events_.destroy_all();
+}
+
+void Engine::begin() {
+  pthread_setname_np(pthread_self(), "asyncuda-engine");
+  // In any other mode, querying an event breaks a graph capture on another thread.
+  int mode = kCaptureModeRelaxed;
+  Status status = CUDA_CALL(driver_, cuCtxSetCurrent, settings_.context);
+  if (!status.failed()) status = CUDA_CALL(driver_, cuThreadExchangeStreamCaptureMode, &mode);
+  if (status.failed()) driver_.lose(status);
+  try {
+    workers_.start();
+  } catch (const std::system_error&) {
+    driver_.lose({kOutOfMemory, "starting the copy threads"});
+  }
+}
+
+// Returns whether anything moved.
+bool Engine::turn() {
+  inbox_.take(commands_);
+  bool moved = !commands_.empty();
+  for (Command& command : commands_) obey(command);
+  if (!driver_.fault.failed()) {
+    moved |= poll();
+    settle();
+    publish();
+    moved |= holds_ == 0 && issue();
+    settle();
+  }
+  if (driver_.fault.failed()) lose_device();
+  publish();
+  return moved;
+}
+
+void Engine::obey(Command& command) {
+  Operation* op = command.id ? graph_.find(command.id) : nullptr;
+  switch (command.kind) {
+    case Command::kSubmit:
+      return admit(std::move(command.op));
+    case Command::kCancel:
+      if (op) interrupt(op);
+      return;
+    case Command::kFailGate:
+      if (op) op->fail({kOutOfMemory, "gate"});
+      [[fallthrough]];
+    case Command::kOpenGate:
+      if (op) graph_.end(op);
+      return;
+    case Command::kAcknowledge:
+      return graph_.acknowledge(command.id);
+    case Command::kCopied:
+      if (!lost_) (command.chunk->upload ? uploads_ : downloads_).on_copied(command.chunk);
+      return;
+    case Command::kHold:
+      ++holds_;
+      return;
+    case Command::kResume:
+      --holds_;
+      return;
+    case Command::kStop:
+      stopping_ = true;
+      return;
+    case Command::kAbandon:
+      abandoned_ = true;
+      return;
+  }
+}
+
+void Engine::admit(std::unique_ptr<Operation> submitted) {
+  std::vector<Operation*> raised;
+  graph_.admit(std::move(submitted), raised);
+  for (Operation* op : raised) {
+    if (op->state != State::kStarted || !op->has_step()) continue;
+    if (Link* link = link_of(op)) {
+      link->reprioritize(op);
+    } else if (op->pool && op->pool->take_back(op)) {
+      start_step(op);
+    }
+  }
+}
+
+void Engine::interrupt(Operation* op) {
+  op->cancelled = true;
+  if (op->state == State::kWaiting) {
+    op->withdraw();
+    graph_.end(op);
+  } else if (op->state == State::kStarted && op->has_step()) {
+    if (Link* link = link_of(op)) {
+      link->cancel(op);
+    } else if (op->pool && op->pool->take_back(op)) {
+      op->withdraw();
+      finished_.push_back(op);
+    }
+  }
+}
+
+bool Engine::poll() {
+  bool moved = uploads_.poll();
+  moved |= downloads_.poll();
+  for (auto& pool : pools_) moved |= pool->poll();
+  return fences_.poll(holds_ > 0) || moved;
+}
+
+bool Engine::issue() {
+  bool moved = uploads_.issue();
+  moved |= downloads_.issue();
+  for (auto& pool : pools_) {
+    while (Operation* op = pool->issue()) {
+      graph_.stir(op);  // Its task's next kernel can now follow it.
+      moved = true;
+    }
+  }
+  return moved;
+}
+
+// Moves finished steps on to the next, and starts whatever that frees.
+void Engine::settle() {
+  auto start = [this](Operation* op) { start_step(op); };
+  auto chain = [this](Operation* op) {
+    bool is_kernel = op->steps.size() == 1 && op->step().kind == StepKind::kLaunch;
+    return is_kernel && holds_ == 0 && pools_[op->priority]->chain(op);
+  };
+  do {
+    while (!finished_.empty() && !driver_.fault.failed()) {
+      Operation* op = finished_.front();
+      finished_.pop_front();
+      ++op->step_index;
+      op->segment_index = 0;
+      if (op->has_step() && op->cancelled) op->withdraw();
+      op->stopped() ? graph_.end(op) : start_step(op);
+    }
+    if (driver_.fault.failed()) return;
+    graph_.advance(start, chain);
+  } while (!finished_.empty());
+}
+
+void Engine::start_step(Operation* op) {
+  if (!op->has_step()) return graph_.end(op);
+  switch (op->step().kind) {
+    case StepKind::kUpload:
+    case StepKind::kDownload:
+      return link_of(op)->start(op);
+    case StepKind::kLaunch:
+      return pools_[op->priority]->start(op);
+    case StepKind::kCopy:
+    case StepKind::kZero:
+      return pools_.back()->start(op);
+    case StepKind::kStreamFence:
+    case StepKind::kEventFence:
+      return fences_.start(op);
+    case StepKind::kGate:
+      return;
+  }
+}
+
+// Waiters hear of a fault only when nothing can touch their memory any more.
+void Engine::lose_device() {
+  if (!lost_) {
+    lost_ = true;
+    workers_.stop();
+    uploads_.synchronize();
+    downloads_.synchronize();
+    for (auto& pool : pools_) pool->synchronize();
+  }
+  graph_.lose_all(driver_.fault);
+}
+
+void Engine::publish() {
+  if (graph_.completions.empty()) return;
+  if (outbox_.post_all(graph_.completions)) eventfd_write(settings_.bell, 1);
+}
+
+void Engine::pause(Clock::duration quiet) {
+  if (quiet < settings_.spin) return relax(settings_.crowded);
+  if (!in_flight()) return inbox_.sleep();
+  // The longer the work has run, the less a late look costs.
+  inbox_.sleep(std::clamp<Clock::duration>(quiet / 16, kShortestNap, kLongestNap));
+}
+
+bool Engine::in_flight() const {
+  if (lost_) return false;
+  return uploads_.in_flight() || downloads_.in_flight() || fences_.in_flight() ||
+         std::any_of(pools_.begin(), pools_.end(), [](auto& pool) { return pool->in_flight(); });
+}
+
+Link* Engine::link_of(Operation* op) {
+  StepKind kind = op->step().kind;
+  return kind == StepKind::kUpload     ? &uploads_
+         : kind == StepKind::kDownload ? &downloads_
+                                       : nullptr;
+}
+
+}  // namespace asyncuda

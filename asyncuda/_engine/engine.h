@@ -1,0 +1,89 @@
+// The thread that issues and follows all work on one device. Records go in; completions come out.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "copy_workers.h"
+#include "fences.h"
+#include "graph.h"
+#include "link.h"
+#include "mailbox.h"
+#include "settings.h"
+#include "stream_pool.h"
+
+namespace asyncuda {
+
+class Engine {
+ public:
+  explicit Engine(Settings settings);
+
+  // Serves until stopped. Run it on a thread that Python started: the simulator's entry points
+  // take the GIL, which is not safe from a native thread at exit.
+  void run();
+
+  // Any thread may call the rest, and none of them blocks.
+  void submit(std::unique_ptr<Operation> op);
+  void cancel(Id id) { post(Command::kCancel, id); }
+  void open_gate(Id id, bool failed) { post(failed ? Command::kFailGate : Command::kOpenGate, id); }
+  // While held, the engine issues nothing and only queries. Holds nest.
+  void hold(bool on) { post(on ? Command::kHold : Command::kResume); }
+  // `run` returns when all work is over, or, if abandoned, as soon as the copy workers stop.
+  void stop(bool abandon) { post(abandon ? Command::kAbandon : Command::kStop); }
+  void reap(std::vector<Completion>& completions);
+  std::int64_t slot_bytes() const { return settings_.slot_bytes; }
+  bool has_completions() const { return outbox_.has_mail(); }
+
+ private:
+  struct Command {
+    enum Kind {
+      kSubmit,
+      kCancel,
+      kOpenGate,
+      kFailGate,
+      kAcknowledge,
+      kCopied,
+      kHold,
+      kResume,
+      kStop,
+      kAbandon
+    } kind;
+    Id id;
+    std::unique_ptr<Operation> op;
+    Chunk* chunk;
+  };
+
+  void post(Command::Kind kind, Id id = 0) { inbox_.post({kind, id, nullptr, nullptr}); }
+  void begin();
+  bool turn();
+  void obey(Command& command);
+  void admit(std::unique_ptr<Operation> op);
+  void interrupt(Operation* op);
+  bool poll();
+  bool issue();
+  void settle();
+  void start_step(Operation* op);
+  void lose_device();
+  void publish();
+  void pause(Clock::duration quiet);
+  bool in_flight() const;
+  Link* link_of(Operation* op);
+
+  const Settings settings_;
+  Driver driver_;
+  EventPool events_;
+  Finished finished_;
+  Mailbox<Command> inbox_;
+  Mailbox<Completion> outbox_;
+  CopyWorkers workers_;
+  Graph graph_;
+  Link uploads_, downloads_;
+  std::vector<std::unique_ptr<StreamPool>> pools_;  // Kernels by priority, then copies and fills.
+  Fences fences_;
+
+  std::vector<Command> commands_;
+  int holds_ = 0;
+  bool stopping_ = false, abandoned_ = false, lost_ = false;
+};
+
+}  // namespace asyncuda

@@ -1,0 +1,58 @@
+// Operations that wait for a resource: by priority, in turn within one, and never starved.
+#pragma once
+
+#include <list>
+
+#include "operation.h"
+
+namespace asyncuda {
+
+template <QueueSeat Operation::* Seat>
+class FairQueue {
+ public:
+  bool empty() const { return size_ == 0; }
+
+  void push(Operation* op) {
+    QueueSeat& seat = op->*Seat;
+    if (seat.priority >= 0) return;
+    auto& line = lines_[op->priority];
+    seat = {op->priority, line.insert(line.end(), op)};
+    ++size_;
+  }
+
+  bool remove(Operation* op) {
+    QueueSeat& seat = op->*Seat;
+    if (seat.priority < 0) return false;
+    lines_[seat.priority].erase(seat.position);
+    seat.priority = -1;
+    --size_;
+    return true;
+  }
+
+  void reprioritize(Operation* op) {
+    if (remove(op)) push(op);
+  }
+
+  // Takes the next operation among priorities 0 to `lowest`, if there is one.
+  Operation* pop(int lowest = kPriorities - 1) {
+    int chosen = -1;
+    for (int priority = 0; priority <= lowest; ++priority) {
+      if (lines_[priority].empty()) continue;
+      if (chosen < 0 || ++passed_over_[priority] >= kPatience) chosen = priority;
+    }
+    if (chosen < 0) return nullptr;
+    passed_over_[chosen] = 0;
+    Operation* op = lines_[chosen].front();
+    remove(op);
+    return op;
+  }
+
+ private:
+  static constexpr int kPatience = 16;  // A lower priority gets one turn in this many.
+
+  std::list<Operation*> lines_[kPriorities];
+  int passed_over_[kPriorities] = {};
+  std::size_t size_ = 0;
+};
+
+}  // namespace asyncuda

@@ -1,0 +1,134 @@
+#include "host_copy.h"
+
+#include <algorithm>
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace asyncuda {
+namespace {
+
+char* bytes_at(Address address) { return reinterpret_cast<char*>(address); }
+
+#if defined(__x86_64__)
+// Copies four pages side by side, since the hardware prefetcher stops at each page's end.
+template <bool kStream>
+__attribute__((target("avx2"))) void copy_vectors(char* dst, const char* src, std::size_t bytes) {
+  constexpr std::size_t kLine = 64, kPage = 4096, kPages = 4;
+  std::size_t done = -reinterpret_cast<Address>(dst) % kLine;
+  std::memcpy(dst, src, done);
+  for (; done + kPages * kPage <= bytes; done += kPages * kPage) {
+    for (std::size_t line = done; line < done + kPage; line += kLine) {
+      for (std::size_t at = line; at < line + kPages * kPage; at += kPage) {
+        __builtin_prefetch(src + at + kPages * kPage, 0, 2);
+        auto from = reinterpret_cast<const __m256i*>(src + at);
+        auto to = reinterpret_cast<__m256i*>(dst + at);
+        __m256i low = _mm256_loadu_si256(from), high = _mm256_loadu_si256(from + 1);
+        if (kStream) {
+          _mm256_stream_si256(to, low), _mm256_stream_si256(to + 1, high);
+        } else {
+          _mm256_store_si256(to, low), _mm256_store_si256(to + 1, high);
+        }
+      }
+    }
+  }
+  std::memcpy(dst + done, src + done, bytes - done);
+  _mm_sfence();  // Streaming stores are not ordered by the release that publishes the part.
+}
+#endif
+
+void copy_run(char* dst, const char* src, std::size_t bytes, [[maybe_unused]] CopyStyle style) {
+#if defined(__x86_64__)
+  if (style != CopyStyle::kLibc && bytes >= 32 * 1024 && __builtin_cpu_supports("avx2")) {
+    return style == CopyStyle::kStreaming ? copy_vectors<true>(dst, src, bytes)
+                                          : copy_vectors<false>(dst, src, bytes);
+  }
+#endif
+  std::memcpy(dst, src, bytes);
+}
+
+// Rows of N to 2N bytes, as one or two fixed-size moves: a memcpy call per row costs far more.
+template <std::int64_t N>
+void copy_narrow_rows(const Box box) {
+  Address dst = box.dst, src = box.src;
+  std::int64_t tail = box.width - N;
+  for (std::int64_t row = 0; row < box.rows; ++row, dst += box.dst_pitch, src += box.src_pitch) {
+    std::memcpy(bytes_at(dst), bytes_at(src), N);
+    if (tail) std::memcpy(bytes_at(dst + tail), bytes_at(src + tail), N);
+  }
+}
+
+void copy_box(const Box& box, CopyStyle style) {
+  if (box.width < 2) return copy_narrow_rows<1>(box);
+  if (box.width < 4) return copy_narrow_rows<2>(box);
+  if (box.width < 8) return copy_narrow_rows<4>(box);
+  if (box.width < 16) return copy_narrow_rows<8>(box);
+  if (box.width < 32) return copy_narrow_rows<16>(box);
+  if (box.width <= 64) return copy_narrow_rows<32>(box);
+  for (std::int64_t row = 0; row < box.rows; ++row) {
+    copy_run(bytes_at(box.dst + row * box.dst_pitch), bytes_at(box.src + row * box.src_pitch),
+             box.width, style);
+  }
+}
+
+template <class Word, class Reverse>
+void swap_words(char* at, const char* end, std::int64_t period, Reverse reverse) {
+  for (Word word; at < end; at += period) {
+    std::memcpy(&word, at, sizeof word);
+    word = reverse(word);
+    std::memcpy(at, &word, sizeof word);
+  }
+}
+
+void swap_bytes(const Part& part) {
+  const ByteSwap& swap = part.segment->swap;
+  const char* end = bytes_at(part.staged + part.bytes);
+  for (auto [offset, size] : swap.fields) {
+    char* at = bytes_at(part.staged + offset);
+    if (size == 2) {
+      swap_words<std::uint16_t>(at, end, swap.period, [](auto w) { return __builtin_bswap16(w); });
+    } else if (size == 4) {
+      swap_words<std::uint32_t>(at, end, swap.period, [](auto w) { return __builtin_bswap32(w); });
+    } else if (size == 8) {
+      swap_words<std::uint64_t>(at, end, swap.period, [](auto w) { return __builtin_bswap64(w); });
+    } else {
+      for (; at < end; at += swap.period) std::reverse(at, at + size);
+    }
+  }
+}
+
+void copy_part(const Part& part, bool into_slot, CopyStyle style) {
+  const Segment& segment = *part.segment;
+  Strided slot = Strided::flat(part.staged, part.bytes);
+  std::int64_t offset = part.offset, bytes = part.bytes;
+  if (segment.pitch) {
+    std::int64_t rows = part.bytes / segment.pitch;
+    slot = {part.staged, segment.row, {{rows, segment.pitch}}, nullptr};
+    offset = part.offset / segment.pitch * segment.row;
+    bytes = rows * segment.row;
+  }
+  for (std::int64_t done = 0; done < bytes;) {
+    Box box = into_slot
+                  ? next_box(slot, done, segment.other, offset + done, bytes - done, Mover::kCpu)
+                  : next_box(segment.other, offset + done, slot, done, bytes - done, Mover::kCpu);
+    copy_box(box, style);
+    done += box.bytes();
+  }
+}
+
+}  // namespace
+
+void fill_slot(const Part& part, CopyStyle style) {
+  if (part.segment->pitch) std::memset(bytes_at(part.staged), 0, part.bytes);
+  copy_part(part, true, style);
+  swap_bytes(part);
+}
+
+void empty_slot(const Part& part, CopyStyle style) {
+  swap_bytes(part);
+  copy_part(part, false, style);
+}
+
+}  // namespace asyncuda

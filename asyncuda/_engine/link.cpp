@@ -1,0 +1,216 @@
+#include "link.h"
+
+#include <algorithm>
+
+namespace asyncuda {
+namespace {
+
+// Below this, staging costs less than asking the driver whether the memory is pinned.
+constexpr std::int64_t kSmallestDirect = 32 * 1024;
+constexpr std::size_t kMaxBoxesInFlight = 256;
+constexpr std::int64_t kChunksPerTransfer = 8;
+constexpr std::size_t kSlotsKeptForUrgent = 1;
+constexpr auto kUrgentMemory = std::chrono::seconds(1);
+
+}  // namespace
+
+Link::Link(StepKind direction, const Settings& settings, Driver& driver, EventPool& events,
+           CopyWorkers& workers, Finished& finished)
+    : direction_(direction),
+      settings_(settings),
+      driver_(driver),
+      workers_(workers),
+      finished_(finished) {
+  bool upload = direction == StepKind::kUpload;
+  for (Handle handle : upload ? settings.upload_streams : settings.download_streams) {
+    channels_.push_back({Stream(driver, events, handle), {}});
+  }
+  for (std::int64_t i = 0; i < settings.slots; ++i) {
+    free_slots_.push_back(settings.ring + (upload ? i : settings.slots + i) * settings.slot_bytes);
+  }
+}
+
+void Link::start(Operation* op) {
+  ++transfers_;
+  if (op->priority == kHigh) expect_urgent_until_ = Clock::now() + kUrgentMemory;
+  unsorted_.push(op);
+}
+
+void Link::cancel(Operation* op) {
+  if (op->stopped() || (!op->has_segment() && op->unsent_chunks == 0)) return;
+  unsorted_.remove(op);
+  op->withdraw();
+  review(op);
+}
+
+void Link::reprioritize(Operation* op) {
+  want_slot_.reprioritize(op);
+  want_link_.reprioritize(op);
+}
+
+void Link::on_copied(Chunk* chunk) {
+  Operation* op = chunk->op;
+  chunk->upload ? op->sendable.push_back(chunk) : recycle(chunk);
+  review(op);
+}
+
+bool Link::poll() {
+  bool moved = false;
+  for (Channel& channel : channels_) {
+    while (!channel.sent.empty() && channel.stream.has_reached(channel.sent.front()->ticket)) {
+      Chunk* chunk = channel.sent.front();
+      channel.sent.pop_front();
+      bytes_in_flight_ -= chunk->bytes;
+      boxes_in_flight_ -= chunk->boxes.size();
+      moved = true;
+      Operation* op = chunk->op;
+      bool must_empty_slot = !chunk->upload && chunk->slot && !op->stopped();
+      if (must_empty_slot && !workers_.copy(chunk)) continue;
+      recycle(chunk);
+      review(op);
+    }
+  }
+  return moved;
+}
+
+bool Link::issue() {
+  bool sent = send();  // First, so that the link is not idle while chunks are cut.
+  bool staged = stage();
+  return (staged && send()) || staged || sent;
+}
+
+void Link::synchronize() {
+  for (Channel& channel : channels_) channel.stream.synchronize();
+}
+
+// CUDA refuses a copy that is only partly pinned, or that spans two registrations.
+bool Link::is_pinned(const Strided& host) {
+  auto [low, high] = host.bounds();
+  unsigned type = 0;
+  Address start = 0;
+  std::size_t size = 0;
+  int attributes[] = {kPointerMemoryType, kPointerRangeStart, kPointerRangeSize};
+  void* values[] = {&type, &start, &size};
+  Status status = CUDA_CALL(driver_, cuPointerGetAttributes, 3, attributes, values, low);
+  return !status.failed() && type == kHostMemory && start <= low && high <= start + size;
+}
+
+void Link::sort_segments(Operation* op) {
+  op->step_bytes = 0;
+  for (Segment& segment : op->step().segments) {
+    segment.direct = segment.direct && segment.bytes >= kSmallestDirect && is_pinned(segment.other);
+    op->step_bytes += segment.bytes;
+  }
+}
+
+bool Link::stage() {
+  bool moved = false;
+  while (Operation* op = unsorted_.pop()) {
+    sort_segments(op);
+    review(op);
+    moved = true;
+  }
+  while (!free_slots_.empty()) {
+    Operation* op =
+        free_slots_.size() > kSlotsKeptForUrgent ? want_slot_.pop() : want_slot_.pop(kHigh);
+    if (!op) break;
+    Chunk* chunk = new_chunk(op);
+    chunk->slot = free_slots_.back();
+    free_slots_.pop_back();
+    // Several chunks even for a middling array, so that the CPU's copy overlaps the link's.
+    std::int64_t limit = std::max(op->step_bytes / kChunksPerTransfer, 2 * settings_.part_bytes);
+    cut_staged(*chunk, std::min(limit, settings_.slot_bytes), settings_.part_bytes);
+    if (!chunk->upload || workers_.copy(chunk)) op->sendable.push_back(chunk);
+    review(op);
+    moved = true;
+  }
+  return moved;
+}
+
+bool Link::send() {
+  if (want_link_.empty()) return false;
+  Channel& channel = channels_[next_channel_];
+  std::int64_t limit = chunk_bytes(), batched = 0;
+  // Small chunks share one event. An urgent one may go even when two others are in flight.
+  while (batched < settings_.inline_bytes && boxes_in_flight_ < kMaxBoxesInFlight &&
+         bytes_in_flight_ < 3 * limit) {
+    bool has_room = 2 * bytes_in_flight_ <= 3 * limit;
+    Operation* op = has_room ? want_link_.pop() : want_link_.pop(kHigh);
+    if (!op) break;
+    if (op->sendable.empty()) {
+      op->sendable.push_back(new_chunk(op));
+      cut_direct(*op->sendable.back(), limit);
+    }
+    Chunk* chunk = op->sendable.front();
+    op->sendable.pop_front();
+    send_chunk(chunk, channel);
+    batched += chunk->bytes;
+    review(op);
+  }
+  if (batched == 0) return false;
+  channel.stream.mark();
+  next_channel_ = (next_channel_ + 1) % channels_.size();
+  return true;
+}
+
+void Link::send_chunk(Chunk* chunk, Channel& channel) {
+  for (const Box& box : chunk->boxes) {
+    Status status = channel.stream.copy(direction_, box);
+    if (!status.failed()) continue;
+    chunk->op->fail(status);
+    break;
+  }
+  --chunk->op->unsent_chunks;
+  chunk->ticket = channel.stream.next_ticket();
+  channel.sent.push_back(chunk);
+  bytes_in_flight_ += chunk->bytes;
+  boxes_in_flight_ += chunk->boxes.size();
+}
+
+Chunk* Link::new_chunk(Operation* op) {
+  if (idle_chunks_.empty()) {
+    chunks_.push_back(std::make_unique<Chunk>());
+    idle_chunks_.push_back(chunks_.back().get());
+  }
+  Chunk* chunk = idle_chunks_.back();
+  idle_chunks_.pop_back();
+  chunk->op = op;
+  chunk->upload = direction_ == StepKind::kUpload;
+  ++op->live_chunks, ++op->unsent_chunks;
+  return chunk;
+}
+
+void Link::recycle(Chunk* chunk) {
+  --chunk->op->live_chunks;
+  if (chunk->slot) free_slots_.push_back(chunk->slot);
+  chunk->slot = 0;
+  chunk->bytes = 0;
+  chunk->boxes.clear();
+  chunk->parts.clear();
+  idle_chunks_.push_back(chunk);
+}
+
+// Puts an operation in the queues for what it needs next, or finishes it.
+void Link::review(Operation* op) {
+  bool more = op->has_segment() && !op->stopped();
+  if (op->stopped()) {
+    want_slot_.remove(op);
+    want_link_.remove(op);
+    for (Chunk* chunk : op->sendable) recycle(chunk);
+    op->sendable.clear();
+  }
+  if (more && !op->segment().direct) want_slot_.push(op);
+  if (!op->sendable.empty() || (more && op->segment().direct)) want_link_.push(op);
+  if (!more && op->live_chunks == 0) {
+    --transfers_;
+    finished_.push_back(op);
+  }
+}
+
+// Big chunks lose less of the link between copies; small ones keep others' waits short.
+std::int64_t Link::chunk_bytes() const {
+  bool shared = transfers_ > 1 || Clock::now() < expect_urgent_until_;
+  return shared ? settings_.shared_chunk_bytes : settings_.lone_chunk_bytes;
+}
+
+}  // namespace asyncuda

@@ -1,0 +1,72 @@
+// One direction of the PCIe link, with its half of the staging ring.
+//
+// CUDA serves copies first come, first served. So only a couple of chunks are ever with the
+// driver, and this class picks whose goes next.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "chunk.h"
+#include "copy_workers.h"
+#include "fair_queue.h"
+#include "settings.h"
+#include "stream.h"
+
+namespace asyncuda {
+
+class Link {
+ public:
+  Link(StepKind direction, const Settings& settings, Driver& driver, EventPool& events,
+       CopyWorkers& workers, Finished& finished);
+
+  void start(Operation* op);
+  void cancel(Operation* op);
+  void reprioritize(Operation* op);
+  void on_copied(Chunk* chunk);
+
+  // Each returns whether anything moved. `poll` only queries the driver.
+  bool poll();
+  bool issue();
+
+  bool in_flight() const { return bytes_in_flight_ > 0; }
+  void synchronize();
+
+ private:
+  struct Channel {
+    Stream stream;
+    std::deque<Chunk*> sent;
+  };
+
+  bool is_pinned(const Strided& host);
+  void sort_segments(Operation* op);
+  bool stage();
+  bool send();
+  void send_chunk(Chunk* chunk, Channel& channel);
+  Chunk* new_chunk(Operation* op);
+  void recycle(Chunk* chunk);
+  void review(Operation* op);
+  std::int64_t chunk_bytes() const;
+
+  const StepKind direction_;
+  const Settings& settings_;
+  Driver& driver_;
+  CopyWorkers& workers_;
+  Finished& finished_;
+
+  std::vector<Channel> channels_;
+  std::size_t next_channel_ = 0;
+  std::vector<Address> free_slots_;
+  std::vector<std::unique_ptr<Chunk>> chunks_;
+  std::vector<Chunk*> idle_chunks_;
+
+  FairQueue<&Operation::start_seat> unsorted_;  // Not yet known to be pinned or pageable.
+  FairQueue<&Operation::slot_seat> want_slot_;
+  FairQueue<&Operation::link_seat> want_link_;
+  std::size_t transfers_ = 0, boxes_in_flight_ = 0;
+  std::int64_t bytes_in_flight_ = 0;
+  Clock::time_point expect_urgent_until_;
+};
+
+}  // namespace asyncuda

@@ -1,0 +1,165 @@
+// The extension module. _native.pyi documents it.
+#include "binding.h"
+// Python.h comes first.
+#include <cxxabi.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "engine.h"
+
+namespace asyncuda {
+namespace {
+
+struct EngineObject {
+  PyObject ob_base;
+  Engine* engine;
+  pid_t owner;
+};
+
+PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
+  return guarded([&]() -> PyObject* {
+    auto engine = std::make_unique<Engine>(read_settings(keywords));
+    EngineObject* self = PyObject_New(EngineObject, type);
+    if (!self) return nullptr;
+    self->engine = engine.release();
+    self->owner = getpid();
+    return &self->ob_base;
+  });
+}
+
+void engine_dealloc(EngineObject* self) {
+  // A forked child has the engine's locks in any state, and none of its threads to join.
+  if (self->owner == getpid()) delete self->engine;
+  free_instance(&self->ob_base);
+}
+
+PyObject* engine_run(EngineObject* self, PyObject*) {
+  PyThreadState* state = PyEval_SaveThread();
+  self->engine->run();
+  PyEval_RestoreThread(state);
+  Py_RETURN_NONE;
+}
+
+PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
+  return guarded([&] {
+    self->engine->submit(read_operation(args, count, self->engine->slot_bytes()));
+    Py_RETURN_NONE;
+  });
+}
+
+PyObject* engine_cancel(EngineObject* self, PyObject* id) {
+  return guarded([&] {
+    self->engine->cancel(integer(id));
+    Py_RETURN_NONE;
+  });
+}
+
+PyObject* engine_open_gate(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
+  return guarded([&] {
+    require(count == 2, "open_gate takes id and failed");
+    self->engine->open_gate(integer(args[0]), args[1] == Py_True);
+    Py_RETURN_NONE;
+  });
+}
+
+template <void (Engine::*kSwitch)(bool)>
+PyObject* engine_switch(EngineObject* self, PyObject* flag) {
+  return guarded([&] {
+    (self->engine->*kSwitch)(flag == Py_True);
+    Py_RETURN_NONE;
+  });
+}
+
+PyObject* to_python(const Completion& done) {
+  unsigned long long id = done.id, cause = done.cause;
+  if (done.outcome == Outcome::kDone) return PyLong_FromUnsignedLongLong(id);
+  return Py_BuildValue("(KiisKO)", id, static_cast<int>(done.outcome), done.status.code,
+                       done.status.call, cause, done.was_running ? Py_True : Py_False);
+}
+
+PyObject* engine_reap(EngineObject* self, PyObject* list) {
+  if (!self->engine->has_completions()) Py_RETURN_NONE;
+  return guarded([&] {
+    std::vector<Completion> completions;
+    self->engine->reap(completions);
+    for (const Completion& completion : completions) {
+      PyObject* item = to_python(completion);
+      bool added = item && PyList_Append(list, item) == 0;
+      Py_XDECREF(item);
+      if (!added) throw PythonError{};
+    }
+    Py_RETURN_NONE;
+  });
+}
+
+// Asking for no format lets this work for datetimes and bfloat16 too.
+PyObject* address_of(PyObject* object, bool only_if_flat) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(object, &view, PyBUF_STRIDES) < 0) return nullptr;
+  void* address = !only_if_flat || PyBuffer_IsContiguous(&view, 'C') ? view.buf : nullptr;
+  PyBuffer_Release(&view);
+  return PyLong_FromVoidPtr(address);
+}
+
+PyObject* address(PyObject*, PyObject* object) { return address_of(object, false); }
+PyObject* flat_address(PyObject*, PyObject* object) { return address_of(object, true); }
+
+PyObject* advise(PyObject*, PyObject* args) {
+  unsigned long long start, size;
+  int advice;
+  if (!PyArg_ParseTuple(args, "KKi", &start, &size, &advice)) return nullptr;
+  PyThreadState* state = PyEval_SaveThread();
+  int result = madvise(reinterpret_cast<void*>(start), size, advice);
+  PyEval_RestoreThread(state);
+  return PyBool_FromLong(result == 0);
+}
+
+PyObject* demangle(PyObject*, PyObject* symbol) {
+  const char* mangled = PyUnicode_AsUTF8AndSize(symbol, nullptr);
+  if (!mangled) return nullptr;
+  bool is_cpp = mangled[0] == '_' && mangled[1] == 'Z';
+  char* plain = is_cpp ? abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr) : nullptr;
+  PyObject* result = PyUnicode_FromString(plain ? plain : mangled);
+  free(plain);
+  return result;
+}
+
+PyMethodDef engine_methods[] = {{"run", method(engine_run), METH_NOARGS, nullptr},
+                                {"submit", method(engine_submit), METH_FASTCALL, nullptr},
+                                {"cancel", method(engine_cancel), METH_O, nullptr},
+                                {"open_gate", method(engine_open_gate), METH_FASTCALL, nullptr},
+                                {"hold", method(engine_switch<&Engine::hold>), METH_O, nullptr},
+                                {"stop", method(engine_switch<&Engine::stop>), METH_O, nullptr},
+                                {"reap", method(engine_reap), METH_O, nullptr},
+                                {}};
+PyType_Slot engine_slots[] = {{Py_tp_new, slot(engine_new)},
+                              {Py_tp_dealloc, slot(engine_dealloc)},
+                              {Py_tp_methods, engine_methods},
+                              {}};
+PyType_Spec engine_spec = {"asyncuda._engine.Engine", sizeof(EngineObject), 0, Py_TPFLAGS_DEFAULT,
+                           engine_slots};
+
+PyMethodDef functions[] = {{"address", address, METH_O, nullptr},
+                           {"flat_address", flat_address, METH_O, nullptr},
+                           {"demangle", demangle, METH_O, nullptr},
+                           {"advise", advise, METH_VARARGS, nullptr},
+                           {}};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT,
+                          "asyncuda._engine._native",
+                          nullptr,
+                          -1,
+                          functions,
+                          nullptr,
+                          nullptr,
+                          nullptr,
+                          nullptr};
+
+}  // namespace
+}  // namespace asyncuda
+
+PyMODINIT_FUNC PyInit__native() {
+  using namespace asyncuda;
+  PyObject* module = PyModule_Create(&definition);
+  if (module && !(add_type(module, engine_spec) && add_bell_types(module))) Py_CLEAR(module);
+  return module;
+}

@@ -1,0 +1,115 @@
+// The records that Python submits, and the state the engine keeps on them.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <string>
+#include <vector>
+
+#include "driver.h"
+#include "strided.h"
+
+namespace asyncuda {
+
+using Id = std::uint64_t;
+
+constexpr int kHigh = 0, kPriorities = 3;  // A smaller number goes first.
+
+// The bytes to reverse in each item of `period` bytes. No fields, no swapping.
+struct ByteSwap {
+  struct Field {
+    std::int64_t offset, size;
+  };
+  std::int64_t period = 1;
+  std::vector<Field> fields;
+};
+
+// One array's part in a copy.
+struct Segment {
+  Strided device;
+  Strided other;  // The host side. In a copy on the device, the source.
+  std::int64_t bytes = 0;
+  std::int64_t slack = 0;  // Unused device bytes after it, which let neighbours go as one copy.
+  bool direct = true;      // Skips staging. The link clears it unless the host side is pinned.
+  // If set, padding crosses the link too: each `row` bytes on the host are `pitch` on the device,
+  // and `bytes` counts the latter.
+  std::int64_t row = 0, pitch = 0;
+  ByteSwap swap;
+
+  // Staging may cut the segment only at multiples of this.
+  std::int64_t grain() const { return pitch ? pitch : swap.period; }
+};
+
+enum class StepKind { kUpload, kDownload, kCopy, kZero, kLaunch, kStreamFence, kEventFence, kGate };
+
+struct Step {
+  StepKind kind;
+  std::vector<Segment> segments;
+  Handle handle = nullptr;  // The kernel, or the foreign stream or event.
+  unsigned grid[3] = {}, block[3] = {}, shared = 0;
+  std::string arguments;
+};
+
+enum class Outcome { kDone, kFailed, kWithdrawn, kAborted, kLost };
+
+struct Chunk;
+struct Operation;
+class Stream;
+class StreamPool;
+
+struct QueueSeat {
+  int priority = -1;  // Not in a queue.
+  std::list<Operation*>::iterator position;
+};
+
+struct Operation {
+  Id id = 0, lane_id = 0;
+  int priority = 0;
+  std::vector<Id> after, needs;  // Both order it; a failure spreads only along `needs`.
+  std::vector<Step> steps;       // Run one after the other.
+
+  // Kept by the graph.
+  enum class State { kWaiting, kStarted, kEnded, kRetired } state = State::kWaiting;
+  Operation *previous = nullptr, *next = nullptr;
+  std::size_t blockers = 0;  // Unretired predecessors in other lanes.
+  std::vector<Operation*> blocked, needed_by;
+  bool acknowledged = false;  // Python has seen that it failed.
+
+  Outcome outcome = Outcome::kDone;
+  Status status;  // With kFailed.
+  Id cause = 0;   // With kAborted.
+  bool cancelled = false;
+
+  // Progress through the steps.
+  std::size_t step_index = 0, segment_index = 0;
+  std::int64_t offset = 0;
+  QueueSeat start_seat, slot_seat, link_seat;
+  StreamPool* pool = nullptr;  // The one it last waited in.
+  Stream* stream = nullptr;    // While it has work on a compute stream.
+  std::list<Chunk*> sendable;
+  int unsent_chunks = 0, live_chunks = 0;
+  std::int64_t step_bytes = 0;
+
+  Step& step() { return steps[step_index]; }
+  Segment& segment() { return step().segments[segment_index]; }
+  bool has_step() const { return step_index < steps.size(); }
+  bool has_segment() { return segment_index < step().segments.size(); }
+  bool stopped() const { return outcome != Outcome::kDone; }
+
+  void consume(std::int64_t bytes) {
+    offset += bytes;
+    if (offset == segment().bytes) ++segment_index, offset = 0;
+  }
+  void fail(Status why) {
+    if (!stopped()) outcome = Outcome::kFailed, status = why;
+  }
+  void withdraw() {
+    if (!stopped()) outcome = Outcome::kWithdrawn;
+  }
+};
+
+// Operations whose current step is over, and no longer touches memory.
+using Finished = std::deque<Operation*>;
+
+}  // namespace asyncuda

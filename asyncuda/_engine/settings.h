@@ -1,0 +1,31 @@
+// What Python hands the engine when it is made. _tuning.py explains the numbers.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "driver.h"
+#include "host_copy.h"
+#include "mailbox.h"
+
+namespace asyncuda {
+
+struct Settings {
+  EntryPoints api;
+  Handle context;
+  int bell;  // An eventfd, rung when completions arrive.
+
+  std::vector<Handle> upload_streams, download_streams;
+  std::vector<Handle> kernel_streams[kPriorities], utility_streams;
+
+  Address ring;  // `slots` slots for uploads, then as many for downloads.
+  std::int64_t slots, slot_bytes, part_bytes, inline_bytes;
+  std::int64_t lone_chunk_bytes, shared_chunk_bytes;
+  std::int64_t copy_threads;
+  CopyStyle upload_style, download_style;
+
+  Microseconds spin, worker_spin;
+  bool crowded;  // Too few CPUs to spin without yielding.
+};
+
+}  // namespace asyncuda

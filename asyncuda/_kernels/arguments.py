@@ -1,0 +1,183 @@
+"""Checks a launch's arguments against the kernel's parameters, and packs them."""
+
+import numbers
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._array import DeviceArray
+from .._checks import whole_number
+from .._hazards import READ, UPDATE, Access
+from .._op import Op
+from .signature import Parameter
+
+_STRUCT_CODES = {
+    "int8": "b",
+    "int16": "h",
+    "int32": "i",
+    "int64": "q",
+    "uint8": "B",
+    "uint16": "H",
+    "uint32": "I",
+    "uint64": "Q",
+    "char": "b",
+    "float16": "e",
+    "float32": "f",
+    "float64": "d",
+}
+_OTHER_DTYPES = {"char": ("int8", "uint8", "bytes8"), "pointer": ("uint64", "int64")}
+
+
+class Binder:
+    def __init__(
+        self, name: str, parameters: Sequence[Parameter], offsets: Sequence[int], owner: object
+    ) -> None:
+        self._name = name
+        self._parameters = parameters
+        self._owner = owner
+        # For each pointer, with the dtypes that it has been seen to accept.
+        self._pointers: list[tuple[int, int, int, set[np.dtype[Any]]]] = []
+        self._packed_apart: list[int] = []
+        layout, end = "<", 0
+        for index, (parameter, offset) in enumerate(zip(parameters, offsets, strict=True)):
+            if parameter.pointer:
+                mode = READ if parameter.const else UPDATE
+                self._pointers.append((index, mode, parameter.alignment, set()))
+                code = "Q"
+            elif parameter.lanes == 1 and parameter.element in _STRUCT_CODES:
+                code = _STRUCT_CODES[parameter.element]
+            else:
+                self._packed_apart.append(index)
+                code = f"{parameter.size}s"
+            layout += f"{offset - end}x{code}"
+            end = offset + parameter.passed_size
+        self._pack = struct.Struct(layout).pack
+
+    def bind(self, args: tuple[Any, ...]) -> tuple[bytes, list[Access]]:
+        if len(args) != len(self._parameters):
+            raise TypeError(
+                f"{self._name} takes {len(self._parameters)} arguments "
+                f"({', '.join(map(str, self._parameters))}), but {len(args)} were given."
+            )
+        values = list(args)
+        accesses = []
+        for index, mode, alignment, accepted in self._pointers:
+            array = args[index]
+            if array is None:
+                values[index] = 0
+                continue
+            if (
+                array.__class__ is not DeviceArray
+                or array._layout.dtype not in accepted
+                or array._ptr % alignment
+            ):
+                self._check_array(index, array)
+                accepted.add(array.dtype)
+            accesses.append((array._block_on(self._owner, self._name), array._region, mode))
+            values[index] = array._ptr
+        for index in self._packed_apart:
+            values[index] = self._pack_value(index, args[index])
+        try:
+            return self._pack(*values), accesses
+        except (struct.error, OverflowError, TypeError):
+            for index, parameter in enumerate(self._parameters):
+                if not parameter.pointer:
+                    self._pack_value(index, args[index])  # Raises an error that says which.
+            raise
+
+    def _describe(self, index: int) -> str:
+        return f"{self._name}: argument {index} ({self._parameters[index]})"
+
+    def _check_array(self, index: int, array: object) -> None:
+        what, parameter = self._describe(index), self._parameters[index]
+        if isinstance(array, Op):
+            raise TypeError(f"{what} is an operation; await it to get its array.")
+        if isinstance(array, np.ndarray):
+            raise TypeError(
+                f"{what} is in host memory; pass the result of `await gpu.upload(...)`."
+            )
+        if not isinstance(array, DeviceArray):
+            raise TypeError(f"{what} must be a DeviceArray or None, not {array!r}.")
+        if not _holds(array.dtype, parameter):
+            raise TypeError(
+                f"{what} was given an array of {array.dtype}; convert it before uploading, "
+                "or reinterpret it with array.view(dtype)."
+            )
+        if array._ptr % parameter.alignment:
+            raise ValueError(
+                f"{what} must start at a multiple of {parameter.alignment} bytes, and this view "
+                f"starts at {array._ptr:#x}; slice it elsewhere, or gpu.copy() it."
+            )
+
+    def _pack_value(self, index: int, value: Any) -> bytes:
+        what, parameter = self._describe(index), self._parameters[index]
+        if parameter.element == "struct":
+            return _pack_record(value, parameter.size, what)
+        if parameter.lanes == 1:
+            return _pack_number(value, parameter.element, what)
+        if not isinstance(value, tuple | list | np.ndarray) or len(value) != parameter.lanes:
+            raise TypeError(f"{what} must be {parameter.lanes} numbers, not {value!r}.")
+        return b"".join(_pack_number(each, parameter.element, what) for each in value)
+
+
+def _holds(dtype: np.dtype[Any], parameter: Parameter) -> bool:
+    """Whether an array of this dtype may be passed for the pointer."""
+    if parameter.element == "void":
+        return True
+    if dtype.fields:
+        is_compound = parameter.element == "struct" or parameter.lanes > 1
+        return is_compound and dtype.itemsize == parameter.size
+    if parameter.element == "struct":
+        return parameter.size % dtype.itemsize == 0
+    if dtype.kind == "c":
+        return parameter.lanes == 2 and parameter.element == f"float{4 * dtype.itemsize}"
+    return dtype.name in _OTHER_DTYPES.get(parameter.element, (parameter.element,))
+
+
+def _pack_record(value: Any, size: int, what: str) -> bytes:
+    if not isinstance(value, np.generic | np.ndarray) or value.size != 1 or value.dtype.hasobject:
+        raise TypeError(
+            f"{what} must be one NumPy record, as in np.array((1, 2), dtype), not {value!r}."
+        )
+    if value.dtype.itemsize != size:
+        raise TypeError(
+            f"{what} was given a record of {value.dtype.itemsize} bytes; "
+            "np.dtype(fields, align=True) pads fields as C++ does."
+        )
+    return np.asarray(value).astype(value.dtype.newbyteorder("=")).tobytes()
+
+
+def _pack_number(value: Any, element: str, what: str) -> bytes:
+    if element == "bool":
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{what} must be True or False, not {value!r}.")
+        return bytes([bool(value)])
+    code = _STRUCT_CODES.get(element, "")
+    if "float" not in element:
+        bits = 8 * struct.calcsize(code)
+        least = 0 if code.isupper() else -(1 << bits - 1)
+        return struct.pack(f"<{code}", whole_number(value, what, least, least + (1 << bits) - 1))
+    is_real = isinstance(value, numbers.Real) or (
+        isinstance(value, np.generic) and "float" in value.dtype.name
+    )
+    if not is_real:
+        raise TypeError(f"{what} must be a real number, not {value!r}.")
+    if not code:
+        return _pack_narrow_float(value, element, what)
+    try:
+        return struct.pack(f"<{code}", float(value))
+    except OverflowError:
+        raise ValueError(f"{what} cannot hold {value!r}.") from None
+
+
+def _pack_narrow_float(value: Any, element: str, what: str) -> bytes:
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise TypeError(f"{what} needs the ml_dtypes package; install it.") from None
+    packed = np.array(float(value), getattr(ml_dtypes, element))
+    if np.isfinite(float(value)) and not np.isfinite(packed):
+        raise ValueError(f"{what} cannot hold {value!r}.")
+    return packed.tobytes()

@@ -1,0 +1,178 @@
+"""What asyncuda needs from asyncio and trio: the current task, a wake-up, and a file to watch.
+
+Waits use each loop's own primitive, because anyio's events double the cost of a small operation.
+"""
+
+import asyncio
+import contextvars
+import os
+import sys
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator
+from typing import Any, Protocol
+
+import anyio
+
+
+class Waiter(Protocol):
+    """One wait by one task, shaped like an asyncio future."""
+
+    def done(self) -> bool: ...
+    def set_result(self, result: None, /) -> None: ...
+    def __await__(self) -> Generator[Any, Any, None]: ...
+
+
+def wake(waiter: Waiter) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+class Loop(ABC):
+    waiter: Callable[[], Waiter]
+
+    def __init__(self) -> None:
+        self._forked = False
+        _loops.add(self)
+
+    @abstractmethod
+    def current_task(self) -> object:
+        """The running task, or an error if this is not its loop."""
+
+    @abstractmethod
+    def checkpoint(self) -> Generator[Any, Any, None]: ...
+
+    @abstractmethod
+    def watch(self, fd: int, callback: Callable[[], None]) -> None: ...
+
+    @abstractmethod
+    def unwatch(self, fd: int) -> None: ...
+
+    async def wait_despite_cancellation(
+        self, waiters: list[Waiter], is_over: Callable[[], bool]
+    ) -> None:
+        """Wait until `is_over()`. The caller is on its way out, and raises afterwards."""
+        with anyio.CancelScope(shield=True):
+            while not is_over():
+                waiter = self.waiter()
+                waiters.append(waiter)
+                try:
+                    await waiter
+                except asyncio.CancelledError:  # Task.cancel() pierces the shield.
+                    if waiter in waiters:
+                        waiters.remove(waiter)
+
+    def _misuse(self) -> RuntimeError:
+        if self._forked:
+            return RuntimeError(
+                "This device was opened before a fork, and CUDA does not work in the child. "
+                'Start processes with the "spawn" or "forkserver" method.'
+            )
+        return RuntimeError(
+            "This device belongs to the event loop that opened it, and was used from another loop "
+            "or thread. Open a device in each loop, or hand the call to the owning one."
+        )
+
+
+class _AsyncioLoop(Loop):
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__()
+        self._loop = loop
+        self.waiter = loop.create_future
+
+    def current_task(self) -> object:
+        if asyncio._get_running_loop() is not self._loop or self._forked:
+            raise self._misuse()
+        return asyncio.current_task(self._loop)
+
+    def checkpoint(self) -> Generator[Any, Any, None]:
+        yield
+
+    def watch(self, fd: int, callback: Callable[[], None]) -> None:
+        # Not a task, which asyncio.run would cancel while waiters still need it. The empty context
+        # keeps the reader from holding on to the opening task's variables.
+        contextvars.Context().run(self._loop.add_reader, fd, callback)
+
+    def unwatch(self, fd: int) -> None:
+        self._loop.remove_reader(fd)
+
+
+class _TrioWaiter:
+    def __init__(self) -> None:
+        self._trio = sys.modules["trio"].lowlevel
+        self._task: object = None
+        self._done = False
+
+    def done(self) -> bool:
+        return self._done
+
+    def set_result(self, result: None, /) -> None:
+        self._done = True
+        if self._task is not None:
+            self._trio.reschedule(self._task)
+
+    def _abort(self, _raise_cancel: object) -> object:
+        self._done = True
+        return self._trio.Abort.SUCCEEDED
+
+    def __await__(self) -> Generator[Any, Any, None]:
+        if not self._done:
+            self._task = self._trio.current_task()
+            yield from self._trio.wait_task_rescheduled(self._abort).__await__()
+
+
+class _TrioLoop(Loop):
+    def __init__(self) -> None:
+        super().__init__()
+        self._trio = sys.modules["trio"]
+        self._token = self._trio.lowlevel.current_trio_token()
+        self._watching = self._trio.CancelScope()
+        self.waiter = _TrioWaiter
+
+    def current_task(self) -> object:
+        lowlevel = self._trio.lowlevel
+        try:
+            if lowlevel.current_trio_token() is self._token and not self._forked:
+                return lowlevel.current_task()
+        except RuntimeError:
+            pass
+        raise self._misuse()
+
+    def checkpoint(self) -> Generator[Any, Any, None]:
+        yield from self._trio.lowlevel.checkpoint().__await__()
+
+    def watch(self, fd: int, callback: Callable[[], None]) -> None:
+        async def read() -> None:
+            with self._watching:
+                while not self._watching.cancel_called:
+                    await self._trio.lowlevel.wait_readable(fd)
+                    callback()
+
+        self._trio.lowlevel.spawn_system_task(read, name="asyncuda")
+
+    def unwatch(self, fd: int) -> None:
+        self._watching.cancel()
+        self._trio.lowlevel.notify_closing(fd)
+
+
+def running_loop() -> Loop:
+    # Trio first: in guest mode, it runs on top of an asyncio loop.
+    if "trio" in sys.modules:
+        try:
+            sys.modules["trio"].lowlevel.current_task()
+        except RuntimeError:
+            pass
+        else:
+            return _TrioLoop()
+    return _AsyncioLoop(asyncio.get_running_loop())
+
+
+_loops: weakref.WeakSet[Loop] = weakref.WeakSet()
+
+
+def _mark_forked() -> None:
+    for loop in _loops:
+        loop._forked = True
+
+
+os.register_at_fork(after_in_child=_mark_forked)

@@ -1,0 +1,1 @@
+"""The device pool and the pinned pool."""

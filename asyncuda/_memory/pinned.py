@@ -1,0 +1,161 @@
+"""The pinned pool: host arrays that cross the link without staging."""
+
+import mmap
+from bisect import bisect_right, insort
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._checks import round_up
+from .._errors import OutOfMemoryError
+from .._failure import Failure
+from .._layout import Layout
+from .._op import Op
+from .._region import array_at
+from .._resources import Resources
+from .._scheduler import Scheduler
+from .._tuning import MiB
+from .host import Mapping
+from .ranges import FreeRanges
+from .turns import Turns
+
+_LARGEST_SLAB = 2 * MiB
+_address = attrgetter("address")
+
+
+class _Arena:
+    """One registration with the driver. CUDA refuses a copy that spans two."""
+
+    def __init__(self, mapping: Mapping, free: FreeRanges, ready: Op[None]) -> None:
+        self.mapping = mapping
+        self.address = mapping.address
+        self.free = free
+        self.ready = ready
+        self.used = 0
+        self.failed = False
+
+
+_Loan = tuple[_Arena, int, int]  # With its address and size.
+
+
+class PinnedPool:
+    def __init__(self, scheduler: Scheduler, resources: Resources) -> None:
+        self.in_use = 0
+        self._scheduler = scheduler
+        self._resources = resources
+        self._limit = resources.pinned_limit
+        self._staging = self.held = resources.tuning.ring_bytes
+        self._slab_bytes = min(_LARGEST_SLAB, round_up(self._limit // 32, mmap.PAGESIZE))
+        # Apart, so that a small array never keeps a big arena from being given back.
+        self._slab_ranges, self._big_ranges = FreeRanges(), FreeRanges()
+        self._arenas: list[_Arena] = []
+        self._returned: list[_Loan] = []
+        self._turns = Turns(scheduler)
+        scheduler.portal.listeners.append(self.collect)
+
+    async def new_array(self, layout: Layout) -> NDArray[Any]:
+        """Wait for room."""
+        self._scheduler.enter()
+        most = (self._limit - self._staging) // mmap.PAGESIZE * mmap.PAGESIZE
+        if layout.nbytes > most:
+            raise OutOfMemoryError(
+                f"gpu.pinned(): {layout.nbytes:,} bytes can never fit: pinned_limit is "
+                f"{self._limit:,}, of which staging keeps {self._staging:,}. Raise pinned_limit, "
+                "or use an ordinary array, which may be of any size."
+            )
+        if not layout.nbytes:
+            await self._scheduler.follow(object(), ())
+            return np.empty(layout.shape, layout.dtype)
+        array, ready = await self._turns.take(partial(self._take, layout, make_room=True))
+        try:
+            await ready
+        except BaseException:
+            del array  # Or the traceback would keep it.
+            raise
+        return array
+
+    def lend(self, layout: Layout) -> tuple[NDArray[Any], Op[None]] | None:
+        """An array for a download's result and the operation that pins it, if there is room now."""
+        self.collect()
+        if self._turns or self.in_use + layout.block_bytes > self._limit // 2:
+            return None
+        return self._take(layout, make_room=False)
+
+    def collect(self) -> None:
+        while self._returned:
+            arena, address, size = self._returned.pop()
+            arena.used -= size
+            self.in_use -= size
+            if not arena.failed:
+                arena.free.add(address, size)
+            elif not arena.used:
+                self._forget(arena)
+            self._turns.wake_first()
+
+    def _take(self, layout: Layout, *, make_room: bool) -> tuple[NDArray[Any], Op[None]] | None:
+        self.collect()
+        size = layout.block_bytes
+        is_small = size <= self._slab_bytes // 2
+        free = self._slab_ranges if is_small else self._big_ranges
+        if free.best_fit(size) is None:
+            tight = round_up(size, mmap.PAGESIZE)
+            if make_room:
+                self._make_room(tight)
+            room = (self._limit - self.held) // mmap.PAGESIZE * mmap.PAGESIZE
+            if tight <= room:
+                self._grow(min(self._slab_bytes, room) if is_small else tight, free)
+            else:
+                free = self._big_ranges if is_small else self._slab_ranges  # Rather than wait.
+        address = free.take(size)
+        if address is None:
+            return None
+        arena = self._arenas[bisect_right(self._arenas, address, key=_address) - 1]
+        arena.used += size
+        self.in_use += size
+        lease = self._scheduler.portal.bell.lease((arena, address, size), self._returned, False)
+        return array_at(address, layout.shape, None, layout.dtype, lease), arena.ready
+
+    def _grow(self, size: int, free: FreeRanges) -> None:
+        mapping = Mapping(size)
+        job = partial(self._resources.pin, mapping)
+        ready = self._scheduler.gate("gpu.pinned()", self._resources.loader.submit, job)
+        arena = _Arena(mapping, free, ready)
+        ready._on_done = partial(self._pinned, arena)
+        insort(self._arenas, arena, key=_address)
+        free.add(arena.address, size)
+        self.held += size
+
+    def _pinned(self, arena: _Arena, failure: Failure | None) -> None:
+        """Lent results in an arena that failed are still good: the engine stages them."""
+        if failure is None or arena not in self._arenas:
+            return
+        arena.failed = True
+        for start, _ in list(arena.free.at_least(1)):
+            if 0 <= start - arena.address < arena.mapping.size:
+                arena.free.pop(start)
+        if not arena.used:
+            self._forget(arena)
+
+    def _make_room(self, size: int) -> None:
+        idle = sorted((arena for arena in self._arenas if not arena.used), key=_arena_bytes)
+        if self.held - sum(map(_arena_bytes, idle)) + size <= self._limit:
+            while self.held + size > self._limit:
+                self._give_back(idle.pop())
+
+    def _give_back(self, arena: _Arena) -> None:
+        arena.free.pop(arena.address)
+        self._forget(arena)
+        # The loader keeps order, so this is unpinned before its replacement is pinned.
+        self._resources.loader.submit(partial(self._resources.unpin, arena.mapping))
+
+    def _forget(self, arena: _Arena) -> None:
+        self._arenas.remove(arena)
+        self.held -= arena.mapping.size
+        self._turns.wake_first()
+
+
+def _arena_bytes(arena: _Arena) -> int:
+    return arena.mapping.size

@@ -1,0 +1,173 @@
+"""The awaitable that every copy and launch returns."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Generator, Sequence
+from typing import Any, Protocol, TypeVar
+
+from ._failure import Failure
+from ._hazards import Access
+from ._loop import Loop, Waiter, wake
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+# What cancelling means for an operation.
+INTERNAL = 0  # Nothing: other operations rely on it.
+DEVICE_ONLY = 1  # Withdraw it if possible. Its waiter leaves at once.
+BORROWING = 2  # It uses the caller's memory, so its last waiter stays until it is over.
+
+
+class _Owner(Protocol):
+    loop: Loop
+
+    def withdraw(self, id: int) -> None: ...
+    def refresh(self) -> None: ...
+
+
+class Op(Coroutine[Any, Any, _T_co]):
+    """An operation that has already been started. Await it any number of times, from any task.
+
+    Cancelling its last waiter cancels it. A waiter on a copy then stays until the copy has let go
+    of the caller's memory; a waiter on a kernel leaves at once.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_accesses",
+        "_done",
+        "_failure",
+        "_id",
+        "_keep",
+        "_kind",
+        "_name",
+        "_on_done",
+        "_owner",
+        "_result",
+        "_runs",
+        "_task",
+        "_waiters",
+    )
+
+    def __init__(
+        self,
+        owner: _Owner,
+        id: int,
+        name: str,
+        kind: int,
+        task: object,
+        accesses: Sequence[Access],
+        result: _T_co,
+        keep: object,
+    ) -> None:
+        self._owner = owner
+        self._id = id
+        self._name = name
+        self._kind = kind
+        self._task = task  # Its id() names the lane, so it must not be reused meanwhile.
+        self._accesses = accesses
+        self._result: Any = result
+        self._keep = keep
+        self._done = False
+        self._failure: Failure | None = None
+        self._waiters: list[Waiter] = []
+        self._on_done: Callable[[Failure | None], None] | None = None
+        self._runs: dict[object, Generator[Any, Any, _T_co]] | None = None
+
+    def done(self) -> bool:
+        """Whether it is over, in any way. If so, the caller's memory is its own again."""
+        if not self._done:
+            self._owner.refresh()
+        return self._done
+
+    def result(self) -> _T_co:
+        """The result, or the error, of an operation that is done."""
+        if not self.done():
+            raise asyncio.InvalidStateError(f"{self._name} is not done yet; await it first.")
+        if self._failure is not None:
+            raise self._failure.error()
+        result: _T_co = self._result
+        return result
+
+    def cancel(self) -> bool:
+        """Withdraw what has not been issued. Return False if it was already done.
+
+        Await it to learn when it is over: that raises `AbortedError` if it was withdrawn, and
+        returns the result if it was too far along.
+        """
+        if self.done():
+            return False
+        if self._kind != INTERNAL:
+            self._owner.withdraw(self._id)
+        return True
+
+    def __await__(self) -> Generator[Any, Any, _T_co]:
+        loop = self._owner.loop
+        if self._done:
+            yield from loop.checkpoint()
+        else:
+            loop.current_task()
+            waiter = loop.waiter()
+            self._waiters.append(waiter)
+            try:
+                yield from waiter.__await__()
+            except GeneratorExit:
+                raise
+            except BaseException:
+                if not self._done:
+                    self._waiters.remove(waiter)
+                    yield from self._leave()
+                raise
+        if self._failure is not None:
+            raise self._failure.error()
+        result: _T_co = self._result
+        return result
+
+    def _leave(self) -> Generator[Any, Any, None]:
+        if not self._waiters and self.cancel() and self._kind == BORROWING:
+            loop = self._owner.loop
+            yield from loop.wait_despite_cancellation(self._waiters, lambda: self._done).__await__()
+
+    def _finish(self, failure: Failure | None) -> None:
+        """Safe to repeat, as it is after a Ctrl-C."""
+        if failure is not None:
+            self._failure = failure
+            self._result = None
+        self._done = True
+        self._keep = None
+        for waiter in self._waiters:
+            wake(waiter)
+        self._waiters.clear()
+
+    def __repr__(self) -> str:
+        state = "failed" if self._failure else "done" if self._done else "pending"
+        return f"<asyncuda.Op {self._name} {state}>"
+
+    # create_task and start_soon accept only coroutines. Each task drives a wait of its own.
+
+    def send(self, value: Any, /) -> Any:
+        return self._drive(self.__await__, lambda run: run.send(value))
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None, /) -> Any:
+        def leave_unstarted() -> Generator[Any, Any, _T_co]:
+            yield from self._leave()
+            raise error
+
+        started = self._owner.loop.current_task() in (self._runs or ())
+        return self._drive(
+            leave_unstarted, lambda run: run.throw(error) if started else run.send(None)
+        )
+
+    def close(self) -> None:
+        """Does nothing: the operation is already under way."""
+
+    def _drive(
+        self,
+        begin: Callable[[], Generator[Any, Any, _T_co]],
+        step: Callable[[Generator[Any, Any, _T_co]], Any],
+    ) -> Any:
+        task = self._owner.loop.current_task()
+        if self._runs is None:
+            self._runs = {}
+        run = self._runs.pop(task, None) or begin()
+        yielded = step(run)
+        self._runs[task] = run
+        return yielded

@@ -1,0 +1,110 @@
+"""Choosing a device and opening it."""
+
+import os
+from collections.abc import Generator
+from functools import partial
+from types import TracebackType
+from typing import Any, Literal
+
+from ._checks import whole_number
+from ._closing import Closer
+from ._device import Device
+from ._driver import REAL_DRIVER
+from ._errors import DeviceLostError
+from ._loop import running_loop
+from ._portal import Portal
+from ._resources import Resources
+from ._scheduler import Scheduler
+from ._sim import Simulator
+from ._tuning import SMALLEST_PINNED_LIMIT
+
+_MOST_COPY_THREADS = 256
+
+
+def open(
+    device: int | Simulator | Literal["sim"] | None = None,
+    *,
+    pinned_limit: int | None = None,
+    device_limit: int | None = None,
+    copy_threads: int | None = None,
+) -> "Opening":
+    """Open a GPU, by `async with`, or by `await` and later `await gpu.aclose()`.
+
+    Args:
+        device: An ordinal, a `Simulator` or `"sim"`. By default `ASYNCUDA_DEVICE`, or else 0.
+        pinned_limit: The most host memory to pin, in bytes. By default 4 GiB or a quarter of the
+            process's memory, whichever is less.
+        device_limit: The most device memory for arrays, in bytes. By default all of it.
+        copy_threads: Threads that stage pageable memory. By default three for every four CPUs,
+            up to 12.
+    """
+    if pinned_limit is not None:
+        pinned_limit = whole_number(pinned_limit, "pinned_limit, in bytes,", SMALLEST_PINNED_LIMIT)
+    if device_limit is not None:
+        device_limit = whole_number(device_limit, "device_limit, in bytes,", 1)
+    if copy_threads is not None:
+        copy_threads = whole_number(copy_threads, "copy_threads", 1, _MOST_COPY_THREADS)
+    return Opening(_choose(device), (pinned_limit, device_limit, copy_threads))
+
+
+def _choose(device: object) -> int | Simulator:
+    if device is None:
+        setting = os.environ.get("ASYNCUDA_DEVICE", "").strip() or "0"
+        if setting != "sim" and not setting.isdecimal():
+            raise ValueError(f'ASYNCUDA_DEVICE must be an ordinal or "sim", not {setting!r}')
+        device = setting if setting == "sim" else int(setting)
+    if isinstance(device, Simulator):
+        return device
+    if isinstance(device, str):
+        if device != "sim":
+            raise ValueError(f'device must be an ordinal, a Simulator or "sim", not {device!r}')
+        return Simulator()
+    return whole_number(device, "The device's ordinal", 0)
+
+
+class Opening:
+    """What `open` returns: await it, or enter it."""
+
+    def __init__(
+        self, device: int | Simulator, options: tuple[int | None, int | None, int | None]
+    ) -> None:
+        self._device = device
+        self._options = options
+
+    def __await__(self) -> Generator[Any, Any, Device]:
+        return self._open().__await__()
+
+    async def __aenter__(self) -> Device:
+        gpu = await self._open()
+        self._closer = gpu._closer
+        return gpu
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if not isinstance(error, GeneratorExit):  # There is no loop left to wait on.
+            await self._closer.close(error)
+
+    async def _open(self) -> Device:
+        portal = Portal(running_loop())
+        if isinstance(self._device, Simulator):
+            resources = Resources(self._device._driver, 0, self._device, portal.bell)
+        else:
+            resources = Resources(REAL_DRIVER, self._device, None, portal.bell)
+        closer = Closer(portal, resources)
+        try:
+            await portal.run(resources.loader.submit, partial(resources.acquire, *self._options))
+            closer.scheduler = Scheduler(portal, resources.engine, partial(_on_fault, resources))
+            return Device(closer.scheduler, resources, closer)
+        except BaseException as error:
+            await closer.close(error)
+            raise
+
+
+def _on_fault(resources: Resources, error: DeviceLostError) -> None:
+    if resources.simulator is not None:
+        resources.simulator._explain(error)
+    resources.driver.faults.setdefault(resources.ordinal, error)

@@ -1,0 +1,75 @@
+"""Sets of bytes, as strided views cover them, and whether two of them meet."""
+
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MOST_OVERLAP_WORK = 10_000
+
+
+class Region:
+    """Runs of `run` bytes, laid out from `start` along `axes`: (count, stride), innermost first."""
+
+    __slots__ = ("_stand_in", "axes", "run", "start", "stop")
+
+    def __init__(self, address: int, run: int, axes: Iterable[tuple[int, int]] = ()) -> None:
+        ascending = []
+        for count, stride in axes:
+            if count > 1 and stride:
+                address += min(0, (count - 1) * stride)
+                ascending.append((abs(stride), count))
+        merged: list[tuple[int, int]] = []
+        for stride, count in sorted(ascending):
+            if not merged and stride <= run:
+                run += (count - 1) * stride
+            elif merged and stride == merged[-1][0] * merged[-1][1]:
+                merged[-1] = (merged[-1][0] * count, merged[-1][1])
+            else:
+                merged.append((count, stride))
+        self.start = address
+        self.run = run
+        self.axes = tuple(merged)
+        self.stop = address + run + sum((count - 1) * stride for count, stride in merged)
+        self._stand_in: NDArray[Any] | None = None
+
+    def overlaps(self, other: "Region") -> bool:
+        """Exact, but for layouts so tangled that NumPy gives up: those count as overlapping."""
+        if self.stop <= other.start or other.stop <= self.start:
+            return False
+        if self.start == other.start or not (self.axes or other.axes):
+            return True
+        try:
+            return bool(np.shares_memory(self._array(), other._array(), _MOST_OVERLAP_WORK))  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
+
+    def _array(self) -> NDArray[Any]:
+        """An array over these addresses, only ever to be compared."""
+        if self._stand_in is None:
+            counts, strides = zip((self.run, 1), *self.axes, strict=True)
+            self._stand_in = array_at(self.start, counts, strides)
+        return self._stand_in
+
+
+def array_at(
+    address: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None = None,
+    dtype: np.dtype[Any] | None = None,
+    owner: object = None,
+) -> NDArray[Any]:
+    """A NumPy array over raw memory, of bytes by default. It and its views keep `owner` alive."""
+    # The interface's type string cannot name ml_dtypes' types, but a view can.
+    typestr = "|u1" if dtype is None else f"|V{dtype.itemsize}"
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "shape": shape,
+        "strides": strides,
+        "typestr": typestr,
+    }
+    array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    return array if dtype is None else array.view(dtype)

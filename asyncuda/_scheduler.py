@@ -1,0 +1,241 @@
+"""Submits operations to the engine with their edges, and turns its completions into results."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from ._engine import ABORTED, FAILED, GATE, LOST, NORMAL, WITHDRAWN, Engine, Step
+from ._errors import AbortedError, ClosedError, DeviceLostError, code_name, cuda_error
+from ._failure import Failure
+from ._hazards import READ, Access, Block, Edges
+from ._op import DEVICE_ONLY, INTERNAL, Op
+from ._portal import Portal, Submit
+from ._region import Region
+
+_T = TypeVar("_T")
+_MOST_AT_ONCE = 512  # Completions handled before other tasks get a turn.
+_MOST_UNSEEN = 1024
+
+
+class Scheduler:
+    def __init__(
+        self, portal: Portal, engine: Engine, on_fault: Callable[[DeviceLostError], None]
+    ) -> None:
+        self.portal = portal
+        self.loop = portal.loop
+        self.priority = ContextVar("asyncuda.priority", default=NORMAL)
+        self.refusal: Failure | None = None  # Why nothing more may be submitted.
+        self.on_refusal: list[Callable[[Failure], None]] = []
+        self.in_flight = 0  # Users' operations that are not done.
+        # All that the engine still knows of. A failed one stays until its predecessors are over.
+        self.ops: dict[int, Op[Any]] = {}
+        self._engine = engine
+        self._on_fault = on_fault
+        self._last_id = 0
+        self._arrived: list[Any] = []
+        self._completions: deque[Any] = deque()
+        self._lost: Failure | None = None
+        self._errors: list[Failure] = []  # To raise at close, unless someone sees them first.
+        portal.listeners.append(self.reap)
+
+    def enter(self) -> object:
+        """Begin a user's call: check that it may be made, and return its task."""
+        task = self.loop.current_task()
+        self._engine.reap(self._arrived)
+        if self._arrived:
+            self._handle_completions()
+        if self.refusal is not None:
+            raise self.refusal.error()
+        return task
+
+    def submit(
+        self,
+        task: object,
+        name: str,
+        kind: int,
+        steps: Sequence[Step],
+        accesses: Sequence[Access],
+        result: _T,
+        keep: object = None,
+        after: Iterable[int] = (),
+    ) -> Op[_T]:
+        """Queue `steps` in the task's lane. `keep` stays alive until they are over."""
+        self._last_id = op_id = self._last_id + 1
+        edges = Edges(op_id, id(task), self.ops)
+        op = Op(self, op_id, name, kind, task, accesses, result, keep)
+        for block, region, mode in accesses:
+            block.uses += 1
+            block.access(edges, region, mode)
+        if after:
+            edges.after += after
+        self._send(op, edges, steps)
+        return op
+
+    def follow(
+        self, task: object, work: Iterable[tuple[Block, Region | None]], *, kind: int = DEVICE_ONLY
+    ) -> Op[None]:
+        """An operation that does nothing, after the task's work and that on the given bytes."""
+        self._last_id = op_id = self._last_id + 1
+        edges = Edges(op_id, id(task), self.ops)
+        for block, region in work:
+            block.follow(edges, region, strict=kind != INTERNAL)
+        op = Op(self, op_id, "gpu.wait()", kind, task, (), None, None)
+        self._send(op, edges, ())
+        return op
+
+    def gate(self, name: str, submit: Submit, job: Callable[[], None]) -> Op[None]:
+        """Run `job` on a worker, as an operation that others can follow."""
+        op = self.submit(object(), name, INTERNAL, [(GATE,)], (), None)
+
+        def run() -> None:
+            try:
+                job()
+            except Exception as error:
+                op._failure = Failure(error)
+            # From the worker, so that work goes on even if the loop is busy.
+            self._engine.open_gate(op._id, op._failure is not None)
+
+        submit(run)
+        return op
+
+    def _send(self, op: Op[Any], edges: Edges, steps: Sequence[Step]) -> None:
+        self.ops[op._id] = op
+        if op._kind != INTERNAL:
+            self.in_flight += 1
+        spoiled_by = edges.spoiled_by
+        if spoiled_by is not None:
+            # It fails now, but still takes its place, since later work follows it.
+            edges.after += edges.needs
+            edges.needs, steps = [], ()
+        priority = self.priority.get()
+        self._engine.submit(op._id, edges.lane, priority, edges.after, edges.needs, steps)
+        if spoiled_by is not None:
+            self._finish(op, self._consequence(op, spoiled_by))
+
+    def withdraw(self, id: int) -> None:
+        self._engine.cancel(id)
+
+    def withdraw_all(self) -> None:
+        # Newest first, or withdrawing one would let the next start.
+        for op in reversed(self.ops.values()):
+            if op._kind != INTERNAL:
+                self._engine.cancel(op._id)
+
+    def refresh(self) -> None:
+        self.loop.current_task()
+        self.reap()
+
+    def reap(self) -> None:
+        self._engine.reap(self._arrived)
+        if self._arrived or self._completions:
+            self._handle_completions()
+
+    def _handle_completions(self) -> None:
+        # Each leaves the queue only when handled, so that Ctrl-C loses none.
+        completions, ops = self._completions, self.ops
+        completions += self._arrived
+        self._arrived.clear()
+        for _ in range(min(len(completions), _MOST_AT_ONCE)):
+            completion = completions[0]
+            if completion.__class__ is int:
+                op = ops.get(completion)
+                if op is not None:
+                    self._finish(op, op._failure)
+                    op._task = None
+                    del ops[completion]
+            else:
+                self._fail(*completion)
+            completions.popleft()
+        if completions:
+            self.portal.bell.ring()
+
+    def _finish(self, op: Op[Any], failure: Failure | None) -> None:
+        was_done = op._done
+        op._finish(failure)
+        if was_done:
+            return
+        if op._kind != INTERNAL:
+            self.in_flight -= 1
+        accesses, op._accesses = op._accesses, ()
+        for block, _, mode in accesses:
+            if failure is not None and mode != READ:
+                block.spoil(op._id, failure)
+            block.uses -= 1
+            if block.on_idle is not None and not block.uses:
+                block.on_idle(block)
+        if op._on_done is not None:
+            on_done, op._on_done = op._on_done, None
+            on_done(failure)
+
+    def _fail(self, id: int, outcome: int, code: int, call: str, cause: int, _: bool) -> None:
+        op = self.ops.get(id)
+        if op is None or op._done:
+            return
+        if outcome == LOST:
+            failure = self._lost or self._lose_device(code, call)
+        elif outcome == WITHDRAWN:
+            failure = Failure(AbortedError(f"{op._name} was cancelled."))
+        elif outcome == ABORTED:
+            earlier = self.ops[cause]._failure
+            assert earlier is not None
+            failure = self._consequence(op, earlier)
+        elif op._failure is not None:  # A gate: it matters only to those who need it.
+            failure = op._failure
+        else:
+            assert outcome == FAILED
+            failure = Failure(cuda_error(f"{op._name}: {call}", code))
+            self._remember(failure)
+        self._finish(op, failure)
+
+    def _consequence(self, op: Op[Any], earlier: Failure) -> Failure:
+        """How `op` fails, given that something it needs did."""
+        if any(block.broken is earlier for block, _, _ in op._accesses):
+            self._remember(earlier)
+            return earlier
+        return earlier.spread_to(op._name)
+
+    def _remember(self, failure: Failure) -> None:
+        if len(self._errors) >= _MOST_UNSEEN:
+            self._errors = self.unseen_errors()
+        if len(self._errors) < _MOST_UNSEEN and failure not in self._errors:
+            self._errors.append(failure)
+
+    def unseen_errors(self) -> list[Failure]:
+        return [failure for failure in self._errors if not failure.seen]
+
+    def _lose_device(self, code: int, call: str) -> Failure:
+        running = dict.fromkeys(
+            self.ops[completion[0]]._name
+            for completion in self._completions
+            if isinstance(completion, tuple) and completion[-1]
+        )
+        suspects = f"while running {', '.join(running)}" if running else f"in {call}"
+        error = DeviceLostError(
+            f"The device was lost with {code_name(code)} ({code}) {suspects}. "
+            "CUDA cannot use it again until the process restarts.",
+            code,
+        )
+        self._on_fault(error)
+        self._lost = Failure(error)
+        self._remember(self._lost)
+        if self.refusal is None:
+            self.refuse(self._lost)
+        return self._lost
+
+    def refuse(self, failure: Failure) -> None:
+        """Fail every later call, and all who wait for memory."""
+        self.refusal = failure
+        for callback in self.on_refusal:
+            callback(failure)
+
+    def abandon(self) -> None:
+        """After close, end every wait that the engine will no longer answer."""
+        self.reap()
+        while self._completions:
+            self._handle_completions()
+        for op in list(self.ops.values()):
+            if not op._done:
+                message = f"The device was closed before {op._name} finished."
+                self._finish(op, Failure(ClosedError(message)))
+        self.ops.clear()

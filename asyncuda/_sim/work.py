@@ -1,0 +1,123 @@
+"""Copies, fills and launches, checked as the real driver checks them and queued on a stream."""
+
+import ctypes
+import itertools
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._region import Region, array_at
+from . import refusal
+from .memory import Memory
+from .refusal import require
+from .streams import Streams, Touch, Work
+
+MOST_THREADS = 1024
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+BLOCK_LIMITS = (1024, 1024, 64)
+MOST_SHARED = 227 * 1024
+_DEFAULT_SHARED = 48 * 1024
+_MAX_PITCH = 2**31 - 1
+_TOKEN_BYTES = 8
+_SAMPLED_BYTES = 4096
+
+
+@dataclass
+class Function:
+    symbol: str
+    parameters: list[tuple[int, int]]
+    most_shared: int = _DEFAULT_SHARED
+
+
+@dataclass
+class Twin:
+    run: Callable[[], object]
+    touches: list[Touch]
+
+
+@dataclass(frozen=True)
+class Side:
+    address: int
+    pitch: int
+    on_host: bool
+
+
+class Issuer:
+    def __init__(self, memory: Memory, streams: Streams) -> None:
+        self.faulty_launches = 0
+        self._memory = memory
+        self._streams = streams
+        # Weak, since a launch that is withdrawn never comes for its twin.
+        self._twins: weakref.WeakValueDictionary[bytes, Twin] = weakref.WeakValueDictionary()
+        self._tokens = itertools.count()
+
+    def copy(self, dst: Side, src: Side, width: int, rows: int, stream: int) -> None:
+        require(rows == 1 or all(width <= side.pitch <= _MAX_PITCH for side in (dst, src)))
+        target, source = (self._checked_region(side, width, rows) for side in (dst, src))
+        require(not target.overlaps(source))
+        to, of = (array_at(side.address, (rows, width), (side.pitch, 1)) for side in (dst, src))
+        before = sample(of) if src.on_host else None
+
+        def run() -> None:
+            if before is not None and sample(of) != before:
+                explanation = "A pinned host array was changed while an upload was reading it."
+                self._streams.lose(refusal.ILLEGAL_ADDRESS, explanation)
+            to[...] = of
+
+        self._streams.enqueue(stream, Work("a copy", run, [(target, True), (source, False)]))
+
+    def fill(self, address: int, value: int, size: int, stream: int) -> None:
+        region = self._checked_region(Side(address, size, False), size, 1)
+        work = Work("a fill", lambda: ctypes.memset(address, value, size), [(region, True)])
+        self._streams.enqueue(stream, work)
+
+    def _checked_region(self, side: Side, width: int, rows: int) -> Region:
+        region = Region(side.address, width, [(rows, side.pitch)])
+        if side.on_host:
+            # Stricter than the real driver, which takes pageable memory too, but blocks.
+            require(self._memory.pinned.holds(region.start, region.stop))
+        else:
+            require(self._memory.is_on_device(region))
+        return region
+
+    def stage(self, run: Callable[[], object], touches: list[Touch]) -> tuple[bytes, object]:
+        """A token to pass after the launch's arguments, and the twin, to keep until then."""
+        token = next(self._tokens).to_bytes(_TOKEN_BYTES)
+        twin = self._twins[token] = Twin(run, touches)
+        return token, twin
+
+    def launch(
+        self, function: Function, shape: tuple[int, ...], stream: int, arguments: bytes
+    ) -> None:
+        *counts, shared = shape
+        limits = GRID_LIMITS + BLOCK_LIMITS
+        require(all(1 <= count <= most for count, most in zip(counts, limits, strict=True)))
+        require(math.prod(counts[3:]) <= MOST_THREADS and shared <= function.most_shared)
+        size = sum(function.parameters[-1]) if function.parameters else 0
+        require(len(arguments) == size + _TOKEN_BYTES, refusal.LAUNCH_OUT_OF_RESOURCES)
+        twin = self._twins[arguments[size:]]
+        name = f"the twin of {function.symbol}"
+        faulty = self.faulty_launches > 0
+        self.faulty_launches -= faulty
+
+        def run() -> None:
+            with self._streams.changed:
+                if faulty:
+                    return self._streams.lose(refusal.LAUNCH_FAILED, "fault_next_launch() was set.")
+                if not all(self._memory.is_on_device(region) for region, _ in twin.touches):
+                    explanation = f"Use after free: {name} was given memory that is not mapped."
+                    return self._streams.lose(refusal.ILLEGAL_ADDRESS, explanation)
+            twin.run()
+
+        self._streams.enqueue(stream, Work(name, run, twin.touches, is_kernel=True))
+
+
+def sample(array: NDArray[Any]) -> bytes:
+    """Evenly spread elements: enough to notice most changes, at a cost that does not grow."""
+    count = min(array.size, max(1, _SAMPLED_BYTES // array.itemsize))
+    return array.flat[np.linspace(0, array.size - 1, count, dtype=np.intp)].tobytes()

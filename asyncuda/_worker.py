@@ -1,0 +1,50 @@
+"""A thread for calls that are too slow for the loop."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+
+class Worker:
+    """Runs jobs in order. A job catches its own errors.
+
+    Unlike an executor's, the thread is a daemon: a driver call stuck behind an endless kernel
+    must not hold up exit. `submit` and `stop` are safe in a finalizer.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Callable[[], object]) -> None:
+        self._jobs.put(job)
+
+    def call(self, job: Callable[[], _T]) -> _T:
+        """Run `job` and block until it is over."""
+        outcome: Future[_T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(job())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        self.submit(run)
+        return outcome.result()
+
+    def stop(self) -> None:
+        """End the thread after the jobs submitted so far."""
+        self._jobs.put(None)
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _run(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            job()
+            del job  # It may hold memory, and the next one may be long in coming.
