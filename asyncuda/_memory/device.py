@@ -76,3 +76,8 @@ class DevicePool:
     def _grown(self, gate: int, failure: Failure | None) -> None:
         for block in self._growing.pop(gate):
             block.broken = block.broken or failure
+        if failure is not None:
+            # Only the newest range can reach into the pages that are missing.
+            size = self._free.size_ending_at(self._space.start + self.held)
+            if size:
+                self._free.pop(self._space.start + self.held - size)

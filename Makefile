@@ -1,0 +1,40 @@
+# Each target makes its own environment in .venv. To use one that already has the dependencies,
+# name its interpreter: make test PYTHON=python3
+VENV_PYTHON := .venv/bin/python
+PYTHON ?= $(VENV_PYTHON)
+ENGINE := asyncuda/_engine/_native.abi3.so
+
+# $(call needs,extras): the stamp that says those extras are installed.
+needs = $(if $(filter $(VENV_PYTHON),$(PYTHON)),.venv/.has-$(1))
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: demo test lint bench clean
+.PRECIOUS: .venv/.has-%
+
+demo: $(call needs,demo) $(ENGINE)
+	$(PYTHON) examples/photos.py $(PHOTOS)
+
+test: $(call needs,test) $(ENGINE)
+	$(PYTHON) -m pytest $(TESTS)
+
+lint: $(call needs,test) $(call needs,lint)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+bench: $(call needs,demo) $(ENGINE)
+	$(PYTHON) -m bench $(ROWS)
+
+clean:
+	rm -rf .venv build dist out *.egg-info $(ENGINE)
+
+$(VENV_PYTHON):
+	python3 -m venv .venv
+
+.venv/.has-%: pyproject.toml | $(VENV_PYTHON)
+	$(VENV_PYTHON) -m pip install --quiet "setuptools>=70.1" --editable ".[$*]"
+	touch $@
+
+$(ENGINE): setup.py $(wildcard asyncuda/_engine/*.cpp asyncuda/_engine/*.h)
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	touch $@

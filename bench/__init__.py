@@ -1,0 +1,1 @@
+"""Measures asyncuda beside PyTorch, CuPy, JAX and the bare link: `python -m bench`."""

@@ -1,0 +1,17 @@
+from collections.abc import Awaitable, Callable
+
+from ..context import Context
+from ..results import Row
+from . import bandwidth, footprint, responsiveness, small
+
+ROWS: dict[str, Callable[[Context], Awaitable[Row]]] = {
+    "pinned": bandwidth.pinned,
+    "upload": bandwidth.upload,
+    "download": bandwidth.download,
+    "latency": small.latency,
+    "tasks": small.tasks,
+    "stall": responsiveness.stall,
+    "busy": responsiveness.busy,
+    "idle": footprint.idle,
+    "memory": footprint.memory,
+}

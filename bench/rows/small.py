@@ -1,0 +1,89 @@
+"""4 KiB up, a kernel, and down: the cost of an operation."""
+
+import asyncio
+import statistics
+import time
+from functools import partial
+from typing import Any
+
+from ..context import Context, KiB, noise
+from ..peers import Array
+from ..results import Figure, Row
+from ..timing import OURS, Contestant, race
+
+_DATA = noise(4 * KiB)
+
+
+def _trips(bench: Context) -> dict[str, Contestant]:
+    """One for each contestant, each with a device array of its own."""
+    return {OURS: _our_trip(bench), **bench.rivals(lambda peer: peer.trip(_DATA, kernel=True))}
+
+
+def _our_trip(bench: Context) -> Contestant:
+    gpu, twice, x = bench.gpu, bench.twice, bench.gpu.empty_like(_DATA)
+
+    async def trip() -> Array:
+        gpu.upload(_DATA, out=x)
+        twice.launch(x, 1024, grid=4, block=256)
+        return await gpu.download(x)
+
+    return trip
+
+
+async def _repeat(trip: Contestant, count: int) -> Any:
+    for _ in range(count):
+        result = await trip()
+    return result
+
+
+async def _together(trips: list[Contestant], count: int) -> Any:
+    return (await asyncio.gather(*(_repeat(trip, count) for trip in trips)))[-1]
+
+
+async def latency(bench: Context) -> Row:
+    row = Row("4 KiB up, a kernel and down, with one await")
+    trips, count = _trips(bench), bench.scaled(200)
+    repeated: dict[str, Contestant] = {
+        who: partial(_repeat, trip, count) for who, trip in trips.items()
+    }
+    timings = await race(repeated, partial(bench.check, 2 * _DATA), rounds=9, budget=0.15)
+    timings.report(row, "back to back", "µs", lambda seconds: seconds / count * 1e6)
+    for who, trip in trips.items():
+        samples = []
+        for _ in range(bench.scaled(15)):
+            await asyncio.sleep(0.005)
+            start = time.perf_counter()
+            await trip()
+            samples.append(time.perf_counter() - start)
+        row.figures.append(Figure("after 5 ms idle", who, statistics.median(samples) * 1e6, "µs"))
+    if speedup := timings.speedup("to_thread"):
+        row.at_least("times faster than the best to_thread peer", speedup, 2)
+    if speedup := timings.speedup("PyTorch", "blocking"):
+        row.at_most("time over blocking PyTorch's", 1 / speedup, 1.5)
+    return row
+
+
+async def tasks(bench: Context) -> Row:
+    row = Row("Many tasks, each making that trip again and again")
+    few, many, count = bench.scaled(256), bench.scaled(10_000), 6
+    each_task = [_trips(bench) for _ in range(few)]
+    crowds: dict[str, Contestant] = {
+        who: partial(_together, [trips[who] for trips in each_task], count)
+        for who in each_task[0]
+        if "blocking" not in who
+    }
+    check = partial(bench.check, 2 * _DATA)
+    timings = await race(crowds, check, rounds=7, budget=0.4)
+    timings.report(row, f"{few} tasks", "trips/s", lambda seconds: few * count / seconds)
+
+    throng = partial(_together, [_our_trip(bench) for _ in range(many)], count)
+    crowded = await race({OURS: throng}, check, rounds=2)
+    crowded.report(row, f"{many:,} tasks", "trips/s", lambda seconds: many * count / seconds)
+
+    if speedup := timings.speedup("to_thread"):
+        row.at_least("times the best to_thread peer", speedup, 5)
+    if speedup := timings.speedup("polled"):
+        row.at_least("times the best polling peer", speedup, 1)
+    kept = many / crowded[OURS].seconds / (few / timings[OURS].seconds)
+    row.at_least(f"share of that rate kept with {many:,} tasks", kept, 0.7)
+    return row

@@ -1,0 +1,77 @@
+"""Times contestants in turn, so that drift in the machine falls on all alike."""
+
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .results import Figure, Row
+
+OURS, LINK = "asyncuda", "link"
+Contestant = Callable[[], Awaitable[Any]]
+_SETTLE = 0.002  # Seconds for the last contestant's threads to stop spinning.
+
+
+@dataclass
+class Timing:
+    samples: list[float] = field(default_factory=list)
+    cpu: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def cores(self) -> float:
+        return self.cpu / sum(self.samples)
+
+
+class Race(dict[str, Timing]):
+    def speedup(self, *words: str, of: str = OURS) -> float | None:
+        """Our speed over that of the fastest peer with all these words in its name."""
+        peers = [
+            timing.seconds
+            for who, timing in self.items()
+            if not who.startswith((OURS, LINK)) and all(word in who for word in words)
+        ]
+        return min(peers) / self[of].seconds if peers else None
+
+    def share_of_link(self) -> float:
+        return self[LINK].seconds / self[OURS].seconds
+
+    def report(self, row: Row, case: str, unit: str, convert: Callable[[float], float]) -> None:
+        for who, timing in self.items():
+            row.figures.append(Figure(case, who, convert(timing.seconds), unit, timing.cores))
+
+    def report_speed(self, row: Row, case: str, nbytes: int) -> None:
+        self.report(row, case, "GB/s", lambda seconds: nbytes / seconds / 1e9)
+
+
+async def race(
+    contestants: dict[str, Contestant],
+    check: Callable[[str, Any], Awaitable[None]],
+    *,
+    rounds: int = 15,
+    budget: float = 0.3,
+) -> Race:
+    """Warm each up and check its result, then time rounds. A slow one stops at `budget` seconds."""
+    timings = Race({who: Timing() for who in contestants})
+    for who, run in contestants.items():
+        await check(who, await run())
+    for _ in range(rounds):
+        for who, run in contestants.items():
+            timing = timings[who]
+            if sum(timing.samples) > budget and len(timing.samples) >= 2:
+                continue
+            time.sleep(_SETTLE)
+            cpu, start = time.process_time(), time.perf_counter()
+            result = await run()
+            timing.samples.append(time.perf_counter() - start)
+            timing.cpu += time.process_time() - cpu
+            del result
+    return timings
+
+
+def percentile(values: list[float], share: float) -> float:
+    return sorted(values)[min(len(values) - 1, int(share * len(values)))]

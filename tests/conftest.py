@@ -1,0 +1,61 @@
+import os
+import zlib
+
+import pytest
+from hypothesis import settings
+from support import Kernels
+
+import asyncuda
+from asyncuda._driver import REAL_DRIVER
+
+HAS_GPU = bool(asyncuda.devices())
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a real GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernel_cache(tmp_path_factory):
+    os.environ["ASYNCUDA_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture(scope="session")
+def real_gpu():
+    """Keeps the context alive between tests, since making one takes a good part of a second."""
+    REAL_DRIVER.retain_context(0)
+    yield 0
+    REAL_DRIVER.release_context(0)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(params=["sim", *[pytest.param("cuda", marks=pytest.mark.gpu)] * HAS_GPU])
+def device(request):
+    if request.param == "sim":
+        return asyncuda.Simulator(seed=zlib.crc32(request.node.name.encode()))
+    return request.getfixturevalue("real_gpu")
+
+
+@pytest.fixture
+def sim(device):
+    assert isinstance(device, asyncuda.Simulator), "mark the test only_simulated"
+    return device
+
+
+@pytest.fixture
+async def gpu(device, anyio_backend):
+    async with asyncuda.open(device) as gpu:
+        yield gpu
+
+
+@pytest.fixture
+async def kernels(gpu):
+    return await Kernels.load(gpu)
