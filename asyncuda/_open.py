@@ -35,7 +35,7 @@ def open(
         pinned_limit: The most host memory to pin, in bytes. By default 4 GiB or a quarter of the
             process's memory, whichever is less.
         device_limit: The most device memory for arrays, in bytes. By default all of it.
-        copy_threads: Threads that stage pageable memory. By default three for every four CPUs,
+        copy_threads: Threads that stage pageable memory. By default seven for every eight CPUs,
             up to 12.
     """
     if pinned_limit is not None:

@@ -18,6 +18,7 @@ class Portal:
         self.bell = Bell()
         self.calls: list[Callable[[], object]] = []  # Run once, on the loop, at the next ring.
         self.listeners: list[Callable[[], None]] = []  # Run at every ring.
+        self.stay_awake: Callable[[], bool] = bool  # While true, the bell is left ringing.
         self._waiters: set[Waiter] = set()
         self._listening = 0
         self.closed = False
@@ -69,7 +70,8 @@ class Portal:
 
     def _answer(self) -> None:
         try:
-            self.bell.silence()
+            if not self.stay_awake():
+                self.bell.silence()
             for listener in self.listeners:
                 listener()
             calls = self.calls

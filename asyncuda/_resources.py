@@ -80,8 +80,8 @@ class Resources:
             context=context,
             bell=self._bell.fd,
             ring=ring.address,
-            upload_streams=self._streams(self.tuning.link_streams, greatest),
-            download_streams=self._streams(self.tuning.link_streams, greatest),
+            upload_stream=self._streams(1, greatest)[0],
+            download_stream=self._streams(1, greatest)[0],
             # Copies on the device use the SMs, so they go ahead of every kernel.
             utility_streams=self._streams(_OTHER_STREAMS, greatest),
             high_streams=self._streams(_OTHER_STREAMS, max(least - 2, greatest)),

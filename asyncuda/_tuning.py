@@ -22,11 +22,8 @@ class Tuning:
     spin_us: int  # How long the engine polls flat out after anything moved.
     worker_spin_us: int
     inline_bytes: int = 64 * KiB  # Up to this, waking a copy thread costs more than the copy.
-    lone_chunk_bytes: int = 16 * MiB
-    shared_chunk_bytes: int = 2 * MiB
-    upload_style: int = 0
-    download_style: int = 0
-    link_streams: int = 1
+    lone_chunk_bytes: int = 32 * MiB
+    shared_chunk_bytes: int = 4 * MiB
 
     @property
     def ring_bytes(self) -> int:
@@ -37,15 +34,15 @@ def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning
     cpus = usable_cpus()
     # The ring takes at most a quarter of the limit. The simulator's is small to open quickly.
     per_direction = min(4 * MiB if simulated else 32 * MiB, pinned_limit // 8)
-    slot_bytes = max(4 * KiB, 1 << (per_direction // 16).bit_length() - 1)
+    slot_bytes = max(4 * KiB, 1 << (per_direction // 8).bit_length() - 1)
     # Polling the simulator takes the GIL, so spinning on it would only slow the loop.
     spins = not simulated and cpus > 1
     return Tuning(
-        copy_threads=copy_threads or max(1, min(12, cpus * 3 // 4)),
-        slots=min(16, per_direction // slot_bytes),
+        copy_threads=copy_threads or max(1, min(12, cpus * 7 // 8)),
+        slots=per_direction // slot_bytes,
         slot_bytes=slot_bytes,
         part_bytes=min(256 * KiB, slot_bytes),
-        crowded=cpus < 8,
+        crowded=simulated or cpus < 8,
         spin_us=400 if spins else 0,
         worker_spin_us=200 if spins else 0,
     )

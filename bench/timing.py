@@ -10,12 +10,14 @@ from .results import Figure, Row
 
 OURS, LINK = "asyncuda", "link"
 Contestant = Callable[[], Awaitable[Any]]
+_BURST = 0.02  # A sample is the mean of runs back to back for at least this many seconds.
 _SETTLE = 0.002  # Seconds for the last contestant's threads to stop spinning.
 
 
 @dataclass
 class Timing:
     samples: list[float] = field(default_factory=list)
+    wall: float = 0.0
     cpu: float = 0.0
 
     @property
@@ -24,7 +26,7 @@ class Timing:
 
     @property
     def cores(self) -> float:
-        return self.cpu / sum(self.samples)
+        return self.cpu / self.wall
 
 
 class Race(dict[str, Timing]):
@@ -52,8 +54,8 @@ async def race(
     contestants: dict[str, Contestant],
     check: Callable[[str, Any], Awaitable[None]],
     *,
-    rounds: int = 15,
-    budget: float = 0.3,
+    rounds: int = 11,
+    budget: float = 0.25,
 ) -> Race:
     """Warm each up and check its result, then time rounds. A slow one stops at `budget` seconds."""
     timings = Race({who: Timing() for who in contestants})
@@ -62,14 +64,16 @@ async def race(
     for _ in range(rounds):
         for who, run in contestants.items():
             timing = timings[who]
-            if sum(timing.samples) > budget and len(timing.samples) >= 2:
+            if timing.wall > budget and len(timing.samples) >= 2:
                 continue
             time.sleep(_SETTLE)
-            cpu, start = time.process_time(), time.perf_counter()
-            result = await run()
-            timing.samples.append(time.perf_counter() - start)
+            cpu, start, runs = time.process_time(), time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - start) < _BURST or not runs:
+                await run()
+                runs += 1
+            timing.samples.append(elapsed / runs)
+            timing.wall += elapsed
             timing.cpu += time.process_time() - cpu
-            del result
     return timings
 
 

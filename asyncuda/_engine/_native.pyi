@@ -24,6 +24,8 @@ class Engine:
         """While held, the engine issues nothing and only queries. Holds nest."""
     def stop(self, abandon: bool, /) -> None:
         """End `run` when all work is over, or, if `abandon`, when the copy workers have stopped."""
+    def is_expecting(self) -> bool:
+        """Whether a completion is likely within microseconds."""
     def reap(self, into: list[Any], /) -> None: ...
 
 @final

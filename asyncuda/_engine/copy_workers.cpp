@@ -87,11 +87,7 @@ bool CopyWorkers::take(Share& share) {
 void CopyWorkers::run(const Share& share) const {
   for (std::size_t i = share.first; i < share.end; ++i) {
     const Part& part = share.chunk->parts[i];
-    if (share.chunk->upload) {
-      fill_slot(part, settings_.upload_style);
-    } else {
-      empty_slot(part, settings_.download_style);
-    }
+    share.chunk->upload ? fill_slot(part) : empty_slot(part);
   }
 }
 

@@ -1,7 +1,6 @@
 #include "engine.h"
 
 #include <pthread.h>
-#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <system_error>
@@ -10,6 +9,7 @@ namespace asyncuda {
 namespace {
 
 constexpr int kOutOfMemory = 2;
+constexpr auto kShortKernel = Microseconds(50);
 constexpr auto kShortestNap = Microseconds(20), kLongestNap = Microseconds(1000);
 
 using State = Operation::State;
@@ -20,10 +20,11 @@ Engine::Engine(Settings settings)
     : settings_(std::move(settings)),
       driver_{settings_.api, {}},
       events_(driver_),
+      outbox_(settings_),
       workers_(settings_,
                [this](Chunk* chunk) { inbox_.post({Command::kCopied, 0, nullptr, chunk}); }),
-      uploads_(StepKind::kUpload, settings_, driver_, events_, workers_, finished_),
-      downloads_(StepKind::kDownload, settings_, driver_, events_, workers_, finished_),
+      uploads_(StepKind::kUpload, settings_, driver_, events_, workers_, finished_, outbox_),
+      downloads_(StepKind::kDownload, settings_, driver_, events_, workers_, finished_, outbox_),
       fences_(driver_, events_, finished_) {
   for (const auto& handles : settings_.kernel_streams) {
     pools_.push_back(std::make_unique<StreamPool>(handles, driver_, events_, finished_));
@@ -163,6 +164,7 @@ bool Engine::issue() {
   for (auto& pool : pools_) {
     while (Operation* op = pool->issue()) {
       graph_.stir(op);  // Its task's next kernel can now follow it.
+      outbox_.expect(kShortKernel);
       moved = true;
     }
   }
@@ -223,11 +225,14 @@ void Engine::lose_device() {
 
 void Engine::publish() {
   if (graph_.completions.empty()) return;
-  if (outbox_.post_all(graph_.completions)) eventfd_write(settings_.bell, 1);
+  if (graph_.idle()) outbox_.expect_nothing();
+  outbox_.publish(graph_.completions);
 }
 
 void Engine::pause(Clock::duration quiet) {
-  if (quiet < settings_.spin) return relax(settings_.crowded);
+  // A chunk is over within a millisecond, and the link would idle while this thread woke up.
+  bool on_link = !settings_.crowded && (uploads_.in_flight() || downloads_.in_flight());
+  if (quiet < (on_link ? kLongestNap : settings_.spin)) return relax(settings_.crowded);
   if (!in_flight()) return inbox_.sleep();
   // The longer the work has run, the less a late look costs.
   inbox_.sleep(std::clamp<Clock::duration>(quiet / 16, kShortestNap, kLongestNap));

@@ -9,6 +9,7 @@
 #include "graph.h"
 #include "link.h"
 #include "mailbox.h"
+#include "outbox.h"
 #include "settings.h"
 #include "stream_pool.h"
 
@@ -32,7 +33,7 @@ class Engine {
   void stop(bool abandon) { post(abandon ? Command::kAbandon : Command::kStop); }
   void reap(std::vector<Completion>& completions);
   std::int64_t slot_bytes() const { return settings_.slot_bytes; }
-  bool has_completions() const { return outbox_.has_mail(); }
+  const Outbox& outbox() const { return outbox_; }
 
  private:
   struct Command {
@@ -74,7 +75,7 @@ class Engine {
   EventPool events_;
   Finished finished_;
   Mailbox<Command> inbox_;
-  Mailbox<Completion> outbox_;
+  Outbox outbox_;
   CopyWorkers workers_;
   Graph graph_;
   Link uploads_, downloads_;

@@ -10,12 +10,15 @@
 namespace asyncuda {
 namespace {
 
+// Slots are written through the cache, where the link reads them fastest. Users' arrays are
+// written past it, which saves reading them first.
+enum class CopyStyle { kCached, kStreaming };
+
 char* bytes_at(Address address) { return reinterpret_cast<char*>(address); }
 
 #if defined(__x86_64__)
 // Copies four pages side by side, since the hardware prefetcher stops at each page's end.
-template <bool kStream>
-__attribute__((target("avx2"))) void copy_vectors(char* dst, const char* src, std::size_t bytes) {
+__attribute__((target("avx2"))) void copy_streaming(char* dst, const char* src, std::size_t bytes) {
   constexpr std::size_t kLine = 64, kPage = 4096, kPages = 4;
   std::size_t done = -reinterpret_cast<Address>(dst) % kLine;
   std::memcpy(dst, src, done);
@@ -26,11 +29,8 @@ __attribute__((target("avx2"))) void copy_vectors(char* dst, const char* src, st
         auto from = reinterpret_cast<const __m256i*>(src + at);
         auto to = reinterpret_cast<__m256i*>(dst + at);
         __m256i low = _mm256_loadu_si256(from), high = _mm256_loadu_si256(from + 1);
-        if (kStream) {
-          _mm256_stream_si256(to, low), _mm256_stream_si256(to + 1, high);
-        } else {
-          _mm256_store_si256(to, low), _mm256_store_si256(to + 1, high);
-        }
+        _mm256_stream_si256(to, low);
+        _mm256_stream_si256(to + 1, high);
       }
     }
   }
@@ -41,9 +41,8 @@ __attribute__((target("avx2"))) void copy_vectors(char* dst, const char* src, st
 
 void copy_run(char* dst, const char* src, std::size_t bytes, [[maybe_unused]] CopyStyle style) {
 #if defined(__x86_64__)
-  if (style != CopyStyle::kLibc && bytes >= 32 * 1024 && __builtin_cpu_supports("avx2")) {
-    return style == CopyStyle::kStreaming ? copy_vectors<true>(dst, src, bytes)
-                                          : copy_vectors<false>(dst, src, bytes);
+  if (style == CopyStyle::kStreaming && bytes >= 32 * 1024 && __builtin_cpu_supports("avx2")) {
+    return copy_streaming(dst, src, bytes);
   }
 #endif
   std::memcpy(dst, src, bytes);
@@ -99,7 +98,7 @@ void swap_bytes(const Part& part) {
   }
 }
 
-void copy_part(const Part& part, bool into_slot, CopyStyle style) {
+void copy_part(const Part& part, bool into_slot) {
   const Segment& segment = *part.segment;
   Strided slot = Strided::flat(part.staged, part.bytes);
   std::int64_t offset = part.offset, bytes = part.bytes;
@@ -113,22 +112,22 @@ void copy_part(const Part& part, bool into_slot, CopyStyle style) {
     Box box = into_slot
                   ? next_box(slot, done, segment.other, offset + done, bytes - done, Mover::kCpu)
                   : next_box(segment.other, offset + done, slot, done, bytes - done, Mover::kCpu);
-    copy_box(box, style);
+    copy_box(box, into_slot ? CopyStyle::kCached : CopyStyle::kStreaming);
     done += box.bytes();
   }
 }
 
 }  // namespace
 
-void fill_slot(const Part& part, CopyStyle style) {
+void fill_slot(const Part& part) {
   if (part.segment->pitch) std::memset(bytes_at(part.staged), 0, part.bytes);
-  copy_part(part, true, style);
+  copy_part(part, true);
   swap_bytes(part);
 }
 
-void empty_slot(const Part& part, CopyStyle style) {
+void empty_slot(const Part& part) {
   swap_bytes(part);
-  copy_part(part, false, style);
+  copy_part(part, false);
 }
 
 }  // namespace asyncuda

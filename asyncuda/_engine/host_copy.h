@@ -5,10 +5,7 @@
 
 namespace asyncuda {
 
-// How long contiguous runs are copied.
-enum class CopyStyle { kLibc, kStreaming, kPrefetching };
-
-void fill_slot(const Part& part, CopyStyle style);
-void empty_slot(const Part& part, CopyStyle style);
+void fill_slot(const Part& part);
+void empty_slot(const Part& part);
 
 }  // namespace asyncuda

@@ -10,21 +10,25 @@ constexpr std::int64_t kSmallestDirect = 32 * 1024;
 constexpr std::size_t kMaxBoxesInFlight = 256;
 constexpr std::int64_t kChunksPerTransfer = 8;
 constexpr std::size_t kSlotsKeptForUrgent = 1;
+// A big copy ends with a chunk this small, so that the loop can be woken just in time.
+constexpr std::int64_t kLastChunk = 4 << 20;
+constexpr std::int64_t kSlowBytesPerMicrosecond = 20'000;
+constexpr auto kLinkLatency = Microseconds(50);
 constexpr auto kUrgentMemory = std::chrono::seconds(1);
 
 }  // namespace
 
 Link::Link(StepKind direction, const Settings& settings, Driver& driver, EventPool& events,
-           CopyWorkers& workers, Finished& finished)
+           CopyWorkers& workers, Finished& finished, Outbox& outbox)
     : direction_(direction),
       settings_(settings),
       driver_(driver),
       workers_(workers),
-      finished_(finished) {
+      finished_(finished),
+      outbox_(outbox),
+      stream_(driver, events,
+              direction == StepKind::kUpload ? settings.upload_stream : settings.download_stream) {
   bool upload = direction == StepKind::kUpload;
-  for (Handle handle : upload ? settings.upload_streams : settings.download_streams) {
-    channels_.push_back({Stream(driver, events, handle), {}});
-  }
   for (std::int64_t i = 0; i < settings.slots; ++i) {
     free_slots_.push_back(settings.ring + (upload ? i : settings.slots + i) * settings.slot_bytes);
   }
@@ -56,19 +60,17 @@ void Link::on_copied(Chunk* chunk) {
 
 bool Link::poll() {
   bool moved = false;
-  for (Channel& channel : channels_) {
-    while (!channel.sent.empty() && channel.stream.has_reached(channel.sent.front()->ticket)) {
-      Chunk* chunk = channel.sent.front();
-      channel.sent.pop_front();
-      bytes_in_flight_ -= chunk->bytes;
-      boxes_in_flight_ -= chunk->boxes.size();
-      moved = true;
-      Operation* op = chunk->op;
-      bool must_empty_slot = !chunk->upload && chunk->slot && !op->stopped();
-      if (must_empty_slot && !workers_.copy(chunk)) continue;
-      recycle(chunk);
-      review(op);
-    }
+  while (!sent_.empty() && stream_.has_reached(sent_.front()->ticket)) {
+    Chunk* chunk = sent_.front();
+    sent_.pop_front();
+    bytes_in_flight_ -= chunk->bytes;
+    boxes_in_flight_ -= chunk->boxes.size();
+    moved = true;
+    Operation* op = chunk->op;
+    bool must_empty_slot = !chunk->upload && chunk->slot && !op->stopped();
+    if (must_empty_slot && !workers_.copy(chunk)) continue;
+    recycle(chunk);
+    review(op);
   }
   return moved;
 }
@@ -77,10 +79,6 @@ bool Link::issue() {
   bool sent = send();  // First, so that the link is not idle while chunks are cut.
   bool staged = stage();
   return (staged && send()) || staged || sent;
-}
-
-void Link::synchronize() {
-  for (Channel& channel : channels_) channel.stream.synchronize();
 }
 
 // CUDA refuses a copy that is only partly pinned, or that spans two registrations.
@@ -129,7 +127,6 @@ bool Link::stage() {
 
 bool Link::send() {
   if (want_link_.empty()) return false;
-  Channel& channel = channels_[next_channel_];
   std::int64_t limit = chunk_bytes(), batched = 0;
   // Small chunks share one event. An urgent one may go even when two others are in flight.
   while (batched < settings_.inline_bytes && boxes_in_flight_ < kMaxBoxesInFlight &&
@@ -139,30 +136,31 @@ bool Link::send() {
     if (!op) break;
     if (op->sendable.empty()) {
       op->sendable.push_back(new_chunk(op));
-      cut_direct(*op->sendable.back(), limit);
+      std::int64_t left = op->segment().bytes - op->offset;
+      cut_direct(*op->sendable.back(),
+                 left > 2 * kLastChunk ? std::min(limit, left - kLastChunk) : limit);
     }
     Chunk* chunk = op->sendable.front();
     op->sendable.pop_front();
-    send_chunk(chunk, channel);
+    send_chunk(chunk);
     batched += chunk->bytes;
     review(op);
   }
   if (batched == 0) return false;
-  channel.stream.mark();
-  next_channel_ = (next_channel_ + 1) % channels_.size();
+  stream_.mark();
   return true;
 }
 
-void Link::send_chunk(Chunk* chunk, Channel& channel) {
+void Link::send_chunk(Chunk* chunk) {
   for (const Box& box : chunk->boxes) {
-    Status status = channel.stream.copy(direction_, box);
+    Status status = stream_.copy(direction_, box);
     if (!status.failed()) continue;
     chunk->op->fail(status);
     break;
   }
   --chunk->op->unsent_chunks;
-  chunk->ticket = channel.stream.next_ticket();
-  channel.sent.push_back(chunk);
+  chunk->ticket = stream_.next_ticket();
+  sent_.push_back(chunk);
   bytes_in_flight_ += chunk->bytes;
   boxes_in_flight_ += chunk->boxes.size();
 }
@@ -204,6 +202,8 @@ void Link::review(Operation* op) {
   if (!more && op->live_chunks == 0) {
     --transfers_;
     finished_.push_back(op);
+  } else if (!more && op->unsent_chunks == 0 && bytes_in_flight_ <= 2 * kLastChunk) {
+    outbox_.expect(kLinkLatency + Microseconds(bytes_in_flight_ / kSlowBytesPerMicrosecond));
   }
 }
 

@@ -11,6 +11,7 @@
 #include "chunk.h"
 #include "copy_workers.h"
 #include "fair_queue.h"
+#include "outbox.h"
 #include "settings.h"
 #include "stream.h"
 
@@ -19,7 +20,7 @@ namespace asyncuda {
 class Link {
  public:
   Link(StepKind direction, const Settings& settings, Driver& driver, EventPool& events,
-       CopyWorkers& workers, Finished& finished);
+       CopyWorkers& workers, Finished& finished, Outbox& outbox);
 
   void start(Operation* op);
   void cancel(Operation* op);
@@ -31,19 +32,14 @@ class Link {
   bool issue();
 
   bool in_flight() const { return bytes_in_flight_ > 0; }
-  void synchronize();
+  void synchronize() { stream_.synchronize(); }
 
  private:
-  struct Channel {
-    Stream stream;
-    std::deque<Chunk*> sent;
-  };
-
   bool is_pinned(const Strided& host);
   void sort_segments(Operation* op);
   bool stage();
   bool send();
-  void send_chunk(Chunk* chunk, Channel& channel);
+  void send_chunk(Chunk* chunk);
   Chunk* new_chunk(Operation* op);
   void recycle(Chunk* chunk);
   void review(Operation* op);
@@ -54,9 +50,10 @@ class Link {
   Driver& driver_;
   CopyWorkers& workers_;
   Finished& finished_;
+  Outbox& outbox_;
 
-  std::vector<Channel> channels_;
-  std::size_t next_channel_ = 0;
+  Stream stream_;
+  std::deque<Chunk*> sent_;
   std::vector<Address> free_slots_;
   std::vector<std::unique_ptr<Chunk>> chunks_;
   std::vector<Chunk*> idle_chunks_;

@@ -78,7 +78,7 @@ PyObject* to_python(const Completion& done) {
 }
 
 PyObject* engine_reap(EngineObject* self, PyObject* list) {
-  if (!self->engine->has_completions()) Py_RETURN_NONE;
+  if (!self->engine->outbox().has_completions()) Py_RETURN_NONE;
   return guarded([&] {
     std::vector<Completion> completions;
     self->engine->reap(completions);
@@ -90,6 +90,10 @@ PyObject* engine_reap(EngineObject* self, PyObject* list) {
     }
     Py_RETURN_NONE;
   });
+}
+
+PyObject* engine_is_expecting(EngineObject* self, PyObject*) {
+  return PyBool_FromLong(self->engine->outbox().is_expecting());
 }
 
 // Asking for no format lets this work for datetimes and bfloat16 too.
@@ -130,6 +134,7 @@ PyMethodDef engine_methods[] = {{"run", method(engine_run), METH_NOARGS, nullptr
                                 {"open_gate", method(engine_open_gate), METH_FASTCALL, nullptr},
                                 {"hold", method(engine_switch<&Engine::hold>), METH_O, nullptr},
                                 {"stop", method(engine_switch<&Engine::stop>), METH_O, nullptr},
+                                {"is_expecting", method(engine_is_expecting), METH_NOARGS, nullptr},
                                 {"reap", method(engine_reap), METH_O, nullptr},
                                 {}};
 PyType_Slot engine_slots[] = {{Py_tp_new, slot(engine_new)},

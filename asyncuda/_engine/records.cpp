@@ -150,8 +150,8 @@ Settings read_settings(PyObject* keywords) {
   std::memcpy(&settings.api, entry_points.data(), sizeof settings.api);
   settings.context = read_handle(value("context"));
   settings.bell = integer(value("bell"));
-  settings.upload_streams = handles("upload_streams");
-  settings.download_streams = handles("download_streams");
+  settings.upload_stream = read_handle(value("upload_stream"));
+  settings.download_stream = read_handle(value("download_stream"));
   settings.kernel_streams[0] = handles("high_streams");
   settings.kernel_streams[1] = handles("normal_streams");
   settings.kernel_streams[2] = handles("low_streams");
@@ -164,8 +164,6 @@ Settings read_settings(PyObject* keywords) {
   settings.lone_chunk_bytes = positive("lone_chunk_bytes");
   settings.shared_chunk_bytes = positive("shared_chunk_bytes");
   settings.copy_threads = positive("copy_threads");
-  settings.upload_style = static_cast<CopyStyle>(integer(value("upload_style")));
-  settings.download_style = static_cast<CopyStyle>(integer(value("download_style")));
   settings.spin = Microseconds(integer(value("spin_us")));
   settings.worker_spin = Microseconds(integer(value("worker_spin_us")));
   settings.crowded = value("crowded") == Py_True;

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "driver.h"
-#include "host_copy.h"
 #include "mailbox.h"
 
 namespace asyncuda {
@@ -15,14 +14,13 @@ struct Settings {
   Handle context;
   int bell;  // An eventfd, rung when completions arrive.
 
-  std::vector<Handle> upload_streams, download_streams;
+  Handle upload_stream, download_stream;
   std::vector<Handle> kernel_streams[kPriorities], utility_streams;
 
   Address ring;  // `slots` slots for uploads, then as many for downloads.
   std::int64_t slots, slot_bytes, part_bytes, inline_bytes;
   std::int64_t lone_chunk_bytes, shared_chunk_bytes;
   std::int64_t copy_threads;
-  CopyStyle upload_style, download_style;
 
   Microseconds spin, worker_spin;
   bool crowded;  // Too few CPUs to spin without yielding.

@@ -50,7 +50,7 @@ async def latency(bench: Context) -> Row:
     timings.report(row, "back to back", "µs", lambda seconds: seconds / count * 1e6)
     for who, trip in trips.items():
         samples = []
-        for _ in range(bench.scaled(15)):
+        for _ in range(bench.scaled(11)):
             await asyncio.sleep(0.005)
             start = time.perf_counter()
             await trip()
@@ -65,7 +65,7 @@ async def latency(bench: Context) -> Row:
 
 async def tasks(bench: Context) -> Row:
     row = Row("Many tasks, each making that trip again and again")
-    few, many, count = bench.scaled(256), bench.scaled(10_000), 6
+    few, many, count = bench.scaled(256), bench.scaled(10_000), 3
     each_task = [_trips(bench) for _ in range(few)]
     crowds: dict[str, Contestant] = {
         who: partial(_together, [trips[who] for trips in each_task], count)
@@ -73,7 +73,7 @@ async def tasks(bench: Context) -> Row:
         if "blocking" not in who
     }
     check = partial(bench.check, 2 * _DATA)
-    timings = await race(crowds, check, rounds=7, budget=0.4)
+    timings = await race(crowds, check, rounds=7, budget=0.3)
     timings.report(row, f"{few} tasks", "trips/s", lambda seconds: few * count / seconds)
 
     throng = partial(_together, [_our_trip(bench) for _ in range(many)], count)

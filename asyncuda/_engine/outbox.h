@@ -1,0 +1,42 @@
+// Completions on their way to the loop, and the eventfd that wakes it.
+#pragma once
+
+#include <sys/eventfd.h>
+
+#include <atomic>
+#include <vector>
+
+#include "graph.h"
+#include "mailbox.h"
+#include "settings.h"
+
+namespace asyncuda {
+
+class Outbox {
+ public:
+  explicit Outbox(const Settings& settings) : settings_(settings) {}
+
+  void publish(std::vector<Completion>& batch) {
+    if (!batch.empty() && completions_.post_all(batch)) eventfd_write(settings_.bell, 1);
+  }
+  void take(std::vector<Completion>& taken) { completions_.take(taken); }
+  bool has_completions() const { return completions_.has_mail(); }
+
+  // A sleeping loop takes 25 to 200 µs to wake. So it is woken just ahead of a completion, and
+  // keeps turning, and running its other tasks, for as long as `is_expecting`.
+  void expect(Clock::duration within) {
+    if (settings_.crowded) return;
+    Clock::time_point now = Clock::now(), before = until_.load(std::memory_order_relaxed);
+    until_.store(std::max(before, now + within), std::memory_order_relaxed);  // Only a hint.
+    if (before < now) eventfd_write(settings_.bell, 1);
+  }
+  void expect_nothing() { until_.store({}, std::memory_order_relaxed); }
+  bool is_expecting() const { return Clock::now() < until_.load(std::memory_order_relaxed); }
+
+ private:
+  const Settings& settings_;
+  Mailbox<Completion> completions_;
+  std::atomic<Clock::time_point> until_{};
+};
+
+}  // namespace asyncuda
