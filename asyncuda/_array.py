@@ -1,9 +1,12 @@
 """Arrays in device memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from . import _views
 from ._engine import Lease
 from ._hazards import Block
 from ._layout import Layout
@@ -55,6 +58,43 @@ class DeviceArray:
         """The device address of its first element."""
         self._live_block("ptr")
         return self._ptr
+
+    @property
+    def strided(self) -> "DeviceArray":
+        """The same view, marked as one that a kernel may take although it is not C-contiguous."""
+        return self._view(_views.launchable(self._layout), 0)
+
+    def __getitem__(self, key: Any) -> "DeviceArray":
+        """A view, by NumPy's basic indexing: integers, slices, `None` and `...`."""
+        return self._view(*_views.sliced(self._layout, key))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self!r} has no first axis, and so no len().")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def reshape(self, *shape: int | Sequence[int]) -> "DeviceArray":
+        """A view of another shape, in which one size may be -1. It never copies."""
+        return self._view(_views.reshaped(self._layout, shape[0] if len(shape) == 1 else shape), 0)
+
+    def view(self, dtype: DTypeLike) -> "DeviceArray":
+        """The same bytes as another dtype. If that has another size, the last axis changes."""
+        return self._view(_views.retyped(self._layout, dtype), 0)
+
+    def _view(self, layout: Layout, offset: int) -> "DeviceArray":
+        block, ptr = self._live_block("Making a view"), self._ptr + offset
+        if layout.nbytes == self.nbytes:
+            return DeviceArray(self._lease, layout, ptr, self._region)
+        self._note_whole(block)
+        return DeviceArray(self._lease, layout, ptr, layout.region(ptr))
+
+    def _note_whole(self, block: Block) -> None:
+        """Call this before using a part of the array."""
+        if block.whole is None:
+            block.whole = self._layout.region(self._ptr)
 
     def free(self) -> None:
         """Free the memory now, for all views of it. Work that is already queued still finishes."""

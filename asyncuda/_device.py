@@ -11,10 +11,10 @@ from ._array import DeviceArray
 from ._closing import Closer
 from ._kernels.kernel import Kernel
 from ._kernels.loading import KernelLoader
-from ._layout import new_layout
+from ._layout import layout_like, new_layout
 from ._memory.device import DevicePool
 from ._memory.pinned import PinnedPool
-from ._op import Op
+from ._op import INTERNAL, Op
 from ._resources import Resources
 from ._scheduler import Scheduler
 from ._transfer import Transfers
@@ -48,9 +48,9 @@ class Device:
         self._scheduler = scheduler
         self._resources = resources
         self._closer = closer
-        self._pool = DevicePool(scheduler, resources.pager, resources.space, resources.device_limit)
+        self._pool = DevicePool(scheduler, resources)
         self._pinned = PinnedPool(scheduler, resources)
-        self._transfers = Transfers(scheduler, self._pool, self._pinned, resources.pager)
+        self._transfers = Transfers(scheduler, self._pool, self._pinned, resources)
         self._kernels = KernelLoader(scheduler, resources)
 
     @property
@@ -61,12 +61,19 @@ class Device:
     def simulated(self) -> bool:
         return self._resources.simulator is not None
 
-    def upload(self, src: object, *, out: DeviceArray | None = None) -> Op[DeviceArray]:
+    def upload(
+        self,
+        src: object,
+        *,
+        out: DeviceArray | None = None,
+        row_align: int | None = None,
+        row_axis: int = -1,
+    ) -> Op[DeviceArray]:
         """Copy host memory to the device. Leave `src` alone until the operation is done.
 
         If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
         """
-        return self._transfers.upload(src, out)
+        return self._transfers.upload(src, out, (row_align, row_axis))
 
     def download(self, src: DeviceArray, *, out: object = None) -> Op[NDArray[Any]]:
         """Copy a device array to the host. Leave `out` alone until the operation is done.
@@ -75,24 +82,47 @@ class Device:
         """
         return self._transfers.download(src, out)
 
-    def copy(self, src: DeviceArray, *, out: DeviceArray | None = None) -> Op[DeviceArray]:
-        """Copy from one device array to another.
+    def copy(
+        self,
+        src: DeviceArray,
+        *,
+        out: DeviceArray | None = None,
+        row_align: int | None = None,
+        row_axis: int = -1,
+    ) -> Op[DeviceArray]:
+        """Copy on the device. A new array is tight unless `row_align` is given.
 
         If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
         """
-        return self._transfers.copy(src, out)
+        return self._transfers.copy(src, out, (row_align, row_axis))
 
-    def empty(self, shape: Shape, dtype: DTypeLike) -> DeviceArray:
-        """A new array, at once, or `OutOfMemoryError` if it would pass `device_limit`."""
-        return self._transfers.empty(new_layout(shape, dtype))
+    def empty(
+        self, shape: Shape, dtype: DTypeLike, *, row_align: int | None = None, row_axis: int = -1
+    ) -> DeviceArray:
+        """A new array, at once, or `OutOfMemoryError` if live arrays would pass `device_limit`.
 
-    def zeros(self, shape: Shape, dtype: DTypeLike) -> DeviceArray:
+        With `row_align`, each row starts at a multiple of that many bytes, and the padding is
+        zero. A row is `row_axis` and the axes after it.
+        """
+        return self._pool.empty(new_layout(shape, dtype, row_align, row_axis))
+
+    def zeros(
+        self, shape: Shape, dtype: DTypeLike, *, row_align: int | None = None, row_axis: int = -1
+    ) -> DeviceArray:
         """Like `empty`, and queues filling it with zeros."""
-        return self._transfers.empty(new_layout(shape, dtype), zeroed=True)
+        return self._pool.empty(new_layout(shape, dtype, row_align, row_axis), zeroed=True)
 
-    def empty_like(self, like: Any) -> DeviceArray:
-        """`empty` with the shape and dtype of a device or host array."""
-        return self._transfers.empty(new_layout(like.shape, like.dtype))
+    def empty_like(
+        self, like: Any, *, row_align: int | None = None, row_axis: int = -1
+    ) -> DeviceArray:
+        """`empty` with the shape and dtype of a device or host array, but not its padding."""
+        return self._pool.empty(layout_like(like, row_align, row_axis))
+
+    async def allocate(
+        self, shape: Shape, dtype: DTypeLike, *, row_align: int | None = None, row_axis: int = -1
+    ) -> DeviceArray:
+        """Like `empty`, but waits its turn for room under `device_limit`."""
+        return await self._pool.allocate(new_layout(shape, dtype, row_align, row_axis))
 
     async def pinned(self, shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
         """A NumPy array in pinned memory, which needs no staging. Waits its turn for room.
@@ -137,8 +167,16 @@ class Device:
             self._pool.in_use,
             self._pinned.held,
             self._pinned.in_use,
-            self._scheduler.in_flight,
+            sum(self._scheduler.in_flight) - self._scheduler.in_flight[INTERNAL],
         )
+
+    async def trim(self) -> None:
+        """Give idle device and pinned memory back. Unpinning waits for running kernels."""
+        self._scheduler.enter()
+        unpinning = self._pinned.trim()
+        await self._pool.trim()
+        for op in unpinning:
+            await op
 
     async def aclose(self) -> None:
         """Finish queued work, free everything, and raise any error that no one saw.

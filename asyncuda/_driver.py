@@ -20,6 +20,7 @@ from ._errors import (
 
 _INVALID_VALUE = 1
 _NOT_FOUND = 500
+_NOT_REGISTERED = 713
 _UNKNOWN = 999
 _ENTRY_POINT_VERSION = 12000
 _LEGACY_DEFAULT_STREAM = 1
@@ -165,12 +166,17 @@ class Driver:
         self._call("cuMemHostRegister", address, size, cuda.CU_MEMHOSTREGISTER_PORTABLE)
 
     def unpin(self, address: int) -> None:
-        self._call("cuMemHostUnregister", address)
+        """Does nothing if the memory is not pinned."""
+        try:
+            self._call("cuMemHostUnregister", address)
+        except CudaError as error:
+            if error.code != _NOT_REGISTERED:
+                raise
 
     # Device memory
 
     def has_virtual_memory(self, ordinal: int) -> bool:
-        return bool(self._attribute(ordinal, "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"))
+        return bool(self._attribute(ordinal, "VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED"))
 
     def page_granularity(self, ordinal: int) -> int:
         minimum = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
@@ -182,24 +188,17 @@ class Driver:
     def unreserve(self, address: int, size: int) -> None:
         self._call("cuMemAddressFree", address, size)
 
-    def create_page(self, ordinal: int, size: int) -> int:
-        return int(self._call("cuMemCreate", size, _page_properties(ordinal), 0))
-
     def release_page(self, handle: int) -> None:
         self._call("cuMemRelease", handle)
-
-    def map(self, address: int, size: int, handle: int) -> None:
-        self._call("cuMemMap", address, size, 0, handle, 0)
 
     def unmap(self, address: int, size: int) -> None:
         self._call("cuMemUnmap", address, size)
 
-    def allow_access(self, ordinal: int, address: int, size: int) -> None:
-        access = cuda.CUmemAccessDesc()
-        access.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        access.location.id = ordinal
-        access.flags = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        self._call("cuMemSetAccess", address, size, [access], 1)
+    def allocate(self, size: int) -> int:
+        return int(self._call("cuMemAlloc", size))
+
+    def free(self, address: int) -> None:
+        self._call("cuMemFree", address)
 
     # Kernels
 

@@ -1,30 +1,15 @@
 """Who reads and writes a block of device memory, and so what each new operation must follow.
 
-Operations appear here as ids, so that a block keeps no result alive. The engine ignores the ids
-of those that are over.
+Most blocks are only ever used whole, which takes a few integers. One that is used in parts keeps
+a ledger, until the next write to all of it.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 
+from ._edges import FEWEST_TO_PRUNE, READ, Edges
 from ._failure import Failure
+from ._ledger import Ledger
 from ._region import Region
-
-READ, OVERWRITE, UPDATE = 1, 2, 3  # UPDATE is both.
-_FEWEST_TO_PRUNE = 64
-
-
-class Edges:
-    """What one new operation must follow."""
-
-    __slots__ = ("after", "id", "lane", "needs", "spoiled_by", "unfinished")
-
-    def __init__(self, id: int, lane: int, unfinished: Container[int]) -> None:
-        self.id = id
-        self.lane = lane
-        self.unfinished = unfinished
-        self.after: list[int] = []
-        self.needs: list[int] = []  # If one of these fails, so does the operation.
-        self.spoiled_by: Failure | None = None  # One that has failed already.
 
 
 class Block:
@@ -33,14 +18,16 @@ class Block:
     __slots__ = (
         "address",
         "broken",
-        "failed",
         "gates",
+        "ledger",
         "on_idle",
         "owner",
         "prune_at",
         "readers",
         "size",
+        "spoiled",
         "uses",
+        "whole",
         "writer",
     )
 
@@ -52,49 +39,84 @@ class Block:
         self.on_idle: Callable[[Block], None] | None = None
         self.gates: list[int] | None = None  # Its pages are not usable before these.
         self.broken: Failure | None = None  # Its pages could not be mapped.
+        self.whole: Region | None = None  # Its elements; known once there is a view of a part.
         self.writer = 0
+        self.spoiled: Failure | None = None  # How `writer` failed.
         self.readers: dict[int, int] | None = None  # The last of each lane, since `writer`.
-        self.prune_at = _FEWEST_TO_PRUNE
-        self.failed: dict[int, Failure] | None = None  # Writers whose bytes are garbage.
+        self.prune_at = FEWEST_TO_PRUNE
+        self.ledger: Ledger | None = None
 
     def access(self, edges: Edges, region: Region | None, mode: int) -> None:
         """Add what this access must follow to `edges`, and record it. No region means all."""
         if self.gates:
             self._follow_gates(edges)
+        if (region is not None or self.ledger is not None) and self._use_ledger(
+            edges, region, mode
+        ):
+            return
         if self.writer:
-            (edges.needs if mode & READ else edges.after).append(self.writer)
-            if self.failed and mode & READ:
-                edges.spoiled_by = edges.spoiled_by or self.failed.get(self.writer)
+            if mode & READ:
+                edges.needs.append(self.writer)
+                if self.spoiled is not None:
+                    edges.spoiled_by = edges.spoiled_by or self.spoiled
+            else:
+                edges.after.append(self.writer)
         readers = self.readers
         if mode != READ:
             if readers:
                 edges.after += readers.values()
-                self.readers = None
             self.writer = edges.id
-            self.failed = None
+            self.readers = self.spoiled = None
         elif readers is None:
             self.readers = {edges.lane: edges.id}
         else:
             if len(readers) >= self.prune_at:
                 readers = {lane: id for lane, id in readers.items() if id in edges.unfinished}
-                self.readers, self.prune_at = readers, 2 * len(readers) + _FEWEST_TO_PRUNE
+                self.readers, self.prune_at = readers, 2 * len(readers) + FEWEST_TO_PRUNE
             readers[edges.lane] = edges.id
 
     def follow(self, edges: Edges, region: Region | None, *, strict: bool) -> None:
         """Add all work on the region to `edges`. If `strict`, a failed write fails it."""
-        if self.gates:
-            edges.after += self.gates
-            if strict:
-                self._follow_gates(edges)
+        edges.after += self.gates or ()
+        if strict and self.gates:
+            self._follow_gates(edges)
+        if region is not None and not region.run:
+            return
+        if self.ledger is not None:
+            self.ledger.follow(edges, region or self._whole(), reads=strict, writes=True)
+            return
         edges.after += [self.writer, *(self.readers or {}).values()]
         if strict:
             edges.needs.append(self.writer)
-            edges.spoiled_by = edges.spoiled_by or (self.failed or {}).get(self.writer)
+            edges.spoiled_by = edges.spoiled_by or self.spoiled
 
     def spoil(self, id: int, failure: Failure) -> None:
         """Mark what that operation should have written."""
-        if id == self.writer:
-            self.failed = {id: failure}
+        if self.ledger is not None:
+            self.ledger.failed[id] = failure
+        elif id == self.writer:
+            self.spoiled = failure
+
+    def _use_ledger(self, edges: Edges, region: Region | None, mode: int) -> bool:
+        """Return False for a write to all of the block, which ends the need for a ledger."""
+        if region is not None and not region.run:
+            return True
+        if self.ledger is None:
+            self.ledger = Ledger({self.writer: self.spoiled} if self.spoiled else {})
+            self.ledger.note(self.writer, 0, self._whole(), writes=True)
+            for lane, id in (self.readers or {}).items():
+                self.ledger.note(id, lane, self._whole(), writes=False)
+            self.writer, self.readers, self.spoiled = 0, None, None
+        if region is None and mode != READ:
+            self.ledger.follow(edges, self._whole(), reads=bool(mode & READ), writes=True)
+            self.ledger = None
+            return False
+        self.ledger.access(edges, region or self._whole(), mode)
+        return True
+
+    def _whole(self) -> Region:
+        assert self.whole is not None
+        return self.whole
 
     def _follow_gates(self, edges: Edges) -> None:
         if self.broken:

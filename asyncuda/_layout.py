@@ -7,24 +7,76 @@ from typing import Any
 import numpy as np
 
 from ._checks import round_up, whole_number
+from ._region import Region
 
 ALIGNMENT = 256  # Of every new array, as cuMemAlloc gives.
 _LARGEST = 1 << 60  # Keeps all of the engine's arithmetic inside 64 bits.
+_MOST_DIMENSIONS = 64  # NumPy's limit.
+_LARGEST_ROW_ALIGN = 1 << 30
 
 
 class Layout:
-    """Immutable, and shared between arrays."""
+    """Shared between arrays, so never changed. A row is `row_axis` and all after it."""
 
-    __slots__ = ("block_bytes", "dtype", "nbytes", "pitch", "shape", "size", "strides")
+    __slots__ = (
+        "alignment",
+        "block_bytes",
+        "contiguous",
+        "dtype",
+        "is_flat",
+        "launchable",
+        "nbytes",
+        "padded",
+        "pitch",
+        "row_axis",
+        "row_bytes",
+        "shape",
+        "size",
+        "span",
+        "strides",
+    )
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        strides: tuple[int, ...],
+        row_axis: int,
+        pitch: int,
+        *,
+        owns_gaps: bool = False,
+    ) -> None:
         self.shape = shape
         self.dtype = dtype
-        self.strides = tight_strides(shape, dtype.itemsize)
+        self.strides = strides
+        self.row_axis = row_axis
+        self.pitch = pitch
         self.size = math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
-        self.pitch = math.prod(shape[-1:]) * dtype.itemsize
-        self.block_bytes = round_up(self.nbytes, ALIGNMENT)
+        self.row_bytes = math.prod(shape[row_axis:]) * dtype.itemsize
+        self.contiguous = self._has_strides(tight_strides(shape, dtype.itemsize))
+        # Whole rows one pitch apart, each followed by padding that asyncuda allocated.
+        self.padded = (
+            owns_gaps
+            and self.size > 0
+            and pitch > self.row_bytes
+            and self._has_strides(_padded_strides(shape, dtype.itemsize, row_axis, pitch))
+        )
+        self.is_flat = self.contiguous and self.size > 0 and not self.padded  # One plain copy.
+        self.launchable = self.contiguous or self.padded
+        self.span = math.prod(shape[:row_axis]) * pitch if self.padded else self.nbytes
+        self.block_bytes = round_up(self.span, ALIGNMENT)
+        self.alignment = 0  # Set if a new array needs more than ALIGNMENT.
+
+    def _has_strides(self, wanted: tuple[int, ...]) -> bool:
+        axes = zip(self.shape, self.strides, wanted, strict=True)
+        return self.size == 0 or all(count == 1 or has == wants for count, has, wants in axes)
+
+    def region(self, address: int) -> Region:
+        """The bytes of its elements."""
+        if self.contiguous:
+            return Region(address, self.nbytes)
+        return Region(address, self.dtype.itemsize, zip(self.shape, self.strides, strict=True))
 
 
 def tight_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
@@ -35,25 +87,54 @@ def tight_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def new_layout(shape: Any, dtype: Any) -> Layout:
+def _padded_strides(
+    shape: tuple[int, ...], itemsize: int, row_axis: int, pitch: int
+) -> tuple[int, ...]:
+    return tight_strides(shape[:row_axis], pitch) + tight_strides(shape[row_axis:], itemsize)
+
+
+def new_layout(shape: Any, dtype: Any, row_align: Any = None, row_axis: Any = -1) -> Layout:
     """The layout of a new array, from a user's arguments."""
     try:
-        return _cached_layout(shape, dtype)
-    except TypeError:  # Unhashable, or wrong: this raises again if so.
-        return _cached_layout(checked_shape(shape), checked_dtype(dtype))
+        return _cached_layout(shape, dtype, row_align, row_axis)
+    except TypeError:  # Unhashable, or wrong: then this raises again.
+        pass
+    return _cached_layout.__wrapped__(shape, dtype, row_align, row_axis)
+
+
+def layout_like(like: Any, row_align: Any, row_axis: Any) -> Layout:
+    if not (hasattr(like, "shape") and hasattr(like, "dtype")):
+        raise TypeError(
+            f"gpu.empty_like() takes an array, not {like!r}; gpu.empty() takes a shape."
+        )
+    return new_layout(like.shape, like.dtype, row_align, row_axis)
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _cached_layout(shape: Any, dtype: Any) -> Layout:
+def _cached_layout(shape: Any, dtype: Any, row_align: Any, row_axis: Any) -> Layout:
     shape, dtype = checked_shape(shape), checked_dtype(dtype)
-    if math.prod(max(count, 1) for count in shape) * dtype.itemsize > _LARGEST:
+    axes = max(len(shape), 1)
+    row_axis = whole_number(row_axis, f"row_axis, for shape {shape},", -axes, axes - 1) % axes
+    step = 1
+    if row_align is not None:
+        row_align = whole_number(row_align, "row_align, in bytes,", 1, _LARGEST_ROW_ALIGN)
+        step = math.lcm(row_align, dtype.alignment)
+    pitch = round_up(math.prod(shape[row_axis:]) * dtype.itemsize, step)
+    if math.prod(max(count, 1) for count in shape) * max(dtype.itemsize, step) > _LARGEST:
         raise ValueError(f"An array of shape {shape} and dtype {dtype} is too large to address.")
-    return Layout(shape, dtype)
+    strides = _padded_strides(shape, dtype.itemsize, row_axis, pitch)
+    layout = Layout(shape, dtype, strides, row_axis, pitch, owns_gaps=True)
+    if ALIGNMENT % step and layout.size:
+        layout.alignment = step
+        layout.block_bytes = round_up(layout.span + step, ALIGNMENT)
+    return layout
 
 
-def checked_shape(shape: Any) -> tuple[int, ...]:
+def checked_shape(shape: Any, least: int = 0) -> tuple[int, ...]:
     counts = tuple(shape) if np.iterable(shape) and not isinstance(shape, str) else (shape,)
-    return tuple(whole_number(count, f"Each size in shape {shape!r}", 0) for count in counts)
+    if len(counts) > _MOST_DIMENSIONS:
+        raise ValueError(f"A shape has at most {_MOST_DIMENSIONS} dimensions, not {len(counts)}.")
+    return tuple(whole_number(count, f"Each size in shape {shape!r}", least) for count in counts)
 
 
 def checked_dtype(dtype: Any) -> np.dtype[Any]:

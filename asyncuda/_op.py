@@ -13,7 +13,9 @@ _T_co = TypeVar("_T_co", covariant=True)
 # What cancelling means for an operation.
 INTERNAL = 0  # Nothing: other operations rely on it.
 DEVICE_ONLY = 1  # Withdraw it if possible. Its waiter leaves at once.
-BORROWING = 2  # It uses the caller's memory, so its last waiter stays until it is over.
+KERNEL = 2  # The same.
+BORROWING = 3  # It uses the caller's memory, so its last waiter stays until it is over.
+KINDS = 4
 
 
 class _Owner(Protocol):

@@ -1,6 +1,7 @@
 """Sets of bytes, as strided views cover them, and whether two of them meet."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _MOST_OVERLAP_WORK = 10_000
+_MOST_RUNS = 1 << 17
 
 
 class Region:
@@ -46,12 +48,50 @@ class Region:
         except np.exceptions.TooHardError:
             return True
 
+    def surely_contains(self, other: "Region") -> bool:
+        """Only the easy cases. `is_covered` is the exact test."""
+        if not self.axes:
+            return self.start <= other.start and other.stop <= self.stop
+        return (self.start, self.run, self.axes) == (other.start, other.run, other.axes)
+
+    def count_runs(self) -> int:
+        return math.prod(count for count, _ in self.axes)
+
+    def run_starts(self) -> NDArray[np.int64]:
+        starts = np.array([self.start], np.int64)
+        for count, stride in self.axes:
+            starts = (np.arange(count)[:, None] * stride + starts).ravel()
+        return starts
+
     def _array(self) -> NDArray[Any]:
         """An array over these addresses, only ever to be compared."""
         if self._stand_in is None:
             counts, strides = zip((self.run, 1), *self.axes, strict=True)
             self._stand_in = array_at(self.start, counts, strides)
         return self._stand_in
+
+
+def is_covered(first: Region, second: Region, covers: Sequence[Region]) -> bool:
+    """Whether each byte that is in both regions is in a cover. If too costly to tell, no."""
+    if any(cover.surely_contains(first) or cover.surely_contains(second) for cover in covers):
+        return True
+    if not covers or sum(each.count_runs() for each in (first, second, *covers)) > _MOST_RUNS:
+        return False
+    ones, others, covering = _Runs([first]), _Runs([second]), _Runs(covers)
+    # The first bare byte, if there is one, starts a run of a region or follows a run of a cover.
+    suspects = np.concatenate([ones.starts, others.starts, covering.stops])
+    return not (ones.hold(suspects) & others.hold(suspects) & ~covering.hold(suspects)).any()
+
+
+class _Runs:
+    def __init__(self, regions: Sequence[Region]) -> None:
+        starts = [region.run_starts() for region in regions]
+        stops = [each + region.run for each, region in zip(starts, regions, strict=True)]
+        self.starts, self.stops = np.sort(np.concatenate(starts)), np.sort(np.concatenate(stops))
+
+    def hold(self, addresses: NDArray[np.int64]) -> NDArray[np.bool_]:
+        begun = np.searchsorted(self.starts, addresses, "right")
+        return begun > np.searchsorted(self.stops, addresses, "right")
 
 
 def array_at(

@@ -4,9 +4,10 @@ import atexit
 import dataclasses
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 from . import _tuning
@@ -14,8 +15,8 @@ from ._driver import Driver
 from ._engine import Bell, Engine
 from ._errors import CudaError
 from ._failure import Failure
+from ._memory.address_space import AddressSpace
 from ._memory.host import Mapping
-from ._memory.pages import AddressSpace
 from ._sim import Simulator
 from ._worker import Worker
 
@@ -35,8 +36,8 @@ class Resources:
         self.simulator = simulator
         self._bell = bell
         self._cleanups: list[Callable[[], object]] = []
-        self._pinned: dict[int, Mapping] = {}
-        # Loading and pinning can wait for running kernels; mapping pages must not wait with them.
+        self._threads: list[threading.Thread] = []
+        self.pinned: set[Mapping] = set()  # All that may be pinned, kept mapped until it is not.
         self.loader = Worker("asyncuda-loader")
 
     def acquire(
@@ -55,29 +56,25 @@ class Resources:
         context = driver.retain_context(ordinal)
         self.at_release(partial(driver.release_context, ordinal))
         driver.enter_context(context)
-        self.space = AddressSpace(driver, ordinal, self.device_limit)
-        self.at_release(self.space.close)
+        self.context = context
+        self.space = AddressSpace(driver, ordinal, self.device_limit, self.at_release)
         self.at_release(self._unpin_all)
-        self._start_pager(context)
         self.compilers = ThreadPoolExecutor(_tuning.usable_cpus(), "asyncuda-compiler")
         self.at_release(partial(self.compilers.shutdown, wait=False, cancel_futures=True))
         self._start_engine(context)
-
-    def _start_pager(self, context: int) -> None:
-        self.pager = Worker("asyncuda-pager")
-        self.at_release(self.pager.join)
-        self.at_release(self.pager.stop)
-        self.pager.call(partial(self.driver.enter_context, context))
 
     def _start_engine(self, context: int) -> None:
         ring = Mapping(self.tuning.ring_bytes)
         ring.hide_from_forks()
         ring.touch()
-        self._register(ring)
+        self.pinned.add(ring)
+        self.driver.pin(ring.address, ring.size)
         least, greatest = self.driver.stream_priorities()
         self.engine = Engine(
             entry_points=self.driver.entry_points(),
             context=context,
+            ordinal=self.ordinal,
+            page_bytes=self.space.page_bytes,
             bell=self._bell.fd,
             ring=ring.address,
             upload_stream=self._streams(1, greatest)[0],
@@ -91,11 +88,17 @@ class Resources:
         )
         if self.simulator is not None:
             self.at_release(self.simulator._attach(self.engine))
-        self._engine_thread = threading.Thread(
-            target=self.engine.run, name="asyncuda-engine", daemon=True
-        )
-        self._engine_thread.start()
+        self.at_release(partial(self.space.release_pages, self.engine))
         _running.add(self)
+        engine = self.engine
+        for name, serve in (
+            ("engine", engine.run),
+            ("pager", engine.run_pager),
+            ("pinner", engine.run_pinner),
+        ):
+            thread = threading.Thread(target=serve, name=f"asyncuda-{name}", daemon=True)
+            thread.start()
+            self._threads.append(thread)
 
     def _streams(self, count: int, priority: int) -> list[int]:
         streams = []
@@ -116,28 +119,13 @@ class Resources:
         finally:
             self.engine.hold(False)
 
-    def pin(self, mapping: Mapping) -> None:
-        mapping.touch()
-        with self.exclusive():
-            self._register(mapping)
-
-    def unpin(self, mapping: Mapping) -> None:
-        """If the driver refuses, `release` tries again and reports it."""
-        if mapping.address in self._pinned:
-            with self.exclusive(), suppress(CudaError):
-                self._unregister(mapping.address)
-
-    def _register(self, mapping: Mapping) -> None:
-        self.driver.pin(mapping.address, mapping.size)
-        self._pinned[mapping.address] = mapping
-
-    def _unregister(self, address: int) -> None:
-        self.driver.unpin(address)
-        del self._pinned[address]
-
     def _unpin_all(self) -> None:
-        for address in self._pinned:
-            self.at_release(partial(self._unregister, address))
+        for mapping in list(self.pinned):
+            self.at_release(partial(self._unpin, mapping))
+
+    def _unpin(self, mapping: Mapping) -> None:
+        self.driver.unpin(mapping.address)
+        self.pinned.discard(mapping)
 
     def at_release(self, cleanup: Callable[[], object]) -> None:
         self._cleanups.append(cleanup)
@@ -146,7 +134,8 @@ class Resources:
         """Wait for the engine's work, then give everything back. Return the first error."""
         if self in _running:
             self.engine.stop(False)
-            self._engine_thread.join()
+            for thread in self._threads:
+                thread.join()
             _running.discard(self)
         first_error = None
         while self._cleanups and not _exiting.is_set():
@@ -169,8 +158,10 @@ def _stop_engines() -> None:
     running = list(_running)
     for resources in running:
         resources.engine.stop(True)
+    deadline = time.monotonic() + _EXIT_PATIENCE
     for resources in running:
-        resources._engine_thread.join(_EXIT_PATIENCE)
+        for thread in resources._threads:
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 os.register_at_fork(after_in_child=_running.clear)

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from ._engine import ABORTED, FAILED, GATE, LOST, NORMAL, WITHDRAWN, Engine, Step
+from ._edges import READ, Edges
+from ._engine import ABORTED, FAILED, LOST, NORMAL, WITHDRAWN, Engine, Step
 from ._errors import AbortedError, ClosedError, DeviceLostError, code_name, cuda_error
 from ._failure import Failure
-from ._hazards import READ, Access, Block, Edges
-from ._op import DEVICE_ONLY, INTERNAL, Op
-from ._portal import Portal, Submit
+from ._hazards import Access, Block
+from ._op import DEVICE_ONLY, INTERNAL, KINDS, Op
+from ._portal import Portal
 from ._region import Region
 
 _T = TypeVar("_T")
@@ -27,7 +28,7 @@ class Scheduler:
         self.priority = ContextVar("asyncuda.priority", default=NORMAL)
         self.refusal: Failure | None = None  # Why nothing more may be submitted.
         self.on_refusal: list[Callable[[Failure], None]] = []
-        self.in_flight = 0  # Users' operations that are not done.
+        self.in_flight = [0] * KINDS  # Operations that are not done, by kind.
         # All that the engine still knows of. A failed one stays until its predecessors are over.
         self.ops: dict[int, Op[Any]] = {}
         self._engine = engine
@@ -73,6 +74,10 @@ class Scheduler:
         self._send(op, edges, steps)
         return op
 
+    def chore(self, lane: object, name: str, step: Step, keep: object = None) -> Op[None]:
+        """Work of asyncuda's own, which cannot be cancelled."""
+        return self.submit(lane, name, INTERNAL, (step,), (), None, keep)
+
     def follow(
         self, task: object, work: Iterable[tuple[Block, Region | None]], *, kind: int = DEVICE_ONLY
     ) -> Op[None]:
@@ -85,25 +90,9 @@ class Scheduler:
         self._send(op, edges, ())
         return op
 
-    def gate(self, name: str, submit: Submit, job: Callable[[], None]) -> Op[None]:
-        """Run `job` on a worker, as an operation that others can follow."""
-        op = self.submit(object(), name, INTERNAL, [(GATE,)], (), None)
-
-        def run() -> None:
-            try:
-                job()
-            except Exception as error:
-                op._failure = Failure(error)
-            # From the worker, so that work goes on even if the loop is busy.
-            self._engine.open_gate(op._id, op._failure is not None)
-
-        submit(run)
-        return op
-
     def _send(self, op: Op[Any], edges: Edges, steps: Sequence[Step]) -> None:
         self.ops[op._id] = op
-        if op._kind != INTERNAL:
-            self.in_flight += 1
+        self.in_flight[op._kind] += 1
         spoiled_by = edges.spoiled_by
         if spoiled_by is not None:
             # It fails now, but still takes its place, since later work follows it.
@@ -156,8 +145,7 @@ class Scheduler:
         op._finish(failure)
         if was_done:
             return
-        if op._kind != INTERNAL:
-            self.in_flight -= 1
+        self.in_flight[op._kind] -= 1
         accesses, op._accesses = op._accesses, ()
         for block, _, mode in accesses:
             if failure is not None and mode != READ:
@@ -181,12 +169,11 @@ class Scheduler:
             earlier = self.ops[cause]._failure
             assert earlier is not None
             failure = self._consequence(op, earlier)
-        elif op._failure is not None:  # A gate: it matters only to those who need it.
-            failure = op._failure
         else:
             assert outcome == FAILED
             failure = Failure(cuda_error(f"{op._name}: {call}", code))
-            self._remember(failure)
+            if op._kind != INTERNAL:  # Those matter only to the operations that need them.
+                self._remember(failure)
         self._finish(op, failure)
 
     def _consequence(self, op: Op[Any], earlier: Failure) -> Failure:

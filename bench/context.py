@@ -72,7 +72,7 @@ class Context:
 
     async def check(self, expected: Array, who: str, result: Any) -> None:
         """All of our bytes, and evenly spread samples of a peer's."""
-        if who.startswith(LINK):
+        if result is None and not who.startswith(OURS):  # A bare driver call.
             return
         if isinstance(result, asyncuda.DeviceArray):
             result = await self.gpu.download(result)

@@ -37,6 +37,22 @@ class Link:
         self.start(up, nbytes)
         self.finish()
 
+    async def copy_2d(self, up: bool, rows: int, width: int, pitch: int) -> None:
+        request, kinds = driver.CUDA_MEMCPY2D(), driver.CUmemorytype
+        request.WidthInBytes, request.Height = width, rows
+        host, device = ("src", "dst") if up else ("dst", "src")
+        for name, value in {
+            f"{host}MemoryType": kinds.CU_MEMORYTYPE_HOST,
+            f"{host}Host": self.host,
+            f"{host}Pitch": width,
+            f"{device}MemoryType": kinds.CU_MEMORYTYPE_DEVICE,
+            f"{device}Device": self.device,
+            f"{device}Pitch": pitch,
+        }.items():
+            setattr(request, name, value)
+        self.call("cuMemcpy2DAsync", request, self.streams[0])
+        self.finish()
+
     def read(self, address: int, nbytes: int) -> NDArray[np.uint8]:
         out = np.empty(nbytes, np.uint8)
         self.call("cuMemcpyDtoH", out.ctypes.data, address, nbytes)

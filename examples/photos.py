@@ -6,7 +6,6 @@ python examples/photos.py [files or folders ...] [--out folder]
 import argparse
 import asyncio
 import importlib.util
-import os
 import sys
 import time
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from any_device import any_device
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from tqdm import tqdm
@@ -154,16 +154,6 @@ async def blur_files(gpu: asyncuda.Device, jobs: list[tuple[Path, Path]], tally:
     )
 
 
-async def open_any_device() -> asyncuda.Device:
-    try:
-        return await asyncuda.open()
-    except asyncuda.NoDeviceError:
-        if os.environ.get("ASYNCUDA_DEVICE"):
-            raise
-        print("There is no usable GPU here, so this runs on the simulator.")
-        return await asyncuda.open("sim")
-
-
 def parse_arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("inputs", nargs="*", type=Path, help="by default, scikit-image's samples")
@@ -175,12 +165,10 @@ async def main() -> int:
     arguments = parse_arguments("Blur photographs on the GPU.").parse_args()
     jobs = list_jobs(arguments.inputs or sample_photographs(), arguments.out)
     arguments.out.mkdir(parents=True, exist_ok=True)
-    tally, gpu = Tally(), await open_any_device()
-    try:
+    tally = Tally()
+    async with any_device() as gpu:
         print(f"Blurring {len(jobs)} files on {gpu}")
         await blur_files(gpu, jobs, tally)
-    finally:
-        await gpu.aclose()
     print(
         f"Saved {tally.saved} to {arguments.out}: {tally.saved - tally.wrong} match NumPy exactly. "
         f"Skipped {tally.skipped}."

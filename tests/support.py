@@ -7,12 +7,15 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import anyio
+import anyio.from_thread
 import numpy as np
 import pytest
+
+import asyncuda
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 ROOT = Path(__file__).parent.parent
@@ -52,6 +55,10 @@ __global__ void held_add(const float* x, float* y, long n, float value, unsigned
     EACH(i, n) y[i] = x[i] + value;
 }
 
+__global__ void peek(const unsigned char* from, unsigned char* to, long n) {
+    EACH(i, n) to[i] = from[i];
+}
+
 __global__ void trap() { __trap(); }
 """
 
@@ -69,6 +76,10 @@ def held_add_twin(x, y, n, value, address):
     add_twin(x, y, n, value)
 
 
+def peek_twin(source, to, n):
+    to[:] = np.frombuffer(ctypes.string_at(source.ctypes.data, n), np.uint8)
+
+
 def trap_twin():
     raise RuntimeError("trap")
 
@@ -81,6 +92,8 @@ class Kernels:
         self = cls()
         self._add = await gpu.kernel(SOURCE, "add", cpu=add_twin)
         self._held_add = await gpu.kernel(SOURCE, "held_add", cpu=held_add_twin)
+        self._gpu = gpu
+        self._peek = await gpu.kernel(SOURCE, "peek", cpu=peek_twin)
         self.trap = await gpu.kernel(SOURCE, "trap", cpu=trap_twin)
         self._flags = await gpu.pinned((64, 2), np.int32)
         self._flags[:] = 0
@@ -90,6 +103,12 @@ class Kernels:
     def add(self, x, y, value):
         """y = x + value"""
         return self._add.launch(x, y, y.size, value, grid=32, block=128)
+
+    async def raw_rows(self, x):
+        """A 2D array of bytes as a kernel sees it, padding and all."""
+        raw = self._gpu.empty(x.shape[0] * x.pitch, np.uint8)
+        self._peek.launch(x, raw, raw.size, grid=32, block=128)
+        return (await self._gpu.download(raw)).reshape(-1, x.pitch)
 
     async def start_held(self, x, y, value):
         """Like `add`, but the kernel stays running until the function it returns is called."""
@@ -144,6 +163,19 @@ async def let_device_work(gpu):
 def noise(shape, dtype=np.float32, seed=0):
     """Values that differ everywhere, and that float arithmetic with small integers keeps exact."""
     return np.random.default_rng(seed).integers(0, 1 << 20, shape).astype(dtype)
+
+
+def random_bytes(shape, dtype=np.uint8, seed=0):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.frombuffer(bytearray(np.random.default_rng(seed).bytes(size)), dtype).reshape(shape)
+
+
+@contextmanager
+def device_in_thread(device, **options):
+    """For Hypothesis, which is synchronous. Gives `call(function, *args)` and the device."""
+    with anyio.from_thread.start_blocking_portal() as portal:
+        with portal.wrap_async_context_manager(asyncuda.open(device, **options)) as gpu:
+            yield portal.call, gpu
 
 
 def assert_same(actual, expected):

@@ -34,3 +34,10 @@ def test_photos_blurs_every_kind_of_image_and_skips_the_rest(device, tmp_path):
         expected = ndimage.convolve(np.atleast_3d(pixels).astype(int), weights, mode="nearest")
         with Image.open(out / f"{name}-blurred.png") as saved:
             assert np.array_equal(np.atleast_3d(saved), (expected + 8) // 16)
+
+
+def test_depad(device):
+    child = run_python(device, EXAMPLES / "depad.py")
+    assert child.returncode == 0, child.stderr
+    assert "224, 4)" in child.stdout
+    assert "All match NumPy; host strides (193600, 12100, 220, 4)" in child.stdout

@@ -19,8 +19,8 @@ async def test_a_failed_copy_reaches_its_waiters_and_spoils_its_readers(gpu, sim
         await download
     with pytest.raises(asyncuda.CudaError, match=r"gpu.upload\(\): cuMemcpyHtoD") as failed:
         await upload
-    assert (failed.value.code, failed.value.name) == (1, "CUDA_ERROR_INVALID_VALUE")
-    assert aborted.value.__cause__.code == 1
+    assert (failed.value.code, failed.value.name) == (999, "CUDA_ERROR_UNKNOWN")
+    assert aborted.value.__cause__.code == 999
     assert aborted.value.__cause__ is not failed.value
     gpu.upload(noise(8), out=x)
     assert_same(await gpu.download(x), noise(8))

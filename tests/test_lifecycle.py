@@ -66,7 +66,7 @@ async def test_no_driver_call_is_made_on_the_loop(sim):
         kernels, x = await Kernels.load(gpu), await gpu.upload(noise(MiB))
         kernels.add(x, gpu.zeros(MiB, np.float32), 1)
         await gpu.download(await gpu.copy(x))
-    assert threads == {"asyncuda-loader", "asyncuda-pager", "asyncuda-engine"}
+    assert threads == {f"asyncuda-{name}" for name in ("loader", "engine", "pager", "pinner")}
 
 
 @every_loop

@@ -13,9 +13,7 @@ def machine():
     sim = asyncuda.Simulator()
     driver, host = sim._driver, np.zeros(4096, np.uint8)
     driver.enter_context(driver.retain_context(0))
-    page = driver.reserve(2 * MiB, 0)
-    driver.map(page, 2 * MiB, driver.create_page(0, 2 * MiB))
-    driver.allow_access(0, page, 2 * MiB)
+    page = driver.allocate(2 * MiB)
     driver.pin(host.ctypes.data, host.nbytes)
     yield sim._api, [driver.create_stream(0) for _ in range(2)], page, host
     driver.release_context(0)

@@ -5,7 +5,7 @@ An operation is a sequence of steps, each a tuple:
     (UPLOAD | DOWNLOAD | COPY | ZERO, segments)
     (LAUNCH, function, (grid x, y, z, block x, y, z, shared bytes), packed arguments)
     (STREAM_FENCE | EVENT_FENCE, handle)
-    (GATE,)
+    (MAP | RELEASE | PIN | UNPIN, start, nbytes, addresses of pages to move or release)
 
 A segment is `(device, other, nbytes[, slack[, direct, row, pitch, swap period, swap fields]])`;
 operation.h says what each means. A side is an address, or, if strided,
@@ -27,7 +27,8 @@ from ._native import flat_address as flat_address
 Step = tuple[Any, ...]
 Segment = tuple[Any, ...]
 
-UPLOAD, DOWNLOAD, COPY, ZERO, LAUNCH, STREAM_FENCE, EVENT_FENCE, GATE = range(8)
+UPLOAD, DOWNLOAD, COPY, ZERO, LAUNCH, STREAM_FENCE, EVENT_FENCE = range(7)
+MAP, RELEASE, PIN, UNPIN = range(7, 11)
 FAILED, WITHDRAWN, ABORTED, LOST = range(1, 5)
 HIGH, NORMAL, LOW = range(3)
 
@@ -49,4 +50,11 @@ ENTRY_POINTS: Final = (
     "cuStreamSynchronize",
     "cuStreamIsCapturing",
     "cuPointerGetAttributes",
+    "cuMemCreate",
+    "cuMemRelease",
+    "cuMemMap",
+    "cuMemUnmap",
+    "cuMemSetAccess",
+    "cuMemHostRegister",
+    "cuMemHostUnregister",
 )

@@ -9,12 +9,14 @@ namespace asyncuda {
 using Handle = void*;
 using Address = std::uint64_t;
 
-constexpr int kNotReady = 600;
+constexpr int kInvalidValue = 1, kOutOfMemory = 2, kNotReady = 600;
 constexpr int kCaptureImplicit = 906;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr int kCaptureModeRelaxed = 2;
 constexpr unsigned kHostMemory = 1, kDeviceMemory = 2;
 constexpr int kPointerMemoryType = 2, kPointerRangeStart = 11, kPointerRangeSize = 12;
+constexpr int kLocationDevice = 1, kAllocationPinned = 1, kAccessReadWrite = 3;
+constexpr unsigned kRegisterPortable = 1;
 constexpr std::uintptr_t kLaunchParamBuffer = 1, kLaunchParamSize = 2;
 
 // CUDA_MEMCPY2D
@@ -27,6 +29,21 @@ struct Memcpy2D {
     std::size_t pitch;
   } src, dst;
   std::size_t width, rows;
+};
+
+// CUmemLocation, CUmemAllocationProp and CUmemAccessDesc
+struct MemoryLocation {
+  int type, ordinal;
+};
+struct PageProperties {
+  int type, handle_types;
+  MemoryLocation location;
+  void* windows_only;
+  std::uint64_t flags;
+};
+struct PageAccess {
+  MemoryLocation location;
+  int flags;
 };
 
 // The outcome of a driver call: a CUresult, and the call that gave it.
@@ -55,6 +72,13 @@ struct EntryPoints {
   int (*cuStreamSynchronize)(Handle);
   int (*cuStreamIsCapturing)(Handle, int*);
   int (*cuPointerGetAttributes)(unsigned, int*, void**, Address);
+  int (*cuMemCreate)(std::uint64_t*, std::size_t, const PageProperties*, std::uint64_t);
+  int (*cuMemRelease)(std::uint64_t);
+  int (*cuMemMap)(Address, std::size_t, std::size_t, std::uint64_t, std::uint64_t);
+  int (*cuMemUnmap)(Address, std::size_t);
+  int (*cuMemSetAccess)(Address, std::size_t, const PageAccess*, std::size_t);
+  int (*cuMemHostRegister)(Address, std::size_t, unsigned);
+  int (*cuMemHostUnregister)(Address);
 };
 
 // Errors after which the context is gone. Keep in step with FATAL_CODES in _errors.py.
@@ -63,6 +87,9 @@ inline bool is_fatal(int code) {
          (code >= 714 && code <= 719) || code == 721 || code == 810 || code == 911;
 }
 
+#define CUDA_CALL(driver, name, ...) (driver).check((driver).api.name(__VA_ARGS__), #name)
+
+// Each thread has its own.
 struct Driver {
   EntryPoints api;
   Status fault;  // The first error that lost the device.
@@ -71,11 +98,15 @@ struct Driver {
     if (is_fatal(code)) lose({code, call});
     return {code, call};
   }
+  // Prepares this thread. In any mode but relaxed, its calls would break a graph capture elsewhere.
+  Status enter(Handle context) {
+    int mode = kCaptureModeRelaxed;
+    Status status = CUDA_CALL(*this, cuCtxSetCurrent, context);
+    return status.failed() ? status : CUDA_CALL(*this, cuThreadExchangeStreamCaptureMode, &mode);
+  }
   void lose(Status cause) {
     if (!fault.failed()) fault = cause;
   }
 };
-
-#define CUDA_CALL(driver, name, ...) (driver).check((driver).api.name(__VA_ARGS__), #name)
 
 }  // namespace asyncuda

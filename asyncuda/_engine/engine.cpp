@@ -8,7 +8,6 @@
 namespace asyncuda {
 namespace {
 
-constexpr int kOutOfMemory = 2;
 constexpr auto kShortKernel = Microseconds(50);
 constexpr auto kShortestNap = Microseconds(20), kLongestNap = Microseconds(1000);
 
@@ -25,7 +24,8 @@ Engine::Engine(Settings settings)
                [this](Chunk* chunk) { inbox_.post({Command::kCopied, 0, nullptr, chunk}); }),
       uploads_(StepKind::kUpload, settings_, driver_, events_, workers_, finished_, outbox_),
       downloads_(StepKind::kDownload, settings_, driver_, events_, workers_, finished_, outbox_),
-      fences_(driver_, events_, finished_) {
+      fences_(driver_, events_, finished_),
+      pager_(settings_) {
   for (const auto& handles : settings_.kernel_streams) {
     pools_.push_back(std::make_unique<StreamPool>(handles, driver_, events_, finished_));
   }
@@ -55,15 +55,29 @@ void Engine::run() {
     }
   }
   workers_.stop();
+  paging_.stop();
+  pinning_.stop();
   if (!abandoned_) events_.destroy_all();
+}
+
+void Engine::run_pager() {
+  run_chores(paging_, [this](const Step& step) { return pager_.perform(step); });
+}
+
+void Engine::run_pinner() {
+  auto set_hold = [this](bool on) { hold(on); };
+  run_chores(pinning_, [&](const Step& step) { return pin_or_unpin(settings_, step, set_hold); });
+}
+
+void Engine::run_chores(ChoreThread& thread, const ChoreThread::Perform& perform) {
+  thread.run(settings_, perform, [this](Id id, Status status) {
+    inbox_.post({Command::kChoreDone, id, nullptr, nullptr, status});
+  });
 }
 
 void Engine::begin() {
   pthread_setname_np(pthread_self(), "asyncuda-engine");
-  // In any other mode, querying an event breaks a graph capture on another thread.
-  int mode = kCaptureModeRelaxed;
-  Status status = CUDA_CALL(driver_, cuCtxSetCurrent, settings_.context);
-  if (!status.failed()) status = CUDA_CALL(driver_, cuThreadExchangeStreamCaptureMode, &mode);
+  Status status = driver_.enter(settings_.context);
   if (status.failed()) driver_.lose(status);
   try {
     workers_.start();
@@ -97,12 +111,11 @@ void Engine::obey(Command& command) {
     case Command::kCancel:
       if (op) interrupt(op);
       return;
-    case Command::kFailGate:
-      if (op) op->fail({kOutOfMemory, "gate"});
-      [[fallthrough]];
-    case Command::kOpenGate:
-      if (op) graph_.end(op);
-      return;
+    case Command::kChoreDone:
+      if (!op) return;
+      if (driver_.check(command.status.code, command.status.call).failed())
+        op->fail(command.status);
+      return finished_.push_back(op);
     case Command::kAcknowledge:
       return graph_.acknowledge(command.id);
     case Command::kCopied:
@@ -206,8 +219,12 @@ void Engine::start_step(Operation* op) {
     case StepKind::kStreamFence:
     case StepKind::kEventFence:
       return fences_.start(op);
-    case StepKind::kGate:
-      return;
+    case StepKind::kMap:
+    case StepKind::kRelease:
+      return paging_.post(op->id, op->step());
+    case StepKind::kPin:
+    case StepKind::kUnpin:
+      return pinning_.post(op->id, op->step());
   }
 }
 

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "chores.h"
 #include "copy_workers.h"
 #include "fences.h"
 #include "graph.h"
@@ -22,11 +23,15 @@ class Engine {
   // Serves until stopped. Run it on a thread that Python started: the simulator's entry points
   // take the GIL, which is not safe from a native thread at exit.
   void run();
+  // Likewise, each on a thread of its own. They return after `run` does.
+  void run_pager();
+  void run_pinner();
+  // Only once those have returned.
+  const Pager& pager() const { return pager_; }
 
   // Any thread may call the rest, and none of them blocks.
   void submit(std::unique_ptr<Operation> op);
   void cancel(Id id) { post(Command::kCancel, id); }
-  void open_gate(Id id, bool failed) { post(failed ? Command::kFailGate : Command::kOpenGate, id); }
   // While held, the engine issues nothing and only queries. Holds nest.
   void hold(bool on) { post(on ? Command::kHold : Command::kResume); }
   // `run` returns when all work is over, or, if abandoned, as soon as the copy workers stop.
@@ -40,8 +45,7 @@ class Engine {
     enum Kind {
       kSubmit,
       kCancel,
-      kOpenGate,
-      kFailGate,
+      kChoreDone,
       kAcknowledge,
       kCopied,
       kHold,
@@ -52,9 +56,11 @@ class Engine {
     Id id;
     std::unique_ptr<Operation> op;
     Chunk* chunk;
+    Status status = {};
   };
 
   void post(Command::Kind kind, Id id = 0) { inbox_.post({kind, id, nullptr, nullptr}); }
+  void run_chores(ChoreThread& thread, const ChoreThread::Perform& perform);
   void begin();
   bool turn();
   void obey(Command& command);
@@ -81,6 +87,8 @@ class Engine {
   Link uploads_, downloads_;
   std::vector<std::unique_ptr<StreamPool>> pools_;  // Kernels by priority, then copies and fills.
   Fences fences_;
+  Pager pager_;
+  ChoreThread paging_, pinning_;
 
   std::vector<Command> commands_;
   int holds_ = 0;

@@ -33,11 +33,18 @@ void engine_dealloc(EngineObject* self) {
   free_instance(&self->ob_base);
 }
 
-PyObject* engine_run(EngineObject* self, PyObject*) {
+template <void (Engine::*kServe)()>
+PyObject* engine_serve(EngineObject* self, PyObject*) {
   PyThreadState* state = PyEval_SaveThread();
-  self->engine->run();
+  (self->engine->*kServe)();
   PyEval_RestoreThread(state);
   Py_RETURN_NONE;
+}
+
+void append(PyObject* list, PyObject* new_item) {
+  bool added = new_item && PyList_Append(list, new_item) == 0;
+  Py_XDECREF(new_item);
+  if (!added) throw PythonError{};
 }
 
 PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
@@ -54,10 +61,11 @@ PyObject* engine_cancel(EngineObject* self, PyObject* id) {
   });
 }
 
-PyObject* engine_open_gate(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
+PyObject* engine_list_pages(EngineObject* self, PyObject* list) {
   return guarded([&] {
-    require(count == 2, "open_gate takes id and failed");
-    self->engine->open_gate(integer(args[0]), args[1] == Py_True);
+    for (std::pair<unsigned long long, unsigned long long> page : self->engine->pager().pages()) {
+      append(list, Py_BuildValue("(KK)", page.first, page.second));
+    }
     Py_RETURN_NONE;
   });
 }
@@ -82,12 +90,7 @@ PyObject* engine_reap(EngineObject* self, PyObject* list) {
   return guarded([&] {
     std::vector<Completion> completions;
     self->engine->reap(completions);
-    for (const Completion& completion : completions) {
-      PyObject* item = to_python(completion);
-      bool added = item && PyList_Append(list, item) == 0;
-      Py_XDECREF(item);
-      if (!added) throw PythonError{};
-    }
+    for (const Completion& completion : completions) append(list, to_python(completion));
     Py_RETURN_NONE;
   });
 }
@@ -128,15 +131,18 @@ PyObject* demangle(PyObject*, PyObject* symbol) {
   return result;
 }
 
-PyMethodDef engine_methods[] = {{"run", method(engine_run), METH_NOARGS, nullptr},
-                                {"submit", method(engine_submit), METH_FASTCALL, nullptr},
-                                {"cancel", method(engine_cancel), METH_O, nullptr},
-                                {"open_gate", method(engine_open_gate), METH_FASTCALL, nullptr},
-                                {"hold", method(engine_switch<&Engine::hold>), METH_O, nullptr},
-                                {"stop", method(engine_switch<&Engine::stop>), METH_O, nullptr},
-                                {"is_expecting", method(engine_is_expecting), METH_NOARGS, nullptr},
-                                {"reap", method(engine_reap), METH_O, nullptr},
-                                {}};
+PyMethodDef engine_methods[] = {
+    {"run", method(engine_serve<&Engine::run>), METH_NOARGS, nullptr},
+    {"run_pager", method(engine_serve<&Engine::run_pager>), METH_NOARGS, nullptr},
+    {"run_pinner", method(engine_serve<&Engine::run_pinner>), METH_NOARGS, nullptr},
+    {"submit", method(engine_submit), METH_FASTCALL, nullptr},
+    {"cancel", method(engine_cancel), METH_O, nullptr},
+    {"list_pages", method(engine_list_pages), METH_O, nullptr},
+    {"hold", method(engine_switch<&Engine::hold>), METH_O, nullptr},
+    {"stop", method(engine_switch<&Engine::stop>), METH_O, nullptr},
+    {"is_expecting", method(engine_is_expecting), METH_NOARGS, nullptr},
+    {"reap", method(engine_reap), METH_O, nullptr},
+    {}};
 PyType_Slot engine_slots[] = {{Py_tp_new, slot(engine_new)},
                               {Py_tp_dealloc, slot(engine_dealloc)},
                               {Py_tp_methods, engine_methods},

@@ -41,7 +41,19 @@ struct Segment {
   std::int64_t grain() const { return pitch ? pitch : swap.period; }
 };
 
-enum class StepKind { kUpload, kDownload, kCopy, kZero, kLaunch, kStreamFence, kEventFence, kGate };
+enum class StepKind {
+  kUpload,
+  kDownload,
+  kCopy,
+  kZero,
+  kLaunch,
+  kStreamFence,
+  kEventFence,
+  kMap,
+  kRelease,
+  kPin,
+  kUnpin
+};
 
 struct Step {
   StepKind kind;
@@ -49,6 +61,9 @@ struct Step {
   Handle handle = nullptr;  // The kernel, or the foreign stream or event.
   unsigned grid[3] = {}, block[3] = {}, shared = 0;
   std::string arguments;
+  Address start = 0;  // The memory to map, pin or unpin.
+  std::int64_t bytes = 0;
+  std::vector<Address> addresses;  // Pages to move there, or to release.
 };
 
 enum class Outcome { kDone, kFailed, kWithdrawn, kAborted, kLost };
@@ -80,6 +95,7 @@ struct Operation {
   Status status;  // With kFailed.
   Id cause = 0;   // With kAborted.
   bool cancelled = false;
+  bool row_by_row = false;  // The driver refused its pitch.
 
   // Progress through the steps.
   std::size_t step_index = 0, segment_index = 0;

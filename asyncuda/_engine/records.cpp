@@ -9,7 +9,7 @@ namespace {
 // A tuple or a list.
 class Items {
  public:
-  explicit Items(PyObject* object) : object_(object), is_tuple_(PyTuple_CheckExact(object)) {
+  explicit Items(PyObject* object) : object_(object), is_tuple_(PyTuple_Check(object)) {
     size_ = is_tuple_ ? PyTuple_Size(object) : PyList_Size(object);
     if (size_ < 0) throw PythonError{};
   }
@@ -94,14 +94,18 @@ void read_launch(const Items& items, Step& step) {
 Step read_step(PyObject* object) {
   Items items(object);
   std::int64_t kind = integer(items[0]);
-  require(kind >= 0 && kind <= static_cast<int>(StepKind::kGate), "kind of step");
+  require(kind >= 0 && kind <= static_cast<int>(StepKind::kUnpin), "kind of step");
   Step step{};
   step.kind = static_cast<StepKind>(kind);
   if (step.kind <= StepKind::kZero) {
     step.segments = read_each(items[1], read_segment);
     require(!step.segments.empty(), "no segments");
-  } else if (step.kind != StepKind::kGate) {
+  } else if (step.kind < StepKind::kMap) {
     step.handle = read_handle(items[1]);
+  } else {
+    step.start = integer(items[1]);
+    step.bytes = integer(items[2]);
+    step.addresses = read_each(items[3], read_id);
   }
   if (step.kind == StepKind::kLaunch) read_launch(items, step);
   return step;
@@ -149,6 +153,8 @@ Settings read_settings(PyObject* keywords) {
   require(entry_points.size() * sizeof(Handle) == sizeof settings.api, "entry_points");
   std::memcpy(&settings.api, entry_points.data(), sizeof settings.api);
   settings.context = read_handle(value("context"));
+  settings.ordinal = integer(value("ordinal"));
+  settings.page_bytes = positive("page_bytes");
   settings.bell = integer(value("bell"));
   settings.upload_stream = read_handle(value("upload_stream"));
   settings.download_stream = read_handle(value("download_stream"));

@@ -12,6 +12,8 @@ namespace asyncuda {
 struct Settings {
   EntryPoints api;
   Handle context;
+  int ordinal;
+  std::int64_t page_bytes;
   int bell;  // An eventfd, rung when completions arrive.
 
   Handle upload_stream, download_stream;

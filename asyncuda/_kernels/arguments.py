@@ -9,7 +9,8 @@ import numpy as np
 
 from .._array import DeviceArray
 from .._checks import whole_number
-from .._hazards import READ, UPDATE, Access
+from .._edges import READ, UPDATE
+from .._hazards import Access
 from .._op import Op
 from .signature import Parameter
 
@@ -71,6 +72,7 @@ class Binder:
             if (
                 array.__class__ is not DeviceArray
                 or array._layout.dtype not in accepted
+                or not array._layout.launchable
                 or array._ptr % alignment
             ):
                 self._check_array(index, array)
@@ -104,6 +106,11 @@ class Binder:
             raise TypeError(
                 f"{what} was given an array of {array.dtype}; convert it before uploading, "
                 "or reinterpret it with array.view(dtype)."
+            )
+        if not array._layout.launchable:
+            raise ValueError(
+                f"{what} is not C-contiguous: its strides are {array.strides}. Pass gpu.copy() of "
+                "it, or view.strided if the kernel is told its strides."
             )
         if array._ptr % parameter.alignment:
             raise ValueError(

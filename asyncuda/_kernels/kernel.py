@@ -9,7 +9,7 @@ from .._checks import whole_number
 from .._driver import LaunchLimits
 from .._engine import LAUNCH
 from .._hazards import Access
-from .._op import DEVICE_ONLY, Op
+from .._op import KERNEL, Op
 from .._scheduler import Scheduler
 from .arguments import Binder
 
@@ -78,7 +78,7 @@ class Kernel:
             token, keep = self._stage_twin(args, accesses)
             packed += token
         steps = ((LAUNCH, function.handle, shape, packed),)
-        return scheduler.submit(task, self._label, DEVICE_ONLY, steps, accesses, None, keep)
+        return scheduler.submit(task, self._label, KERNEL, steps, accesses, None, keep)
 
     def _checked_shape(self, grid: Any, block: Any, shared: Any) -> tuple[int, ...]:
         function, label = self._function, self._label

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from .._array import DeviceArray
-from .._hazards import READ, Access
-from .._region import Region, array_at
+from .._edges import READ
+from .._hazards import Access
+from .._region import array_at
 from .._sim import Simulator
 
 
@@ -29,8 +30,7 @@ def stage_twin(
         if isinstance(arg, DeviceArray):
             writes = next(modes) != READ
             if arg.size:
-                axes = zip(arg.shape, arg.strides, strict=True)
-                touched.append((Region(arg._ptr, arg.dtype.itemsize, axes), writes))
+                touched.append((arg._layout.region(arg._ptr), writes))
                 arg = array_at(arg._ptr, arg.shape, arg.strides, arg.dtype)
             else:
                 arg = np.empty(arg.shape, arg.dtype)

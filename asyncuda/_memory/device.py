@@ -1,83 +1,240 @@
-"""The device pool: hands out addresses at once, and has a worker map pages behind them."""
+"""The device pool: hands out addresses at once, and reuses memory as soon as that is safe."""
 
 from functools import partial
 
 from .._array import DeviceArray
 from .._checks import round_up
+from .._edges import OVERWRITE
+from .._engine import ZERO
 from .._errors import OutOfMemoryError
 from .._failure import Failure
 from .._hazards import Block
 from .._layout import Layout
+from .._op import DEVICE_ONLY, INTERNAL
+from .._resources import Resources
 from .._scheduler import Scheduler
-from .._worker import Worker
-from .pages import AddressSpace, Page
+from .paged import PagedBacking
+from .plain import PlainBacking
 from .ranges import FreeRanges
+from .turns import Turns
+
+_MOST_CACHED = 256
+_BATCH = 128  # Dropped arrays taken back at a time, so that dropping many does not stall the loop.
 
 
 class DevicePool:
-    def __init__(
-        self, scheduler: Scheduler, pager: Worker, space: AddressSpace, limit: int
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, resources: Resources) -> None:
         self.in_use = 0
-        self.held = 0
         self._scheduler = scheduler
-        self._pager = pager
-        self._space = space
-        self._limit = limit
+        self._limit = resources.device_limit
+        self._lease = scheduler.portal.bell.lease
         self._free = FreeRanges()
+        self._cache: dict[int, list[Block]] = {}  # Idle blocks by size, not yet merged into _free.
+        self._cached = 0
         self._dropped: list[Block] = []
-        self._growing: dict[int, list[Block]] = {}
+        self._draining: dict[Block, None] = {}  # Dropped, but with work in flight.
+        self._draining_bytes = 0
+        self._barrier = 0  # An operation after the work on memory that was reclaimed early.
+        self._turns = Turns(scheduler)
+        self._backing: PagedBacking | PlainBacking
+        if resources.space.size:
+            self._backing = PagedBacking(
+                scheduler, resources.space, self._limit, self._free, self, self._give_up
+            )
+        else:
+            self._backing = PlainBacking(
+                scheduler, resources, self._free, lambda: not self._barrier
+            )
+        scheduler.portal.listeners.append(self._collect_some)
+
+    @property
+    def held(self) -> int:
+        return self._backing.held
+
+    def empty(self, layout: Layout, zeroed: bool = False) -> DeviceArray:
+        task = self._scheduler.enter()
+        array = self.new_array(layout)
+        if zeroed or layout.padded:
+            self._zero(task, array)
+        return array
+
+    async def allocate(self, layout: Layout) -> DeviceArray:
+        self._scheduler.enter()
+        if layout.block_bytes > self._limit:
+            raise self._out_of_memory(layout.block_bytes)
+        array = await self._turns.take(partial(self.try_new_array, layout))
+        block = array._live_block("gpu.allocate()")
+        try:
+            # In a lane of its own, to wait for the pages and not for the task's other work.
+            await self._scheduler.follow(object(), [(block, None)], kind=INTERNAL)
+            task = self._scheduler.enter()
+            if block.broken:
+                raise block.broken.error()
+        except BaseException:
+            array.free()
+            raise
+        if layout.padded:
+            self._zero(task, array)
+        return array
+
+    def _zero(self, task: object, array: DeviceArray) -> None:
+        if array.size:
+            name = "Zeroing a new array"
+            accesses = [(array._live_block(name), None, OVERWRITE)]
+            steps = [(ZERO, [(array._ptr, 0, array._layout.span)])]
+            self._scheduler.submit(task, name, DEVICE_ONLY, steps, accesses, None)
 
     def new_array(self, layout: Layout) -> DeviceArray:
-        self.collect()
+        """Its padding, if any, is for the caller to zero."""
+        array = self.try_new_array(layout)
+        if array is None:
+            raise self._out_of_memory(layout.block_bytes)
+        return array
+
+    def try_new_array(self, layout: Layout, reclaim: bool = True) -> DeviceArray | None:
+        if self._dropped:
+            self._collect(_BATCH)
         size = layout.block_bytes
-        if self.in_use + size > self._limit:
-            raise OutOfMemoryError(
-                f"Cannot allocate {size:,} bytes on the device: {self.in_use:,} are in use, "
-                f"and the limit is {self._limit:,}."
-            )
-        address = self._free.take(size) if size else 0
-        if address is None:
-            self._grow(size)
-            address = self._free.take(size)
-            assert address is not None
-        block = Block(self._scheduler, address, size)
-        block.gates = list(self._growing)
-        for blocks in self._growing.values():
-            blocks.append(block)
+        cached = self._cache.get(size)
+        if cached and self.in_use + size <= self._limit:
+            block = cached.pop()
+            self._cached -= 1
+        else:
+            address = self._find_room(size, reclaim) if size else 0
+            if address is None:
+                return None
+            block = self._new_block(address, size)
         self.in_use += size
-        lease = self._scheduler.portal.bell.lease(block, self._dropped, False)
-        return DeviceArray(lease, layout, address)
+        ptr = round_up(block.address, layout.alignment) if layout.alignment else block.address
+        return DeviceArray(self._lease(block, self._dropped, False), layout, ptr)
+
+    def _new_block(self, address: int, size: int) -> Block:
+        block = Block(self._scheduler, address, size)
+        if size:
+            block.gates = self._backing.gates_for(block)
+            if self._barrier:
+                block.gates.append(self._barrier)
+        return block
+
+    def _find_room(self, size: int, reclaim: bool) -> int | None:
+        """Cheapest first: a free range, then what is cached or dropped, then more pages."""
+        address = self._take(size)
+        while address is None and (self._cached or self._dropped):
+            self._collect(_BATCH)
+            self._flush_cache()
+            address = self._take(size)
+        while address is None:
+            if self.in_use + size <= self._limit and self._backing.grow(size):
+                return self._take(size)
+            live = self.in_use - self._draining_bytes
+            if not (reclaim and self._draining and live + size <= self._limit):
+                return None
+            self._reclaim(size)
+            address = self._take(size)
+        return address
+
+    def _take(self, size: int) -> int | None:
+        return self._free.take(size) if self.in_use + size <= self._limit else None
+
+    def _reclaim(self, size: int) -> None:
+        """Reuse dropped arrays before their work is over; whoever gets them waits for that work.
+
+        So whether an allocation succeeds depends on what is live, and not on timing.
+        """
+        blocks = []
+        for block in self._draining:
+            blocks.append(block)
+            size -= block.size
+            if size <= 0:
+                break
+        barrier = self._scheduler.follow(self, [(block, None) for block in blocks], kind=INTERNAL)
+        barrier._on_done = partial(self._passed, barrier._id)
+        self._barrier = barrier._id
+        self._give_up(blocks)
+
+    def _passed(self, barrier: int, _: Failure | None) -> None:
+        if self._barrier == barrier:
+            self._barrier = 0
+            self._turns.wake_first()
+
+    def _give_up(self, blocks: list[Block]) -> None:
+        """Take their ranges back now, and leave them nothing to give back later."""
+        for block in blocks:
+            self._stop_draining(block)
+            self.in_use -= block.size
+            self._uncache(block)
+        self._turns.wake_first()
 
     def collect(self) -> None:
-        while self._dropped:
-            block = self._dropped.pop()
-            if block.uses:
-                block.on_idle = self._release
-            else:
+        self._collect(len(self._dropped))
+
+    def _collect_some(self) -> None:
+        if self._dropped:
+            self._collect(_BATCH)
+            if self._dropped:
+                self._scheduler.portal.bell.ring()
+
+    def _collect(self, most: int) -> None:
+        dropped = self._dropped
+        while dropped and most:
+            most -= 1
+            block = dropped.pop()
+            if not block.uses:
                 self._release(block)
+            elif block.size:
+                block.on_idle = self._drained
+                self._draining[block] = None
+                self._draining_bytes += block.size
+        if self._turns.waiting:
+            self._turns.wake_first()
+
+    def _drained(self, block: Block) -> None:
+        self._stop_draining(block)
+        self._release(block)
+        self._turns.wake_first()
+
+    def _stop_draining(self, block: Block) -> None:
+        if block.on_idle is not None:
+            block.on_idle = None
+            del self._draining[block]
+            self._draining_bytes -= block.size
 
     def _release(self, block: Block) -> None:
-        self.in_use -= block.size
-        if block.size and not block.broken:
+        size = block.size
+        self.in_use -= size
+        if block.gates or not size or self._cached >= _MOST_CACHED:
+            return self._uncache(block)
+        block.writer = 0
+        block.readers = block.spoiled = block.ledger = block.whole = None
+        self._cached += 1
+        cached = self._cache.get(size)
+        if cached is None:
+            self._cache[size] = [block]
+        else:
+            cached.append(block)
+
+    def _uncache(self, block: Block) -> None:
+        if block.size:
             self._free.add(block.address, block.size)
+            block.size = 0
 
-    def _grow(self, size: int) -> None:
-        start = self._space.start + self.held
-        size = round_up(size, self._space.page_bytes)
-        pages = [Page() for _ in range(size // self._space.page_bytes)]
-        job = partial(self._space.place, pages, start)
-        gate = self._scheduler.gate("mapping device memory", self._pager.submit, job)
-        gate._on_done = partial(self._grown, gate._id)
-        self._growing[gate._id] = []
-        self._free.add(start, size)
-        self.held += size
+    def _flush_cache(self) -> None:
+        for blocks in self._cache.values():
+            for block in blocks:
+                self._uncache(block)
+        self._cache.clear()
+        self._cached = 0
 
-    def _grown(self, gate: int, failure: Failure | None) -> None:
-        for block in self._growing.pop(gate):
-            block.broken = block.broken or failure
-        if failure is not None:
-            # Only the newest range can reach into the pages that are missing.
-            size = self._free.size_ending_at(self._space.start + self.held)
-            if size:
-                self._free.pop(self._space.start + self.held - size)
+    async def trim(self) -> None:
+        self.collect()
+        self._flush_cache()
+        await self._backing.trim()
+
+    def _out_of_memory(self, size: int) -> OutOfMemoryError:
+        live = self.in_use - self._draining_bytes
+        advice = "Free some arrays, or await gpu.allocate(), which waits for room."
+        return OutOfMemoryError(
+            f"Cannot allocate {size:,} bytes on the device: {live:,} are live, "
+            f"{self.held - live:,} are cached, and device_limit is {self._limit:,}. "
+            + ("It can never fit." if size > self._limit else advice)
+        )

@@ -40,7 +40,7 @@ class Mapping:
         advise(self.address, size, mmap.MADV_HUGEPAGE)
 
     def touch(self) -> None:
-        """Fault the pages in. The driver would otherwise do so while it blocks every thread."""
+        """Fault the pages in, which the driver would do while it blocks every other thread."""
         advise(self.address, self.size, _MADV_POPULATE_WRITE)
 
     def hide_from_forks(self) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._checks import round_up
+from .._engine import PIN, UNPIN
 from .._errors import OutOfMemoryError
 from .._failure import Failure
 from .._layout import Layout
@@ -80,9 +81,19 @@ class PinnedPool:
     def lend(self, layout: Layout) -> tuple[NDArray[Any], Op[None]] | None:
         """An array for a download's result and the operation that pins it, if there is room now."""
         self.collect()
-        if self._turns or self.in_use + layout.block_bytes > self._limit // 2:
+        if self._turns.waiting or self.in_use + layout.block_bytes > self._limit // 2:
             return None
         return self._take(layout, make_room=False)
+
+    def holds(self, address: int) -> bool:
+        index = bisect_right(self._arenas, address, key=_address) - 1
+        return (
+            index >= 0 and address < self._arenas[index].address + self._arenas[index].mapping.size
+        )
+
+    def trim(self) -> list[Op[None]]:
+        self.collect()
+        return [self._give_back(arena) for arena in list(self._arenas) if not arena.used]
 
     def collect(self) -> None:
         while self._returned:
@@ -92,7 +103,7 @@ class PinnedPool:
             if not arena.failed:
                 arena.free.add(address, size)
             elif not arena.used:
-                self._forget(arena)
+                self._discard(arena)
             self._turns.wake_first()
 
     def _take(self, layout: Layout, *, make_room: bool) -> tuple[NDArray[Any], Op[None]] | None:
@@ -120,8 +131,8 @@ class PinnedPool:
 
     def _grow(self, size: int, free: FreeRanges) -> None:
         mapping = Mapping(size)
-        job = partial(self._resources.pin, mapping)
-        ready = self._scheduler.gate("gpu.pinned()", self._resources.loader.submit, job)
+        self._resources.pinned.add(mapping)
+        ready = self._scheduler.chore(self, "gpu.pinned()", (PIN, mapping.address, size, ()))
         arena = _Arena(mapping, free, ready)
         ready._on_done = partial(self._pinned, arena)
         insort(self._arenas, arena, key=_address)
@@ -130,14 +141,18 @@ class PinnedPool:
 
     def _pinned(self, arena: _Arena, failure: Failure | None) -> None:
         """Lent results in an arena that failed are still good: the engine stages them."""
-        if failure is None or arena not in self._arenas:
+        arena.failed = failure is not None
+        if not arena.failed or arena not in self._arenas:
             return
-        arena.failed = True
         for start, _ in list(arena.free.at_least(1)):
             if 0 <= start - arena.address < arena.mapping.size:
                 arena.free.pop(start)
         if not arena.used:
-            self._forget(arena)
+            self._discard(arena)
+
+    def _discard(self, arena: _Arena) -> None:
+        self._forget(arena)
+        self._resources.pinned.discard(arena.mapping)
 
     def _make_room(self, size: int) -> None:
         idle = sorted((arena for arena in self._arenas if not arena.used), key=_arena_bytes)
@@ -145,11 +160,19 @@ class PinnedPool:
             while self.held + size > self._limit:
                 self._give_back(idle.pop())
 
-    def _give_back(self, arena: _Arena) -> None:
+    def _give_back(self, arena: _Arena) -> Op[None]:
         arena.free.pop(arena.address)
         self._forget(arena)
-        # The loader keeps order, so this is unpinned before its replacement is pinned.
-        self._resources.loader.submit(partial(self._resources.unpin, arena.mapping))
+        # The pool's chores keep their order, so this is unpinned before its replacement is pinned.
+        step = (UNPIN, arena.address, arena.mapping.size, ())
+        op = self._scheduler.chore(self, "gpu.trim()", step)
+        op._on_done = partial(self._unpinned, arena)
+        return op
+
+    def _unpinned(self, arena: _Arena, failure: Failure | None) -> None:
+        if failure is None or arena.failed:  # Otherwise closing tries again.
+            self._resources.pinned.discard(arena.mapping)
+            self._resources.loader.submit(arena.mapping.close)
 
     def _forget(self, arena: _Arena) -> None:
         self._arenas.remove(arena)

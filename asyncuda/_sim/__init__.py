@@ -14,7 +14,7 @@ from .streams import Touch
 
 # The driver calls that each kind stands for, and how they fail.
 _FAILURES = {
-    "copy": (("cuMemcpy",), refusal.INVALID_VALUE),
+    "copy": (("cuMemcpy",), refusal.UNKNOWN),
     "launch": (("cuLaunchKernel",), refusal.LAUNCH_OUT_OF_RESOURCES),
     "allocate": (("cuMemCreate", "cuMemAlloc"), refusal.OUT_OF_MEMORY),
     "pin": (("cuMemHostRegister",), refusal.OUT_OF_MEMORY),

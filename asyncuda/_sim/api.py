@@ -22,7 +22,7 @@ _ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MAJOR": 9,
     "COMPUTE_CAPABILITY_MINOR": 0,
     "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": work.MOST_SHARED,
-    "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED": 1,
+    "VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED": 1,
     **{f"MAX_GRID_DIM_{axis}": most for axis, most in zip("XYZ", work.GRID_LIMITS, strict=True)},
     **{f"MAX_BLOCK_DIM_{axis}": most for axis, most in zip("XYZ", work.BLOCK_LIMITS, strict=True)},
 }
@@ -205,7 +205,7 @@ class SimulatedDriver:
 
     @_call
     def cuMemGetAllocationGranularity(self, properties: Any, option: Any) -> int:
-        require(self.attributes["VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"], refusal.NOT_SUPPORTED)
+        require(self.attributes["VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED"], refusal.NOT_SUPPORTED)
         return self.memory.granularity
 
     @_call
@@ -236,6 +236,16 @@ class SimulatedDriver:
     def cuMemUnmap(self, address: int, size: int) -> None:
         self._check_unused(address, size)
         self.memory.unmap(address, size)
+
+    @_call
+    def cuMemAlloc(self, size: int) -> int:
+        return self.memory.allocate(size)
+
+    @_call
+    def cuMemFree(self, address: int) -> None:
+        self.streams.wait_for_kernels()
+        self._check_unused(address, self.memory.reserved.sizes.get(address, 0))
+        self.memory.free(address)
 
     # Copies and fills
 

@@ -44,6 +44,13 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuStreamSynchronize": (_Word,),
     "cuStreamIsCapturing": (_Word, POINTER(c_int)),
     "cuPointerGetAttributes": (c_uint, POINTER(c_int), POINTER(_Word), _Word),
+    "cuMemCreate": (POINTER(_Word), c_size_t, _Word, _Word),
+    "cuMemRelease": (_Word,),
+    "cuMemMap": (_Word, c_size_t, c_size_t, _Word, _Word),
+    "cuMemUnmap": (_Word, c_size_t),
+    "cuMemSetAccess": (_Word, c_size_t, _Word, c_size_t),
+    "cuMemHostRegister": (_Word, c_size_t, c_uint),
+    "cuMemHostUnregister": (_Word,),
 }
 
 
@@ -79,6 +86,9 @@ class EntryPoints:
 
     def cuEventCreate(self, event: Any, flags: int) -> Any:
         return _store(event, self._driver.cuEventCreate(flags))
+
+    def cuMemCreate(self, handle: Any, *request: int) -> Any:
+        return _store(handle, self._driver.cuMemCreate(*request))
 
     def cuStreamIsCapturing(self, stream: int, status: Any) -> Any:
         return _store(status, self._driver.cuStreamIsCapturing(stream))

@@ -61,6 +61,7 @@ class Memory:
         self.used = 0
         self._accessible = Ranges()
         self._backing: dict[int, mmap.mmap] = {}
+        self._plain: dict[int, int] = {}  # The page behind each plain allocation.
         self._handles = itertools.count(1)
 
     def reserve(self, size: int, alignment: int) -> int:
@@ -121,6 +122,21 @@ class Memory:
             start += self.mapped.sizes[start]
         require(pages and start == stop)
         return pages
+
+    def allocate(self, size: int) -> int:
+        size = round_up(size, self.granularity)
+        handle, start = self.create(size), self.reserve(size, 0)
+        self.map(start, size, 0, handle)
+        self.allow_access(start, size)
+        self._plain[start] = handle
+        return start
+
+    def free(self, start: int) -> None:
+        require(start in self._plain)
+        size = self.reserved.sizes[start]
+        self.unmap(start, size)
+        self.unreserve(start, size)
+        self.release(self._plain.pop(start))
 
     def is_on_device(self, region: Region) -> bool:
         return self._accessible.covers(region.start, region.stop)

@@ -2,7 +2,7 @@ from collections.abc import Awaitable, Callable
 
 from ..context import Context
 from ..results import Row
-from . import bandwidth, footprint, responsiveness, small
+from . import allocation, bandwidth, footprint, padding, responsiveness, small
 
 ROWS: dict[str, Callable[[Context], Awaitable[Row]]] = {
     "pinned": bandwidth.pinned,
@@ -13,5 +13,7 @@ ROWS: dict[str, Callable[[Context], Awaitable[Row]]] = {
     "stall": responsiveness.stall,
     "busy": responsiveness.busy,
     "idle": footprint.idle,
+    "depad": padding.depad,
+    "alloc": allocation.alloc,
     "memory": footprint.memory,
 }

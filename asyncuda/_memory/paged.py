@@ -1,0 +1,138 @@
+"""Backs the device pool with pages, which can move to wherever a new array needs them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from .._checks import round_up
+from .._engine import MAP, RELEASE
+from .._failure import Failure
+from .._hazards import Block
+from .._scheduler import Scheduler
+from .address_space import AddressSpace
+from .ranges import FreeRanges
+
+
+@dataclass(eq=False)
+class _Growth:
+    pages: range
+    reused: int  # How many of them existed before.
+    gate: int
+    blocks: list[Block] = field(default_factory=list)
+
+
+class PagedBacking:
+    """Plans at once, on the loop; the engine's pager follows, in the order of `lane`."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        space: AddressSpace,
+        limit: int,
+        free: FreeRanges,
+        lane: object,
+        on_broken: Callable[[list[Block]], None],
+    ) -> None:
+        self.held = 0
+        self._scheduler = scheduler
+        self._page = space.page_bytes
+        self._most = round_up(limit, self._page)
+        self._free = free
+        self._lane = lane
+        self._on_broken = on_broken
+        self._holes = FreeRanges()  # Addresses with no page behind them.
+        self._holes.add(space.start, space.size)
+        self._spare = 0  # Pages that a failed growth left unmapped.
+        self._unready: dict[int, _Growth] = {}  # By page address.
+
+    def grow(self, size: int) -> bool:
+        """Make a free range of that size, from free pages before new ones, if there are enough."""
+        hole = self._holes.best_fit(round_up(size, self._page))
+        if hole is None:
+            return False
+        if self._grow_at(hole, size):
+            return True
+        # One page short, perhaps: then a hole that follows a partly free page will do.
+        holes = [at for at, room in self._holes.at_least(1) if self._shortfall(at, size) <= room]
+        return self._grow_at(
+            max(holes, key=lambda at: self._free.size_ending_at(at) % self._page), size
+        )
+
+    def _shortfall(self, hole: int, size: int) -> int:
+        return round_up(size - self._free.size_ending_at(hole), self._page)
+
+    def _grow_at(self, hole: int, size: int) -> bool:
+        needed = self._shortfall(hole, size)
+        kept = hole - self._free.size_ending_at(hole)  # The new range will start there.
+        spare = min(self._spare, needed // self._page)
+        donors = self._whole_pages(needed // self._page - spare, besides=kept)
+        reused = spare + sum(len(pages) for _, pages in donors)
+        created = needed - reused * self._page
+        if self.held + created > self._most:
+            return False
+        self._holes.cut(hole, hole, needed)
+        step = (MAP, hole, needed, self._vacate(donors))
+        gate = self._scheduler.chore(self._lane, "Mapping device memory", step)
+        growth = _Growth(range(hole, hole + needed, self._page), reused, gate._id)
+        gate._on_done = partial(self._grown, growth)
+        self._unready.update(dict.fromkeys(growth.pages, growth))
+        self._free.add(hole, needed)
+        self._spare -= spare
+        self.held += created
+        return True
+
+    def _whole_pages(self, most: int, besides: int | None = None) -> list[tuple[int, range]]:
+        """Up to `most` wholly free pages, with the free range that each stretch is in."""
+        found = []
+        for start, size in self._free.at_least(self._page):
+            if most == 0:
+                break
+            pages = range(round_up(start, self._page), start + size - self._page + 1, self._page)
+            if pages and start != besides:
+                found.append((start, pages[-most:]))
+                most -= len(found[-1][1])
+        return found
+
+    def _vacate(self, stretches: list[tuple[int, range]]) -> list[int]:
+        addresses: list[int] = []
+        for start, pages in stretches:
+            self._free.cut(start, pages[0], len(pages) * self._page)
+            self._holes.add(pages[0], len(pages) * self._page)
+            addresses += pages
+        for address in addresses:
+            self._unready.pop(address, None)
+        return addresses
+
+    def gates_for(self, block: Block) -> list[int]:
+        """What must finish before this new block's pages are there."""
+        if not self._unready:
+            return []
+        first = block.address // self._page * self._page
+        pages = range(first, block.address + block.size, self._page)
+        growths = {self._unready[page] for page in pages if page in self._unready}
+        for growth in growths:
+            growth.blocks.append(block)
+        return [growth.gate for growth in growths]
+
+    def _grown(self, growth: _Growth, failure: Failure | None) -> None:
+        pages = [page for page in growth.pages if self._unready.get(page) is growth]
+        for page in pages:
+            del self._unready[page]
+        if failure is None:
+            return
+        for block in growth.blocks:
+            block.broken = block.broken or failure
+        self._on_broken(growth.blocks)
+        lost = set(pages)
+        for start, stretch in self._whole_pages(self._most // self._page):
+            # From the top, so that the range keeps its start.
+            self._vacate([(start, range(page, page + 1)) for page in stretch[::-1] if page in lost])
+        spared = min(growth.reused, len(pages))
+        self._spare += spared
+        self.held -= (len(pages) - spared) * self._page
+
+    async def trim(self) -> None:
+        addresses = self._vacate(self._whole_pages(self._most // self._page))
+        self.held -= (len(addresses) + self._spare) * self._page
+        self._spare = 0
+        await self._scheduler.chore(self._lane, "gpu.trim()", (RELEASE, 0, 0, addresses))

@@ -1,0 +1,123 @@
+"""Turns two layouts into the fewest copies. It touches no memory and calls no driver.
+
+The engine walks each side as a stream of bytes, and issues one 2D copy for every stretch in which
+both sides have evenly spaced rows. So planning is choosing the order of the axes: the contiguous
+ones first, then the longest evenly spaced stretch, which becomes the rows of each copy.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MAX_PITCH = 2**31 - 1
+
+
+class Side(NamedTuple):
+    """Runs of `run` bytes along `axes`: (count, stride), innermost first. The engine reads it."""
+
+    address: int
+    run: int
+    axes: tuple[tuple[int, int], ...] = ()
+    rows: int = 0  # The address of int64 positions along the outermost axis, if it is indexed.
+
+
+class Plan(NamedTuple):
+    device: Side
+    other: Side
+    copies: int
+
+
+class _Axis(NamedTuple):
+    length: int
+    device: int  # The stride on each side.
+    other: int
+
+
+def plan_copy(
+    shape: tuple[int, ...],
+    itemsize: int,
+    device: tuple[int, tuple[int, ...]],
+    other: tuple[int, tuple[int, ...]],
+    *,
+    other_is_host: bool,
+) -> Plan:
+    """Each side is an address and strides. Staging rearranges a host side, so it sets no limits."""
+    (device_address, device_strides), (other_address, other_strides) = device, other
+    axes = []
+    for length, forward, alongside in zip(shape, device_strides, other_strides, strict=True):
+        if length > 1:
+            if forward < 0:  # CUDA takes no negative pitch, and either direction will do.
+                device_address += (length - 1) * forward
+                other_address += (length - 1) * alongside
+                forward, alongside = -forward, -alongside
+            axes.append(_Axis(length, forward, alongside))
+    axes.sort(key=lambda axis: axis.device)
+
+    def continues(axis: _Axis, inner: _Axis) -> bool:
+        return axis.device == inner.length * inner.device and (
+            other_is_host or axis.other == inner.length * inner.other
+        )
+
+    stretches = [[_Axis(itemsize, 1, 1)]]
+    for axis in axes:
+        if continues(axis, stretches[-1][-1]):
+            stretches[-1].append(axis)
+        else:
+            stretches.append([axis])
+    run, *outer = stretches
+    width = _length(run)
+
+    def rows_in(stretch: list[_Axis]) -> int:
+        pitches = stretch[0][1:2] if other_is_host else stretch[0][1:]
+        return _length(stretch) if all(width <= pitch <= MAX_PITCH for pitch in pitches) else 1
+
+    copies = math.prod(map(_length, outer))
+    if outer:
+        rows = max(outer, key=rows_in)
+        copies //= rows_in(rows)
+        outer = [rows, *(stretch for stretch in outer if stretch is not rows)]
+    ordered = [axis for stretch in (run[1:], *outer) for axis in stretch]
+    return Plan(
+        _side(device_address, itemsize, [(axis.length, axis.device) for axis in ordered]),
+        _side(other_address, itemsize, [(axis.length, axis.other) for axis in ordered]),
+        copies,
+    )
+
+
+def _length(stretch: list[_Axis]) -> int:
+    return math.prod(axis.length for axis in stretch)
+
+
+def _side(address: int, run: int, axes: list[tuple[int, int]]) -> Side:
+    merged: list[tuple[int, int]] = []
+    for count, stride in axes:
+        if not merged and stride == run:
+            run *= count
+        elif merged and stride == math.prod(merged[-1]):
+            merged[-1] = (merged[-1][0] * count, merged[-1][1])
+        else:
+            merged.append((count, stride))
+    return Side(address, run, tuple(merged))
+
+
+def plan_swap(dtype: np.dtype[Any]) -> tuple[int, list[tuple[int, int]]]:
+    """A period in bytes, and the offset and size of each word in it that is not in native order."""
+    words = sorted(set(_foreign_words(dtype, 0)))
+    if words and dtype.fields is None:
+        return words[0][1], words[:1]
+    return dtype.itemsize if words else 1, words
+
+
+def _foreign_words(dtype: np.dtype[Any], offset: int) -> list[tuple[int, int]]:
+    if dtype.fields is not None:
+        fields = dtype.fields.values()
+        return [word for field in fields for word in _foreign_words(field[0], offset + field[1])]
+    if dtype.subdtype is not None:
+        inner = _foreign_words(dtype.base, offset)
+        starts = range(0, dtype.itemsize, dtype.base.itemsize) if inner else ()
+        return [(start + at, size) for start in starts for at, size in inner]
+    if dtype.isnative:
+        return []
+    size = {"c": dtype.itemsize // 2, "U": 4}.get(dtype.kind, dtype.itemsize)
+    return [(offset + at, size) for at in range(0, dtype.itemsize, size)]

@@ -1,0 +1,171 @@
+"""How a copy between two layouts travels: the engine's steps for it.
+
+Rows that lie apart on the device can cross the link in three ways:
+
+- as a 2D copy, which is slow for narrow rows;
+- with their padding, which the copy threads add or drop, at the price of staging and of the
+  padding's share of the link;
+- tight, with a 2D copy on the device before or after, which needs scratch memory and free SMs.
+"""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._array import DeviceArray
+from ._edges import OVERWRITE
+from ._engine import COPY, DOWNLOAD, UPLOAD, ZERO, Segment, Step, address
+from ._hazards import Access
+from ._layout import new_layout
+from ._memory.device import DevicePool
+from ._memory.pinned import PinnedPool
+from ._op import KERNEL
+from ._plan import Plan, Side, plan_copy, plan_swap
+from ._scheduler import Scheduler
+from ._tuning import KiB
+
+_SMALL = 256 * KiB  # Below this, a second step costs more than a slow copy.
+_WIDE_ROW = 2048  # From here, a 2D copy across the link is as fast as a flat one.
+_FAIR_ROW = 512  # From here, it is fast enough not to be worth staging.
+_MOST_PADDING = 1.34  # Pitch over row bytes, up to which the padding may cross the link.
+_MOST_SMALL_COPIES = 1024
+
+
+class Crossing(enum.Enum):
+    AS_2D = enum.auto()
+    WITH_PADDING = enum.auto()
+    TIGHT = enum.auto()
+
+
+@dataclass
+class Route:
+    """The work of one operation, which may copy many arrays, in the order of these fields."""
+
+    zero: list[Segment] = field(default_factory=list)
+    gather: list[Segment] = field(default_factory=list)  # On the device.
+    down: list[Segment] = field(default_factory=list)
+    up: list[Segment] = field(default_factory=list)
+    scatter: list[Segment] = field(default_factory=list)  # On the device.
+    accesses: list[Access] = field(default_factory=list)
+    keep: list[object] = field(default_factory=list)  # Until the operation is done.
+    scratch: list[DeviceArray] = field(default_factory=list)  # Until it is submitted.
+
+    def steps(self) -> list[Step]:
+        kinds = (ZERO, COPY, DOWNLOAD, UPLOAD, COPY)
+        stages = (self.zero, self.gather, self.down, self.up, self.scatter)
+        return [(kind, segments) for kind, segments in zip(kinds, stages, strict=True) if segments]
+
+
+class Router:
+    def __init__(
+        self, scheduler: Scheduler, pool: DevicePool, pinned: PinnedPool, slot_bytes: int
+    ) -> None:
+        self._scheduler = scheduler
+        self._pool = pool
+        self._pinned = pinned
+        self._slot_bytes = slot_bytes
+
+    def across(
+        self, route: Route, device: DeviceArray, host: NDArray[Any], *, up: bool, new: bool = False
+    ) -> None:
+        """Add a copy to or from the host. If the device array is `new`, zero its padding."""
+        layout, link = device._layout, route.up if up else route.down
+        if not layout.nbytes:
+            return
+        period, words = plan_swap(host.dtype)
+        if period > self._slot_bytes:
+            raise ValueError(
+                f"Items of {period:,} bytes are too large to byte-swap on the way; convert the "
+                'array with astype(array.dtype.newbyteorder("=")).'
+            )
+        plan = _plan_across(device, host)
+        crossing = self._choose(device, plan, period, self._pinned.holds(address(host)), new)
+        if crossing is Crossing.WITH_PADDING:
+            padding = (layout.row_bytes, layout.pitch)
+            link.append((device._ptr, plan.other, layout.span, 0, False, *padding, period, words))
+            return
+        if crossing is Crossing.TIGHT and (scratch := self._scratch(route, device)) is not None:
+            segment = _on_device(device, scratch) if up else _on_device(scratch, device)
+            (route.scatter if up else route.gather).append(segment)
+            plan = _plan_across(scratch, host)
+        if new and layout.padded:
+            route.zero.append((device._ptr, 0, layout.span))
+        direct = not words and _suits_cuda(plan.other, plan.device.run)
+        link.append((plan.device, plan.other, layout.nbytes, 0, direct, 0, 0, period, words))
+
+    def _choose(
+        self, device: DeviceArray, plan: Plan, period: int, is_pinned: bool, new: bool
+    ) -> Crossing:
+        layout, width = device._layout, plan.device.run
+        is_small = layout.span < _SMALL
+        may_carry_padding = (
+            layout.padded
+            and layout.pitch <= self._slot_bytes
+            and layout.pitch % period == 0
+            and (is_small or layout.pitch <= _MOST_PADDING * layout.row_bytes)
+        )
+        if may_carry_padding and (is_small or not is_pinned):
+            return Crossing.WITH_PADDING
+        if is_small or not plan.device.axes or width >= _WIDE_ROW:
+            return Crossing.AS_2D
+        if not self._may_wait_for_sms(device):
+            return Crossing.TIGHT
+        if may_carry_padding and (new or width < _FAIR_ROW):
+            return Crossing.WITH_PADDING
+        return Crossing.AS_2D
+
+    def _may_wait_for_sms(self, device: DeviceArray) -> bool:
+        """Whether kernels are in flight, besides one that the copy must follow anyway."""
+        writer = self._scheduler.ops.get(device._live_block("A copy").writer)
+        return self._scheduler.in_flight[KERNEL] > (writer is not None and writer._kind == KERNEL)
+
+    def _scratch(self, route: Route, like: DeviceArray) -> DeviceArray | None:
+        scratch = self._pool.try_new_array(new_layout(like.shape, like.dtype), reclaim=False)
+        if scratch is not None:
+            route.accesses.append((scratch._live_block("A copy"), None, OVERWRITE))
+            route.scratch.append(scratch)
+        return scratch
+
+    def within(self, route: Route, src: DeviceArray, out: DeviceArray, *, new: bool) -> None:
+        """Add a copy on the device. If `out` is `new`, zero its padding."""
+        if not src.nbytes:
+            return
+        plan = _plan_within(out, src)
+        if plan.copies > _MOST_SMALL_COPIES and src.nbytes // plan.copies < 4 * KiB:
+            # CUDA cannot reverse or transpose; the copy threads can, far faster than item by item.
+            host = np.empty(src.shape, src.dtype)
+            route.keep.append(host)
+            self.across(route, src, host, up=False)
+            self.across(route, out, host, up=True, new=new)
+            return
+        if new and out._layout.padded:
+            route.zero.append((out._ptr, 0, out._layout.span))
+        route.gather.append((plan.device, plan.other, src.nbytes))
+
+
+def _plan_across(device: DeviceArray, host: NDArray[Any]) -> Plan:
+    sides = (device._ptr, device.strides), (address(host), host.strides)
+    return plan_copy(device.shape, device.dtype.itemsize, *sides, other_is_host=True)
+
+
+def _plan_within(out: DeviceArray, src: DeviceArray) -> Plan:
+    sides = (out._ptr, out.strides), (src._ptr, src.strides)
+    return plan_copy(src.shape, src.dtype.itemsize, *sides, other_is_host=False)
+
+
+def _on_device(out: DeviceArray, src: DeviceArray) -> Segment:
+    plan = _plan_within(out, src)
+    return plan.device, plan.other, src.nbytes
+
+
+def _suits_cuda(host: Side, device_run: int) -> bool:
+    """Whether CUDA can read this host layout itself, about as fast as it would a staging slot."""
+    if not host.axes or host.run >= _SMALL:
+        return True
+    rows, pitch = host.axes[0]
+    return (
+        host.run >= min(device_run, _FAIR_ROW) and pitch >= host.run and rows * host.run >= _SMALL
+    )

@@ -1,0 +1,109 @@
+"""The planner, views and regions against NumPy, with no device."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import basic_indices
+from strategies import shapes, windows
+from support import random_bytes
+
+from asyncuda import _views
+from asyncuda._layout import new_layout
+from asyncuda._plan import plan_copy
+from asyncuda._region import Region, is_covered
+from asyncuda._region_index import RegionIndex
+
+
+def offsets_of(side, base):
+    steps = [[i * stride for i in range(count)] for count, stride in reversed(side.axes)]
+    starts = [side.address - base + sum(each) for each in itertools.product(*steps)]
+    return (np.array(starts)[:, None] + np.arange(side.run)).ravel()
+
+
+@settings(max_examples=300)
+@given(st.data(), shapes, st.sampled_from(["u1", "u2", "u8", "V3"]), st.booleans())
+def test_a_plan_moves_the_view_and_no_other_byte(data, shape, dtype, other_is_host):
+    (to_shape, to_key), (from_shape, from_key) = (data.draw(windows(shape)) for _ in range(2))
+    order = data.draw(st.permutations(range(len(shape))))
+    target = random_bytes(to_shape, dtype)
+    source = random_bytes([from_shape[axis] for axis in order], dtype, seed=1)
+    view = source.transpose(np.argsort(order))[from_key]
+    expected = target.copy()
+    expected[to_key] = view
+
+    sides = [(each.ctypes.data, each.strides) for each in (target[to_key], view)]
+    plan = plan_copy(shape, target.itemsize, *sides, other_is_host=other_is_host)
+
+    moved = source.reshape(-1).view("u1")[offsets_of(plan.other, source.ctypes.data)]
+    target.reshape(-1).view("u1")[offsets_of(plan.device, target.ctypes.data)] = moved
+    assert target.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("key", "copies"),
+    [
+        (np.s_[...], 1),
+        (np.s_[..., :5], 1),
+        (np.s_[..., ::2], 1),
+        (np.s_[:, 1], 1),
+        (np.s_[:, :2, :, :5], 2 * 6),  # The long first axis becomes the rows.
+        (np.s_[::-1], 100),
+    ],
+)
+def test_it_takes_the_fewest_copies(key, copies):
+    view = np.empty((100, 3, 6, 8), "f4")[key]
+    tight = np.empty(view.shape, "f4")
+    plan = plan_copy(view.shape, 4, (0, tight.strides), (0, view.strides), other_is_host=False)
+    assert plan.copies == copies
+
+
+def addresses(shape, strides, offset):
+    return offset + np.tensordot(np.array(strides, int), np.indices(shape), 1)
+
+
+@settings(max_examples=300)
+@given(st.data(), shapes, st.sampled_from([None, 16, 48]))
+def test_slicing_and_reshaping_follow_numpy(data, shape, row_align):
+    layout = new_layout(shape, "i2", row_align)
+    key = data.draw(basic_indices(shape, allow_newaxis=True))
+    view, offset = _views.sliced(layout, key)
+    expected = np.asarray(addresses(shape, layout.strides, 0)[key])
+    assert np.array_equal(addresses(view.shape, view.strides, offset), expected)
+
+    new_shape = data.draw(
+        st.sampled_from([(-1,), (*view.shape[:1], -1), (-1, *view.shape[-1:], 1)])
+    )
+    if view.size:
+        stand_in = np.lib.stride_tricks.as_strided(
+            np.empty(9999, "i2")[5000:], view.shape, view.strides
+        )
+        if np.may_share_memory(stand_in.reshape(new_shape), stand_in):
+            shaped = _views.reshaped(view, new_shape)
+            got = addresses(shaped.shape, shaped.strides, offset)
+            assert np.array_equal(got, expected.reshape(new_shape))
+        else:
+            with pytest.raises(ValueError, match="without a copy"):
+                _views.reshaped(view, new_shape)
+
+
+@settings(max_examples=300)
+@given(st.lists(basic_indices((6, 8), allow_ellipsis=False), min_size=2, max_size=6))
+def test_regions_agree_with_sets_of_bytes(keys):
+    layout, regions, sets = new_layout((6, 8), "u1"), [], []
+    for key in keys:
+        view, offset = _views.sliced(layout, key)
+        if view.size:
+            regions.append(view.region(4096 + offset))
+            sets.append(set(addresses(view.shape, view.strides, offset).ravel()))
+    index = RegionIndex()
+    for number, region in enumerate(regions):
+        index.add(number, region)
+    for region, own in zip(regions, sets, strict=True):
+        assert set(index.overlapping(region)) == {n for n, each in enumerate(sets) if own & each}
+    if len(regions) > 2:
+        bare = (sets[0] & sets[1]).difference(*sets[2:])
+        assert is_covered(regions[0], regions[1], regions[2:]) == (not bare)
+    assert not index.overlapping(Region(0, 4096))
