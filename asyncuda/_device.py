@@ -1,11 +1,12 @@
 """The Device that users hold. Its methods only delegate."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeVar, overload
 
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ._array import DeviceArray
 from ._closing import Closer
@@ -15,11 +16,17 @@ from ._layout import layout_like, new_layout
 from ._memory.device import DevicePool
 from ._memory.pinned import PinnedPool
 from ._op import INTERNAL, Op
+from ._pipeline import pipeline
 from ._resources import Resources
 from ._scheduler import Scheduler
-from ._transfer import Transfers
+from ._trace import Trace
+from ._transfer import Convert, Transfers
 
+_T = TypeVar("_T")
+_Result = TypeVar("_Result")
 Shape = int | Sequence[int]
+HostArray = NDArray[Any] | bytes | bytearray | memoryview
+Index = tuple[ArrayLike | None, ArrayLike | None]
 
 
 @dataclass(frozen=True)
@@ -61,40 +68,73 @@ class Device:
     def simulated(self) -> bool:
         return self._resources.simulator is not None
 
+    @overload
+    def upload(
+        self,
+        src: HostArray,
+        *,
+        out: DeviceArray | None = None,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        index: Index | None = None,
+    ) -> Op[DeviceArray]: ...
+    @overload
     def upload(
         self,
         src: object,
         *,
-        out: DeviceArray | None = None,
+        out: object = None,
         row_align: int | None = None,
         row_axis: int = -1,
-    ) -> Op[DeviceArray]:
-        """Copy host memory to the device. Leave `src` alone until the operation is done.
+        index: Index | None = None,
+        convert: Convert | None = None,
+    ) -> Op[Any]: ...
+    def upload(
+        self,
+        src: object,
+        *,
+        out: object = None,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        index: Index | None = None,
+        convert: Convert | None = None,
+    ) -> Op[Any]:
+        """Copy an array, or a structure of them, to the device. Leave it alone until done.
+
+        `index=(src_rows, out_rows)` gathers and scatters along the first axis. `convert` is
+        applied to each resulting array.
 
         If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
         """
-        return self._transfers.upload(src, out, (row_align, row_axis))
+        return self._transfers.upload(src, out, (row_align, row_axis), index, convert)
 
-    def download(self, src: DeviceArray, *, out: object = None) -> Op[NDArray[Any]]:
-        """Copy a device array to the host. Leave `out` alone until the operation is done.
+    @overload
+    def download(self, src: DeviceArray, *, index: Index | None = None) -> Op[NDArray[Any]]: ...
+    @overload
+    def download(
+        self, src: object, *, out: object = None, index: Index | None = None
+    ) -> Op[Any]: ...
+    def download(self, src: object, *, out: object = None, index: Index | None = None) -> Op[Any]:
+        """Copy a device array, or a structure of them, to the host. Leave `out` alone until done.
 
         If cancelled, `out` may be partly written.
         """
-        return self._transfers.download(src, out)
+        return self._transfers.download(src, out, index)
 
     def copy(
         self,
-        src: DeviceArray,
+        src: _T,
         *,
-        out: DeviceArray | None = None,
+        out: _T | None = None,
         row_align: int | None = None,
         row_axis: int = -1,
-    ) -> Op[DeviceArray]:
+        index: Index | None = None,
+    ) -> Op[_T]:
         """Copy on the device. A new array is tight unless `row_align` is given.
 
         If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
         """
-        return self._transfers.copy(src, out, (row_align, row_axis))
+        return self._transfers.copy(src, out, (row_align, row_axis), index)
 
     def empty(
         self, shape: Shape, dtype: DTypeLike, *, row_align: int | None = None, row_axis: int = -1
@@ -155,6 +195,52 @@ class Device:
     def wait(self, *things: DeviceArray) -> Op[None]:
         """Done when this task's work so far is, and all work on the given arrays."""
         return self._transfers.wait(things)
+
+    def priority(self, level: Literal["high", "normal", "low"]) -> AbstractContextManager[None]:
+        """Give what is called inside, and in tasks started inside, that share of the GPU.
+
+        Order is unchanged, so what an urgent operation must follow becomes urgent too.
+        """
+        return self._scheduler.prioritized(level)
+
+    def map(
+        self,
+        fn: Callable[[_T], Awaitable[_Result]],
+        source: Iterable[_T] | AsyncIterable[_T],
+        *,
+        depth: int = 3,
+    ) -> AbstractAsyncContextManager[AsyncIterator[_Result]]:
+        """Run `fn(item)` in a task each, `depth` at a time, and give the results in order.
+
+        The first failure is raised at its place, and cancels the later items. Leaving the block
+        cancels all that are left, and closes `source` if it is a generator. A plain iterable is
+        read in a thread.
+        """
+        return pipeline(self._scheduler, fn, source, depth, "gpu.map()")
+
+    def prefetch(
+        self,
+        source: Iterable[object] | AsyncIterable[object],
+        *,
+        depth: int = 2,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        convert: Convert | None = None,
+    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
+        """Give finished uploads of the items, in order, like `map` over `upload`.
+
+        The next uploads are under way before each is given, so they overlap even a training step
+        that never awaits.
+        """
+
+        def upload(item: object) -> Op[Any]:
+            return self._transfers.upload(item, None, (row_align, row_axis), None, convert)
+
+        return pipeline(self._scheduler, upload, source, depth, "gpu.prefetch()", eager=True)
+
+    def trace(self) -> AbstractContextManager[Trace]:
+        """Record a timeline of the operations called inside the block, to `save` afterwards."""
+        return self._scheduler.traced()
 
     def statistics(self) -> Statistics:
         self._scheduler.refresh()

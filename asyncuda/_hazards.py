@@ -6,7 +6,8 @@ a ledger, until the next write to all of it.
 
 from collections.abc import Callable
 
-from ._edges import FEWEST_TO_PRUNE, READ, Edges
+from ._account import Account
+from ._edges import FEWEST_TO_PRUNE, READ, Edges, Lane
 from ._failure import Failure
 from ._ledger import Ledger
 from ._region import Region
@@ -16,6 +17,7 @@ class Block:
     """One allocation, which all views of an array share."""
 
     __slots__ = (
+        "account",
         "address",
         "broken",
         "gates",
@@ -35,6 +37,7 @@ class Block:
         self.owner = owner
         self.address = address
         self.size = size
+        self.account: Account | None = None
         self.uses = 0  # Operations that may still touch it.
         self.on_idle: Callable[[Block], None] | None = None
         self.gates: list[int] | None = None  # Its pages are not usable before these.
@@ -42,7 +45,7 @@ class Block:
         self.whole: Region | None = None  # Its elements; known once there is a view of a part.
         self.writer = 0
         self.spoiled: Failure | None = None  # How `writer` failed.
-        self.readers: dict[int, int] | None = None  # The last of each lane, since `writer`.
+        self.readers: dict[Lane, int] | None = None  # The last of each lane, since `writer`.
         self.prune_at = FEWEST_TO_PRUNE
         self.ledger: Ledger | None = None
 
@@ -103,7 +106,7 @@ class Block:
             return True
         if self.ledger is None:
             self.ledger = Ledger({self.writer: self.spoiled} if self.spoiled else {})
-            self.ledger.note(self.writer, 0, self._whole(), writes=True)
+            self.ledger.note(self.writer, None, self._whole(), writes=True)
             for lane, id in (self.readers or {}).items():
                 self.ledger.note(id, lane, self._whole(), writes=False)
             self.writer, self.readers, self.spoiled = 0, None, None

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from ._edges import FEWEST_TO_PRUNE, READ, Edges
+from ._edges import FEWEST_TO_PRUNE, READ, Edges, Lane
 from ._failure import Failure
 from ._region import Region, is_covered
 from ._region_index import RegionIndex
@@ -11,7 +11,7 @@ from ._region_index import RegionIndex
 class _Entry:
     __slots__ = ("hides", "id", "is_partly_hidden", "lane", "region", "writes")
 
-    def __init__(self, id: int, lane: int, region: Region, writes: bool) -> None:
+    def __init__(self, id: int, lane: Lane | None, region: Region, writes: bool) -> None:
         self.id = id
         self.lane = lane
         self.region = region
@@ -26,7 +26,7 @@ class Ledger:
         self._entries: RegionIndex[_Entry] = RegionIndex()
         self._prune_at = FEWEST_TO_PRUNE
 
-    def note(self, id: int, lane: int, region: Region, *, writes: bool) -> _Entry:
+    def note(self, id: int, lane: Lane | None, region: Region, *, writes: bool) -> _Entry:
         entry = _Entry(id, lane, region, writes)
         self._entries.add(entry, region)
         return entry
@@ -36,22 +36,25 @@ class Ledger:
         met = self.follow(edges, region, reads=bool(mode & READ), writes=writes)
         entry = self.note(edges.id, edges.lane, region, writes=writes)
         for earlier in met:
-            is_implied = writes or (not earlier.writes and earlier.lane == edges.lane)
-            if (is_implied and region.surely_contains(earlier.region)) or self._is_moot(
-                earlier, edges.unfinished
-            ):
+            is_implied = writes or (not earlier.writes and earlier.lane is edges.lane)
+            if is_implied and region.surely_contains(earlier.region):
                 self._remove(earlier)
-            elif writes and earlier.writes and self._may_spoil(earlier, edges.unfinished):
+            elif (
+                writes
+                and earlier.writes
+                and self._may_spoil(earlier, edges.unfinished)
+                and earlier.region.overlaps(region)
+            ):
                 earlier.is_partly_hidden = True
                 entry.hides.append(earlier)
         if len(self._entries) >= self._prune_at:
             self._prune(edges)
 
     def follow(self, edges: Edges, region: Region, *, reads: bool, writes: bool) -> list[_Entry]:
-        """Add the edges for such an access, and return the entries that it meets."""
-        met = self._entries.overlapping(region)
+        """Add the edges for such an access, and return the entries near it."""
+        met = self._entries.near(region)
         for entry in met:
-            if not self._may_spoil(entry, edges.unfinished):
+            if not (self._may_spoil(entry, edges.unfinished) and entry.region.overlaps(region)):
                 continue
             if entry.writes and reads and not self._is_hidden(entry, region, met):
                 edges.needs.append(entry.id)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from typing import Any, Protocol, TypeVar
 
+from ._edges import Lane
 from ._failure import Failure
 from ._hazards import Access
 from ._loop import Loop, Waiter, wake
@@ -40,12 +41,13 @@ class Op(Coroutine[Any, Any, _T_co]):
         "_id",
         "_keep",
         "_kind",
+        "_lane",
+        "_make",
         "_name",
         "_on_done",
         "_owner",
         "_result",
         "_runs",
-        "_task",
         "_waiters",
     )
 
@@ -55,7 +57,7 @@ class Op(Coroutine[Any, Any, _T_co]):
         id: int,
         name: str,
         kind: int,
-        task: object,
+        lane: Lane,
         accesses: Sequence[Access],
         result: _T_co,
         keep: object,
@@ -64,9 +66,10 @@ class Op(Coroutine[Any, Any, _T_co]):
         self._id = id
         self._name = name
         self._kind = kind
-        self._task = task  # Its id() names the lane, so it must not be reused meanwhile.
+        self._lane = lane
         self._accesses = accesses
         self._result: Any = result
+        self._make: Callable[[Any], Any] | None = None  # Finishes the result, when it is wanted.
         self._keep = keep
         self._done = False
         self._failure: Failure | None = None
@@ -84,10 +87,7 @@ class Op(Coroutine[Any, Any, _T_co]):
         """The result, or the error, of an operation that is done."""
         if not self.done():
             raise asyncio.InvalidStateError(f"{self._name} is not done yet; await it first.")
-        if self._failure is not None:
-            raise self._failure.error()
-        result: _T_co = self._result
-        return result
+        return self._deliver()
 
     def cancel(self) -> bool:
         """Withdraw what has not been issued. Return False if it was already done.
@@ -118,8 +118,16 @@ class Op(Coroutine[Any, Any, _T_co]):
                     self._waiters.remove(waiter)
                     yield from self._leave()
                 raise
+        return self._deliver()
+
+    def _deliver(self) -> _T_co:
         if self._failure is not None:
             raise self._failure.error()
+        if self._lane.awaited < self._id:
+            self._lane.awaited = self._id
+        if self._make is not None:
+            self._result = self._make(self._result)
+            self._make = None
         result: _T_co = self._result
         return result
 
@@ -132,7 +140,7 @@ class Op(Coroutine[Any, Any, _T_co]):
         """Safe to repeat, as it is after a Ctrl-C."""
         if failure is not None:
             self._failure = failure
-            self._result = None
+            self._result = self._make = None
         self._done = True
         self._keep = None
         for waiter in self._waiters:

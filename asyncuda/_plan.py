@@ -85,6 +85,13 @@ def plan_copy(
     )
 
 
+def along_rows(side: Side, count: int, stride: int, rows: int) -> Side:
+    """Repeat a side along one more axis: in order, or at the int64 positions at address `rows`."""
+    if rows:
+        return Side(side.address, side.run, (*side.axes, (count, stride)), rows)
+    return _side(side.address, side.run, [*side.axes, (count, stride)])
+
+
 def _length(stretch: list[_Axis]) -> int:
     return math.prod(axis.length for axis in stretch)
 

@@ -13,9 +13,12 @@ _MOST_RUNS = 1 << 17
 
 
 class Region:
-    """Runs of `run` bytes, laid out from `start` along `axes`: (count, stride), innermost first."""
+    """Runs of `run` bytes, laid out from `start` along `axes`: (count, stride), innermost first.
 
-    __slots__ = ("_stand_in", "axes", "run", "start", "stop")
+    With `offsets`, that pattern is repeated at each of them.
+    """
+
+    __slots__ = ("_stand_in", "axes", "offsets", "run", "start", "stop")
 
     def __init__(self, address: int, run: int, axes: Iterable[tuple[int, int]] = ()) -> None:
         ascending = []
@@ -35,12 +38,22 @@ class Region:
         self.run = run
         self.axes = tuple(merged)
         self.stop = address + run + sum((count - 1) * stride for count, stride in merged)
+        self.offsets: NDArray[np.int64] | None = None
         self._stand_in: NDArray[Any] | None = None
 
+    def repeated_at(self, offsets: NDArray[np.int64]) -> "Region":
+        lowest, highest = int(offsets.min()), int(offsets.max())
+        repeated = Region(self.start + lowest, self.run, self.axes)
+        repeated.offsets = offsets - lowest
+        repeated.stop += highest - lowest
+        return repeated
+
     def overlaps(self, other: "Region") -> bool:
-        """Exact, but for layouts so tangled that NumPy gives up: those count as overlapping."""
+        """Exact, but for layouts too tangled to work out quickly: those count as overlapping."""
         if self.stop <= other.start or other.stop <= self.start:
             return False
+        if self.offsets is not None or other.offsets is not None:
+            return not is_covered(self, other, ())
         if self.start == other.start or not (self.axes or other.axes):
             return True
         try:
@@ -50,15 +63,20 @@ class Region:
 
     def surely_contains(self, other: "Region") -> bool:
         """Only the easy cases. `is_covered` is the exact test."""
-        if not self.axes:
+        if not self.axes and self.offsets is None:
             return self.start <= other.start and other.stop <= self.stop
-        return (self.start, self.run, self.axes) == (other.start, other.run, other.axes)
+        if (self.start, self.run, self.axes) != (other.start, other.run, other.axes):
+            return False
+        if self.offsets is None or other.offsets is None:
+            return other.offsets is None
+        return np.array_equal(self.offsets, other.offsets)
 
     def count_runs(self) -> int:
-        return math.prod(count for count, _ in self.axes)
+        repeats = 1 if self.offsets is None else len(self.offsets)
+        return repeats * math.prod(count for count, _ in self.axes)
 
     def run_starts(self) -> NDArray[np.int64]:
-        starts = np.array([self.start], np.int64)
+        starts = np.array([self.start]) if self.offsets is None else self.start + self.offsets
         for count, stride in self.axes:
             starts = (np.arange(count)[:, None] * stride + starts).ravel()
         return starts
@@ -75,7 +93,7 @@ def is_covered(first: Region, second: Region, covers: Sequence[Region]) -> bool:
     """Whether each byte that is in both regions is in a cover. If too costly to tell, no."""
     if any(cover.surely_contains(first) or cover.surely_contains(second) for cover in covers):
         return True
-    if not covers or sum(each.count_runs() for each in (first, second, *covers)) > _MOST_RUNS:
+    if sum(each.count_runs() for each in (first, second, *covers)) > _MOST_RUNS:
         return False
     ones, others, covering = _Runs([first]), _Runs([second]), _Runs(covers)
     # The first bare byte, if there is one, starts a run of a region or follows a run of a cover.
@@ -87,7 +105,9 @@ class _Runs:
     def __init__(self, regions: Sequence[Region]) -> None:
         starts = [region.run_starts() for region in regions]
         stops = [each + region.run for each, region in zip(starts, regions, strict=True)]
-        self.starts, self.stops = np.sort(np.concatenate(starts)), np.sort(np.concatenate(stops))
+        none = np.empty(0, np.int64)
+        self.starts = np.sort(np.concatenate([none, *starts]))
+        self.stops = np.sort(np.concatenate([none, *stops]))
 
     def hold(self, addresses: NDArray[np.int64]) -> NDArray[np.bool_]:
         begun = np.searchsorted(self.starts, addresses, "right")

@@ -40,10 +40,19 @@ class RegionIndex(Generic[_T]):
             del self._grids[level]
 
     def overlapping(self, region: Region) -> list[_T]:
+        return [thing for thing in self.near(region) if self._regions[thing].overlaps(region)]
+
+    def near(self, region: Region) -> list[_T]:
+        """Those whose first-to-last spans meet the region's."""
+        start, stop = region.start, region.stop
         found = []
         for level, grid in self._grids.items():
             cells = range((region.start >> level) - 1, (region.stop >> level) + 1)
             for cell in cells if len(cells) < len(grid) else grid:
                 if cell in grid and cell in cells:
-                    found += [thing for thing, at in grid[cell].items() if at.overlaps(region)]
+                    found += [
+                        thing
+                        for thing, at in grid[cell].items()
+                        if at.start < stop and start < at.stop
+                    ]
         return found

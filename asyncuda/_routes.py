@@ -9,6 +9,7 @@ Rows that lie apart on the device can cross the link in three ways:
 """
 
 import enum
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,19 +18,21 @@ from numpy.typing import NDArray
 
 from ._array import DeviceArray
 from ._edges import OVERWRITE
-from ._engine import COPY, DOWNLOAD, UPLOAD, ZERO, Segment, Step, address
+from ._engine import COPY, DOWNLOAD, UPLOAD, ZERO, Segment, Step, address, flat_address
 from ._hazards import Access
+from ._index import Index, Rows
 from ._layout import new_layout
 from ._memory.device import DevicePool
 from ._memory.pinned import PinnedPool
 from ._op import KERNEL
-from ._plan import Plan, Side, plan_copy, plan_swap
+from ._plan import Plan, Side, along_rows, plan_copy, plan_swap
 from ._scheduler import Scheduler
 from ._tuning import KiB
 
 _SMALL = 256 * KiB  # Below this, a second step costs more than a slow copy.
 _WIDE_ROW = 2048  # From here, a 2D copy across the link is as fast as a flat one.
 _FAIR_ROW = 512  # From here, it is fast enough not to be worth staging.
+_FAIR_BLOCK = 32 * KiB  # From here, a copy of its own costs a block little.
 _MOST_PADDING = 1.34  # Pitch over row bytes, up to which the padding may cross the link.
 _MOST_SMALL_COPIES = 1024
 
@@ -75,12 +78,19 @@ class Router:
         layout, link = device._layout, route.up if up else route.down
         if not layout.nbytes:
             return
-        period, words = plan_swap(host.dtype)
-        if period > self._slot_bytes:
-            raise ValueError(
-                f"Items of {period:,} bytes are too large to byte-swap on the way; convert the "
-                'array with astype(array.dtype.newbyteorder("=")).'
+        if layout.is_flat and host.dtype is layout.dtype and (flat := flat_address(host)):
+            # The tail of its block lets a download of neighbouring arrays go as one copy.
+            is_whole = device._region is None and not up and not layout.alignment
+            link.append(
+                (
+                    device._ptr,
+                    flat,
+                    layout.nbytes,
+                    layout.block_bytes - layout.nbytes if is_whole else 0,
+                )
             )
+            return
+        period, words = self._plan_swap(host)
         plan = _plan_across(device, host)
         crossing = self._choose(device, plan, period, self._pinned.holds(address(host)), new)
         if crossing is Crossing.WITH_PADDING:
@@ -95,6 +105,43 @@ class Router:
             route.zero.append((device._ptr, 0, layout.span))
         direct = not words and _suits_cuda(plan.other, plan.device.run)
         link.append((plan.device, plan.other, layout.nbytes, 0, direct, 0, 0, period, words))
+
+    def indexed_across(
+        self,
+        route: Route,
+        device: DeviceArray,
+        host: NDArray[Any],
+        index: Index,
+        *,
+        up: bool,
+        new: bool = False,
+    ) -> None:
+        device_rows, host_rows = (index.out, index.src) if up else (index.src, index.out)
+        sides = (device._ptr, device.strides, device_rows), (address(host), host.strides, host_rows)
+        if planned := _plan_rows(route, device, index, *sides, other_is_host=True, new=new):
+            row, (device_side, host_side, nbytes) = planned
+            period, words = self._plan_swap(host)
+            # Rows that are scattered only on the host are quicker to gather than to copy singly.
+            is_fair = device_rows is not None or nbytes // index.count >= _FAIR_BLOCK
+            direct = is_fair and not words and _suits_cuda(row.other, row.device.run)
+            segment = (device_side, host_side, nbytes, 0, direct, 0, 0, period, words)
+            (route.up if up else route.down).append(segment)
+
+    def indexed_within(
+        self, route: Route, src: DeviceArray, out: DeviceArray, index: Index, *, new: bool
+    ) -> None:
+        sides = (out._ptr, out.strides, index.out), (src._ptr, src.strides, index.src)
+        if planned := _plan_rows(route, out, index, *sides, other_is_host=False, new=new):
+            route.gather.append(planned[1])
+
+    def _plan_swap(self, host: NDArray[Any]) -> tuple[int, list[tuple[int, int]]]:
+        period, words = plan_swap(host.dtype)
+        if period > self._slot_bytes:
+            raise ValueError(
+                f"items of {period:,} bytes are too large to byte-swap on the way; convert the "
+                'array with astype(array.dtype.newbyteorder("=")).'
+            )
+        return period, words
 
     def _choose(
         self, device: DeviceArray, plan: Plan, period: int, is_pinned: bool, new: bool
@@ -144,6 +191,31 @@ class Router:
         if new and out._layout.padded:
             route.zero.append((out._ptr, 0, out._layout.span))
         route.gather.append((plan.device, plan.other, src.nbytes))
+
+
+def _plan_rows(
+    route: Route,
+    device: DeviceArray,
+    index: Index,
+    *sides: tuple[int, tuple[int, ...], Rows | None],
+    other_is_host: bool,
+    new: bool,
+) -> tuple[Plan, Segment] | None:
+    """The plan for one row, and the segment for all; None if there is nothing to move."""
+    shape, itemsize = device.shape[1:], device.dtype.itemsize
+    nbytes = index.count * math.prod(shape) * itemsize
+    if not nbytes:
+        return None
+    route.keep.append(index)
+    if new and device._layout.padded:
+        route.zero.append((device._ptr, 0, device._layout.span))
+    inner = [(start, strides[1:]) for start, strides, _ in sides]
+    row = plan_copy(shape, itemsize, inner[0], inner[1], other_is_host=other_is_host)
+    whole = (
+        along_rows(side, index.count, strides[0], address(rows.positions) if rows else 0)
+        for side, (_, strides, rows) in zip(row[:2], sides, strict=True)
+    )
+    return row, (*whole, nbytes)
 
 
 def _plan_across(device: DeviceArray, host: NDArray[Any]) -> Plan:

@@ -1,22 +1,27 @@
 """Submits operations to the engine with their edges, and turns its completions into results."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
-from ._edges import READ, Edges
-from ._engine import ABORTED, FAILED, LOST, NORMAL, WITHDRAWN, Engine, Step
+from ._account import Account
+from ._edges import READ, Edges, Lane
+from ._engine import ABORTED, FAILED, HIGH, LOST, LOW, NORMAL, WITHDRAWN, Engine, Step
 from ._errors import AbortedError, ClosedError, DeviceLostError, code_name, cuda_error
 from ._failure import Failure
 from ._hazards import Access, Block
 from ._op import DEVICE_ONLY, INTERNAL, KINDS, Op
 from ._portal import Portal
 from ._region import Region
+from ._trace import Trace, Tracer
 
 _T = TypeVar("_T")
 _MOST_AT_ONCE = 512  # Completions handled before other tasks get a turn.
 _MOST_UNSEEN = 1024
+_PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
 
 
 class Scheduler:
@@ -26,6 +31,8 @@ class Scheduler:
         self.portal = portal
         self.loop = portal.loop
         self.priority = ContextVar("asyncuda.priority", default=NORMAL)
+        self.account = ContextVar[Account | None]("asyncuda.account", default=None)
+        self.tracer: Tracer | None = None
         self.refusal: Failure | None = None  # Why nothing more may be submitted.
         self.on_refusal: list[Callable[[Failure], None]] = []
         self.in_flight = [0] * KINDS  # Operations that are not done, by kind.
@@ -34,6 +41,7 @@ class Scheduler:
         self._engine = engine
         self._on_fault = on_fault
         self._last_id = 0
+        self._lanes: WeakKeyDictionary[object, Lane] = WeakKeyDictionary()
         self._arrived: list[Any] = []
         self._completions: deque[Any] = deque()
         self._lost: Failure | None = None
@@ -41,19 +49,24 @@ class Scheduler:
         portal.listeners.append(self.reap)
         portal.stay_awake = engine.is_expecting
 
-    def enter(self) -> object:
-        """Begin a user's call: check that it may be made, and return its task."""
-        task = self.loop.current_task()
+    def enter(self) -> Lane:
+        """Begin a user's call: check that it may be made, and return its task's lane."""
+        task = self.loop.current_task() or self  # Callbacks, which have no task, share a lane.
         self._engine.reap(self._arrived)
         if self._arrived:
             self._handle_completions()
         if self.refusal is not None:
             raise self.refusal.error()
-        return task
+        try:
+            return self._lanes[task]
+        except KeyError:
+            lane = self._lanes[task] = Lane()
+            lane.account = self.account.get()
+            return lane
 
     def submit(
         self,
-        task: object,
+        lane: Lane,
         name: str,
         kind: int,
         steps: Sequence[Step],
@@ -64,8 +77,8 @@ class Scheduler:
     ) -> Op[_T]:
         """Queue `steps` in the task's lane. `keep` stays alive until they are over."""
         self._last_id = op_id = self._last_id + 1
-        edges = Edges(op_id, id(task), self.ops)
-        op = Op(self, op_id, name, kind, task, accesses, result, keep)
+        edges = Edges(op_id, lane, self.ops)
+        op = Op(self, op_id, name, kind, lane, accesses, result, keep)
         for block, region, mode in accesses:
             block.uses += 1
             block.access(edges, region, mode)
@@ -74,19 +87,19 @@ class Scheduler:
         self._send(op, edges, steps)
         return op
 
-    def chore(self, lane: object, name: str, step: Step, keep: object = None) -> Op[None]:
+    def chore(self, lane: Lane, name: str, step: Step, keep: object = None) -> Op[None]:
         """Work of asyncuda's own, which cannot be cancelled."""
         return self.submit(lane, name, INTERNAL, (step,), (), None, keep)
 
     def follow(
-        self, task: object, work: Iterable[tuple[Block, Region | None]], *, kind: int = DEVICE_ONLY
+        self, lane: Lane, work: Iterable[tuple[Block, Region | None]], *, kind: int = DEVICE_ONLY
     ) -> Op[None]:
         """An operation that does nothing, after the task's work and that on the given bytes."""
         self._last_id = op_id = self._last_id + 1
-        edges = Edges(op_id, id(task), self.ops)
+        edges = Edges(op_id, lane, self.ops)
         for block, region in work:
             block.follow(edges, region, strict=kind != INTERNAL)
-        op = Op(self, op_id, "gpu.wait()", kind, task, (), None, None)
+        op = Op(self, op_id, "gpu.wait()", kind, lane, (), None, None)
         self._send(op, edges, ())
         return op
 
@@ -99,9 +112,39 @@ class Scheduler:
             edges.after += edges.needs
             edges.needs, steps = [], ()
         priority = self.priority.get()
-        self._engine.submit(op._id, edges.lane, priority, edges.after, edges.needs, steps)
+        if self.tracer is not None:
+            self.tracer.submitted(op, steps)
+        self._engine.submit(op._id, edges.lane.id, priority, edges.after, edges.needs, steps)
         if spoiled_by is not None:
             self._finish(op, self._consequence(op, spoiled_by))
+
+    @contextmanager
+    def prioritized(self, level: str) -> Iterator[None]:
+        if level not in tuple(_PRIORITIES):
+            raise ValueError(f'A priority is "high", "normal" or "low", not {level!r}.')
+        token = self.priority.set(_PRIORITIES[level])
+        try:
+            yield
+        finally:
+            self.priority.reset(token)
+
+    @contextmanager
+    def traced(self) -> Iterator[Trace]:
+        self.enter()
+        trace, tracer = Trace(self.refresh), self.tracer or Tracer(self.loop)
+        self.tracer = tracer
+        tracer.traces.append(trace)
+        self._engine.trace(True)
+        try:
+            yield trace
+        finally:
+            self._engine.trace(False)
+            tracer.traces.remove(trace)
+            self._retire_tracer()
+
+    def _retire_tracer(self) -> None:
+        if self.tracer is not None and not (self.tracer.traces or self.tracer.untimed):
+            self.tracer = None
 
     def withdraw(self, id: int) -> None:
         self._engine.cancel(id)
@@ -132,10 +175,12 @@ class Scheduler:
                 op = ops.get(completion)
                 if op is not None:
                     self._finish(op, op._failure)
-                    op._task = None
                     del ops[completion]
-            else:
+            elif completion.__class__ is tuple:
                 self._fail(*completion)
+            elif self.tracer is not None:
+                self.tracer.timed(*completion)
+                self._retire_tracer()
             completions.popleft()
         if completions:
             self.portal.bell.ring()

@@ -1,27 +1,32 @@
-"""Uploads, downloads and copies on the device: checked here, carried out by the engine."""
+"""Uploads, downloads and copies on the device. One contiguous array takes a short cut."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ._array import DeviceArray
-from ._edges import OVERWRITE, READ
+from ._batch import Batch, not_on_device
+from ._edges import OVERWRITE, READ, Lane
 from ._engine import DOWNLOAD, UPLOAD, flat_address
-from ._errors import BufferOverflowError
-from ._host_array import as_host_array
-from ._layout import Layout, new_layout
+from ._host_array import is_host_array_type
+from ._index import Index
+from ._layout import new_layout
 from ._memory.device import DevicePool
-from ._memory.host import SLOW_TO_FREE, pageable_array, releaser
+from ._memory.host import SLOW_TO_FREE, releaser
 from ._memory.pinned import PinnedPool
+from ._memory.results import Results
 from ._op import BORROWING, DEVICE_ONLY, Op
 from ._resources import Resources
-from ._routes import Route, Router
+from ._routes import Router
 from ._scheduler import Scheduler
-from ._tuning import KiB
+from ._tree import Tree
 
-_SMALLEST_LENT = 128 * KiB
-Rows = tuple[int | None, int]  # row_align and row_axis.
+Padding = tuple[int | None, int]  # row_align and row_axis.
+Convert = Callable[[DeviceArray], object]
+_TIGHT = (None, -1)
+_UPLOAD, _DOWNLOAD, _COPY = "gpu.upload()", "gpu.download()", "gpu.copy()"
 
 
 class Transfers:
@@ -30,143 +35,154 @@ class Transfers:
     ) -> None:
         self._scheduler = scheduler
         self._pool = pool
-        self._pinned = pinned
         self._janitor = resources.loader
+        self._results = Results(pinned, scheduler.portal, resources.loader)
         self._router = Router(scheduler, pool, pinned, resources.tuning.slot_bytes)
 
-    def upload(self, src: object, out: DeviceArray | None, rows: Rows) -> Op[DeviceArray]:
-        name, scheduler = "gpu.upload()", self._scheduler
-        task = scheduler.enter()
-        host = src if type(src) is np.ndarray else as_host_array(src, f"{name}: the source")
-        target = self._destination(out, host.shape, host.dtype, rows, name)
-        layout = target._layout
-        access = (target._block_on(scheduler, name), target._region, OVERWRITE)
-        if layout.is_flat and host.dtype is layout.dtype and (address := flat_address(host)):
-            steps = ((UPLOAD, ((target._ptr, address, layout.nbytes),)),)
-            op = scheduler.submit(task, name, BORROWING, steps, (access,), target, host)
-        else:
-            route = Route(accesses=[access])
-            self._router.across(route, target, host, up=True, new=out is None)
-            op = scheduler.submit(
-                task, name, BORROWING, route.steps(), route.accesses, target, host
-            )
-        if layout.nbytes >= SLOW_TO_FREE:
-            op._on_done = releaser(host, self._janitor)
+    def upload(
+        self, src: Any, out: Any, padding: Padding, index: object, convert: Convert | None
+    ) -> Op[Any]:
+        scheduler = self._scheduler
+        lane = scheduler.enter()
+        if type(src) is np.ndarray and index is None and convert is None and padding == _TIGHT:
+            dtype = src.dtype
+            layout = out._layout if type(out) is DeviceArray else new_layout(src.shape, dtype)
+            if (
+                layout.is_flat
+                and layout.dtype is dtype
+                and layout.nbytes < SLOW_TO_FREE
+                and (out is None or (type(out) is DeviceArray and layout.shape == src.shape))
+                and (address := flat_address(src))
+            ):
+                if out is None:
+                    out = self._pool.new_array(layout)
+                access = (out._block_on(scheduler, _UPLOAD), out._region, OVERWRITE)
+                steps = ((UPLOAD, ((out._ptr, address, layout.nbytes),)),)
+                return scheduler.submit(lane, _UPLOAD, BORROWING, steps, (access,), out, src)
+        return self._upload_any(lane, src, out, padding, index, convert)
+
+    def _upload_any(
+        self,
+        lane: Lane,
+        src: Any,
+        out: Any,
+        padding: Padding,
+        index: object,
+        convert: Convert | None,
+    ) -> Op[Any]:
+        if convert is not None and not callable(convert):
+            raise TypeError(f"{_UPLOAD}: convert must be a function, not {convert!r}.")
+        tree = Tree(src, is_host_array_type, f"{_UPLOAD}: the source")
+        batch = self._batch(index, padding, _UPLOAD)
+        packed, unpack = batch.pack(tree.leaves) if out is None else ([], list)
+        arrays = _route_each(batch.upload, tree, out, _UPLOAD, packed)
+        big = [host for host in batch.route.keep if getattr(host, "nbytes", 0) >= SLOW_TO_FREE]
+        op = self._submit(lane, _UPLOAD, BORROWING, batch, tree, arrays, out)
+        if packed or convert is not None:
+            op._result = arrays
+            op._make = partial(_assemble, tree, packed, unpack, convert)
+        op._on_done = releaser(big, self._janitor)
         return op
 
-    def download(self, src: DeviceArray, out: Any) -> Op[Any]:
-        name, scheduler = "gpu.download()", self._scheduler
-        task = scheduler.enter()
-        if type(src) is not DeviceArray:
-            raise _not_on_device(src, f"{name}: the source")
-        access = (src._block_on(scheduler, name), src._region, READ)
-        layout = src._layout
-        after: list[int] = []
-        if out is None:
-            out = host = self._new_result(layout, after)
-        else:
-            host = _host_destination(out, layout, name)
-        if layout.is_flat and host.dtype is layout.dtype and (address := flat_address(host)):
-            steps = ((DOWNLOAD, ((src._ptr, address, layout.nbytes),)),)
-            return scheduler.submit(task, name, BORROWING, steps, (access,), out, host, after)
-        route = Route(accesses=[access])
-        self._router.across(route, src, host, up=False)
-        return scheduler.submit(
-            task, name, BORROWING, route.steps(), route.accesses, out, host, after
-        )
+    def download(self, src: Any, out: Any, index: object) -> Op[Any]:
+        scheduler = self._scheduler
+        lane = scheduler.enter()
+        if type(src) is DeviceArray and index is None and (layout := src._layout).is_flat:
+            access = (src._block_on(scheduler, _DOWNLOAD), src._region, READ)
+            after: list[int] = []
+            host = self._results.new(layout, after) if out is None else out
+            if out is None or (
+                type(out) is np.ndarray
+                and out.dtype is layout.dtype
+                and out.shape == layout.shape
+                and out.flags.carray
+            ):
+                steps = ((DOWNLOAD, ((src._ptr, flat_address(host), layout.nbytes),)),)
+                return scheduler.submit(
+                    lane, _DOWNLOAD, BORROWING, steps, (access,), host, None, after
+                )
+        tree = Tree(src, _is_device_array_type, f"{_DOWNLOAD}: the source")
+        batch = self._batch(index, _TIGHT, _DOWNLOAD)
+        arrays = _route_each(batch.download, tree, out, _DOWNLOAD)
+        return self._submit(lane, _DOWNLOAD, BORROWING, batch, tree, arrays, out)
 
-    def copy(self, src: DeviceArray, out: DeviceArray | None, rows: Rows) -> Op[DeviceArray]:
-        name, scheduler = "gpu.copy()", self._scheduler
-        task = scheduler.enter()
-        if type(src) is not DeviceArray:
-            raise _not_on_device(src, f"{name}: the source")
-        source = src._block_on(scheduler, name)
-        target = self._destination(out, src.shape, src.dtype, rows, name)
-        block = target._block_on(scheduler, name)
-        if block is source and src._layout.region(src._ptr).overlaps(
-            target._layout.region(target._ptr)
-        ):
-            raise ValueError(f"{name}: the source and out overlap; copy to a new array first.")
-        route = Route(accesses=[(source, src._region, READ), (block, target._region, OVERWRITE)])
-        self._router.within(route, src, target, new=out is None)
-        return scheduler.submit(
-            task, name, DEVICE_ONLY, route.steps(), route.accesses, target, route.keep
-        )
+    def copy(self, src: Any, out: Any, padding: Padding, index: object) -> Op[Any]:
+        lane = self._scheduler.enter()
+        tree = Tree(src, _is_device_array_type, f"{_COPY}: the source")
+        batch = self._batch(index, padding, _COPY)
+        arrays = _route_each(batch.copy, tree, out, _COPY)
+        return self._submit(lane, _COPY, DEVICE_ONLY, batch, tree, arrays, out)
 
     def wait(self, things: tuple[DeviceArray, ...]) -> Op[None]:
         name, scheduler = "gpu.wait()", self._scheduler
-        task = scheduler.enter()
+        lane = scheduler.enter()
         for thing in things:
             if type(thing) is not DeviceArray:
-                raise _not_on_device(thing, f"{name}: each argument")
-        return scheduler.follow(task, [(x._block_on(scheduler, name), x._region) for x in things])
+                raise not_on_device(thing, f"{name}: each argument")
+        return scheduler.follow(lane, [(x._block_on(scheduler, name), x._region) for x in things])
 
-    def _destination(
+    def _batch(self, index: object, padding: Padding, name: str) -> Batch:
+        rows = None if index is None else Index(index, name)
+        return Batch(self._scheduler, self._pool, self._results, self._router, rows, padding)
+
+    def _submit(
         self,
-        out: DeviceArray | None,
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        rows: Rows,
+        lane: Lane,
         name: str,
-    ) -> DeviceArray:
+        kind: int,
+        batch: Batch,
+        tree: Tree,
+        arrays: list[Any],
+        out: Any,
+    ) -> Op[Any]:
+        route = batch.route
+        tree.leaves = []  # The result must not keep the source alive.
+        op = self._scheduler.submit(
+            lane, name, kind, route.steps(), route.accesses, out, route.keep, batch.after
+        )
         if out is None:
-            return self._pool.new_array(new_layout(shape, dtype, *rows))
-        if type(out) is not DeviceArray:
-            raise _not_on_device(out, f"{name}: out")
-        if rows[0] is not None:
-            raise ValueError(f"{name}: out already has its layout, so leave out row_align.")
-        if out._layout.shape != shape or out._layout.dtype is not dtype:
-            _check_match(new_layout(shape, dtype), out._layout, name)
-        return out
-
-    def _new_result(self, layout: Layout, after: list[int]) -> NDArray[Any]:
-        if layout.nbytes < _SMALLEST_LENT:
-            return np.empty(layout.shape, layout.dtype)
-        layout = new_layout(layout.shape, layout.dtype)
-        lent = self._pinned.lend(layout)
-        if lent is None:
-            return pageable_array(layout, self._scheduler.portal, self._janitor)
-        after.append(lent[1]._id)
-        return lent[0]
+            op._result, op._make = arrays, tree.rebuild
+        return op
 
 
-def _not_on_device(value: object, what: str) -> TypeError:
-    advice = "await it to get its array" if isinstance(value, Op) else "gpu.upload() makes one"
-    return TypeError(f"{what} must be a DeviceArray, not {type(value).__name__}; {advice}.")
+def _is_device_array_type(kind: type) -> bool:
+    return kind is DeviceArray
 
 
-def _host_destination(out: object, src: Layout, name: str) -> NDArray[Any]:
-    host = as_host_array(out, f"{name}: out")
-    _check_match(src, new_layout(host.shape, host.dtype), name)
-    flags = host.flags
-    if not flags.writeable or isinstance(out, np.generic):
-        raise ValueError(f"{name}: out is read-only; pass a writable array, or no out.")
-    if not flags.c_contiguous and _may_overlap_itself(host):
-        raise ValueError(
-            f"{name}: out, with strides {host.strides}, has elements that share memory; "
-            "pass a copy of it."
-        )
-    return host
+def _route_each(
+    route: Callable[[Any, Any], Any],
+    tree: Tree,
+    out: Any,
+    name: str,
+    skipped: list[int] | None = None,
+) -> list[Any]:
+    leaves = tree.leaves
+    outs = [None] * len(leaves) if out is None else tree.counterparts(out, f"{name}: out")
+    arrays: list[Any] = [None] * len(leaves)
+    if skipped and len(skipped) == len(leaves):
+        return arrays
+    for position in sorted(set(range(len(leaves))).difference(skipped or ())):
+        try:
+            if out is not None and outs[position] is None:
+                raise TypeError("out has None in the place of an array.")
+            arrays[position] = route(leaves[position], outs[position])
+        except (TypeError, ValueError) as error:
+            path = tree.path_of(position)
+            error.args = (f"{name}{path and ' at '}{path}: {error}",)
+            raise
+    return arrays
 
 
-def _may_overlap_itself(array: NDArray[Any]) -> bool:
-    reach = array.itemsize
-    for stride, count in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
-        if count > 1 and stride < reach:
-            return True
-        reach += (count - 1) * stride
-    return False
-
-
-def _check_match(src: Layout, out: Layout, name: str) -> None:
-    if src.dtype != out.dtype:
-        raise TypeError(
-            f"{name}: the source is {src.dtype} but out is {out.dtype}, and nothing is cast; "
-            "convert with astype(), or reinterpret with view()."
-        )
-    if src.shape != out.shape:
-        error = BufferOverflowError if src.nbytes > out.nbytes else ValueError
-        raise error(
-            f"{name}: the source has shape {src.shape} ({src.nbytes:,} bytes) but out has shape "
-            f"{out.shape} ({out.nbytes:,} bytes); slice or reshape one to match the other."
-        )
+def _assemble(
+    tree: Tree,
+    packed: list[int],
+    unpack: Callable[[], list[DeviceArray]],
+    convert: Convert | None,
+    arrays: list[Any],
+) -> Any:
+    """If `convert` raises, the next waiter comes here again."""
+    if packed:
+        for position, array in zip(packed, unpack(), strict=True):
+            arrays[position] = array
+        packed.clear()
+    return tree.rebuild(arrays if convert is None else [convert(array) for array in arrays])

@@ -57,6 +57,11 @@ class Context:
     def torch(self) -> Torch | None:
         return next((peer for peer in self.peers if isinstance(peer, Torch)), None)
 
+    @property
+    def full_grid(self) -> int:
+        """The blocks of 1,024 threads that the GPU runs at once."""
+        return 2 * self.link.multiprocessors if self.link else 1
+
     def scaled(self, amount: int) -> int:
         """A size or a count: tiny on the simulator, where a run only shows that the row works."""
         return max(2, amount // 1024) if self.gpu.simulated else amount

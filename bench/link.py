@@ -1,5 +1,6 @@
 """The bare link: single driver calls on memory that the driver pinned itself."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,20 @@ from cuda.bindings import driver
 from numpy.typing import NDArray
 
 _NON_BLOCKING = 1
+_BATCH = 128  # Faster than one call for all, whose copies start only when it has read them all.
 
 
 class Link:
     def __init__(self, ordinal: int, largest: int) -> None:
         self.call("cuCtxSetCurrent", self.call("cuDevicePrimaryCtxRetain", ordinal))
-        self.streams = [self.call("cuStreamCreate", _NON_BLOCKING) for _ in range(2)]
+        self.streams = [
+            self.call("cuStreamCreateWithPriority", _NON_BLOCKING, priority) for priority in (0, -5)
+        ]
+        attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self.multiprocessors = int(self.call("cuDeviceGetAttribute", attribute, ordinal))
+        # Through ctypes, since the bindings would convert thousands of addresses one by one.
+        entry_point = int(self.call("cuGetProcAddress", b"cuMemcpyBatchAsync", 13000, 1))
+        self._batch = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 8)(entry_point)
         self.host = int(self.call("cuMemHostAlloc", largest, 0))
         self.device = int(self.call("cuMemAlloc", largest))
 
@@ -23,8 +32,8 @@ class Link:
             raise RuntimeError(f"{name} failed with {status!r}")
         return outputs[0] if outputs else None
 
-    def start(self, up: bool, nbytes: int, stream: int = 0, offset: int = 0) -> None:
-        host, device = self.host + offset, self.device + offset
+    def start(self, up: bool, nbytes: int, stream: int = 0) -> None:
+        host, device = self.host, self.device
         if up:
             self.call("cuMemcpyHtoDAsync", device, host, nbytes, self.streams[stream])
         else:
@@ -51,6 +60,20 @@ class Link:
         }.items():
             setattr(request, name, value)
         self.call("cuMemcpy2DAsync", request, self.streams[0])
+        self.finish()
+
+    async def copy_blocks(
+        self, up: bool, on_device: NDArray[np.int64], on_host: NDArray[np.int64], size: int
+    ) -> None:
+        device, host = self.device + on_device, self.host + on_host
+        dst, src = (device, host) if up else (host, device)
+        sizes, first = np.full(_BATCH, size), np.zeros(1, np.int64)
+        in_stream_order = np.array([1, 0, 0, 0, 0, 0], np.uint32)
+        for at in range(0, len(dst), _BATCH):
+            pointers = [each.ctypes.data for each in (dst[at:], src[at:], sizes)]
+            options = in_stream_order.ctypes.data, first.ctypes.data, 1, int(self.streams[0])
+            if status := self._batch(*pointers, min(_BATCH, len(dst) - at), *options):
+                raise RuntimeError(f"cuMemcpyBatchAsync failed with {status}")
         self.finish()
 
     def read(self, address: int, nbytes: int) -> NDArray[np.uint8]:

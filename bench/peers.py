@@ -1,7 +1,9 @@
 """PyTorch, CuPy and JAX, each as its experts would write it, used from asyncio in three ways."""
 
 import asyncio
+import itertools
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +15,14 @@ from numpy.typing import NDArray
 from .timing import Contestant
 
 Array = NDArray[Any]
+_SETS = 3  # Of buffers, each with its stream.
+_SPIN = r"""
+extern "C" __global__ void spin(double seconds) {
+    unsigned long long start, now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+    do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (now - start < seconds * 1e9);
+}
+"""
 
 
 @dataclass
@@ -78,6 +88,9 @@ class Peer(Protocol):
     def trip(self, a: Array, *, kernel: bool) -> Methods:
         """Up, optionally doubled by a kernel, and down into an array that the caller may keep."""
 
+    def pipeline(self, batches: list[Array], kernel_seconds: float) -> Contestant | None:
+        """Each batch up, through a kernel of that length, and down. It gives the last result."""
+
 
 class Torch:
     name = "PyTorch"
@@ -134,6 +147,32 @@ class Torch:
 
         return Methods({"PyTorch": plain}, {"PyTorch pinned": through_pinned})
 
+    def pipeline(self, batches: list[Array], kernel_seconds: float) -> Contestant:
+        torch, cuda = self.torch, self.torch.cuda
+        like = torch.from_numpy(batches[0])
+        sets = [
+            (cuda.Stream(), like.pin_memory(), like.cuda(), like.pin_memory()) for _ in range(_SETS)
+        ]
+        cuda._sleep(1)
+        cuda.synchronize()
+        start = time.perf_counter()
+        cuda._sleep(50_000_000)
+        cuda.synchronize()
+        cycles = int(50_000_000 * kernel_seconds / (time.perf_counter() - start))
+
+        def run() -> Any:
+            for batch, (stream, staged, x, result) in zip(batches, itertools.cycle(sets)):
+                stream.synchronize()
+                staged.copy_(torch.from_numpy(batch))
+                with cuda.stream(stream):
+                    x.copy_(staged, non_blocking=True)
+                    cuda._sleep(cycles)
+                    result.copy_(x, non_blocking=True)
+            cuda.synchronize()
+            return result.numpy()
+
+        return partial(_block, run)
+
 
 class CuPy:
     name = "CuPy"
@@ -183,6 +222,27 @@ class CuPy:
 
         return Methods({"CuPy": lambda: up().get()}, {"CuPy pinned": through_pinned})
 
+    def pipeline(self, batches: list[Array], kernel_seconds: float) -> Contestant:
+        cupy, pinned = self.cupy, partial(self.cupyx.empty_like_pinned, batches[0])
+        spin = cupy.RawKernel(_SPIN, "spin")
+        sets = [
+            (cupy.cuda.Stream(non_blocking=True), pinned(), cupy.asarray(batches[0]), pinned())
+            for _ in range(_SETS)
+        ]
+
+        def run() -> Any:
+            for batch, (stream, staged, x, result) in zip(batches, itertools.cycle(sets)):
+                stream.synchronize()
+                np.copyto(staged, batch)
+                with stream:
+                    x.set(staged)
+                    spin((1,), (1,), (np.float64(kernel_seconds),))
+                    x.get(out=result, blocking=False)
+            cupy.cuda.Device().synchronize()
+            return result
+
+        return partial(_block, run)
+
 
 class Jax:
     name = "JAX"
@@ -217,6 +277,9 @@ class Jax:
             return Started(lambda: np.asarray(x), x.is_ready)
 
         return Methods({}, {"JAX": start})
+
+    def pipeline(self, batches: list[Array], kernel_seconds: float) -> None:
+        """It has no streams or pinned buffers for a user to double-buffer with."""
 
 
 def installed_peers() -> list[Peer]:

@@ -8,7 +8,6 @@ import asyncio
 import importlib.util
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ import asyncuda
 Pixels = NDArray[Any]  # Height, width and channels, of uint8 or uint16.
 KERNEL = Path(__file__).with_name("blur.cu")
 PIXEL_TYPES = {"uint8": "unsigned char", "uint16": "unsigned short"}
+UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 AT_ONCE = 8
 
 
@@ -46,11 +46,10 @@ async def load_kernels(gpu: asyncuda.Device) -> dict[str, asyncuda.Kernel]:
 
 async def blur(gpu: asyncuda.Device, kernels: dict[str, asyncuda.Kernel], image: Pixels) -> Pixels:
     height, width, channels = image.shape
-    x = await gpu.upload(image)
-    y = gpu.empty_like(x)
-    pitch = x.strides[0]
+    x = await gpu.upload(image, row_align=16, row_axis=1)
+    y = gpu.empty_like(x, row_align=16, row_axis=1)
     grid = (-(-width * channels // 256), min(height, 65535))
-    kernels[x.dtype.name].launch(x, pitch, y, pitch, *x.shape, grid=grid, block=256)
+    kernels[x.dtype.name].launch(x, x.pitch, y, y.pitch, *x.shape, grid=grid, block=256)
     return await gpu.download(y)
 
 
@@ -120,31 +119,30 @@ async def watch_the_loop(tally: Tally) -> None:
 
 
 async def blur_files(gpu: asyncuda.Device, jobs: list[tuple[Path, Path]], tally: Tally) -> None:
-    async def blur_file(source: Path, target: Path) -> None:
+    async def blur_file(job: tuple[Path, Path]) -> str | None:
+        """Returns a complaint, if there is one."""
+        source, target = job
         try:
             image = await asyncio.to_thread(decode, source)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            progress.write(f"Skipped {source}: {error}")
+        except UNREADABLE as error:
             tally.skipped += 1
-            return
+            return f"Skipped {source}: {error}"
         blurred = await blur(gpu, kernels, image)
-        if not await asyncio.to_thread(check_and_save, image, blurred, target):
-            progress.write(f"WRONG: {target} differs from NumPy's result")
-            tally.wrong += 1
+        is_right = await asyncio.to_thread(check_and_save, image, blurred, target)
         tally.saved += 1
+        tally.wrong += not is_right
         tally.pixels += image.shape[0] * image.shape[1]
-
-    async def work(queue: Iterator[tuple[Path, Path]]) -> None:
-        for job in queue:
-            await blur_file(*job)
-            progress.update()
+        return None if is_right else f"WRONG: {target} differs from NumPy's result"
 
     kernels = await load_kernels(gpu)
     Image.init()  # Imports every codec, which would otherwise hold the GIL in mid-run.
     with tqdm(total=len(jobs), unit="photo") as progress:
         started, watcher = time.perf_counter(), asyncio.create_task(watch_the_loop(tally))
-        queue = iter(jobs)
-        await asyncio.gather(*(work(queue) for _ in range(AT_ONCE)))
+        async with gpu.map(blur_file, jobs, depth=AT_ONCE) as complaints:
+            async for complaint in complaints:
+                if complaint:
+                    progress.write(complaint)
+                progress.update()
         watcher.cancel()
     seconds = time.perf_counter() - started
     print(

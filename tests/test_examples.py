@@ -41,3 +41,11 @@ def test_depad(device):
     assert child.returncode == 0, child.stderr
     assert "224, 4)" in child.stdout
     assert "All match NumPy; host strides (193600, 12100, 220, 4)" in child.stdout
+
+
+def test_overlap(device, tmp_path):
+    child = run_python(device, EXAMPLES / "overlap.py", "--out", tmp_path)
+    assert child.returncode == 0, child.stderr
+    assert "serial: " in child.stdout and "overlapped: " in child.stdout
+    assert "step 9" in (tmp_path / "overlapped.svg").read_text()
+    assert "count_up" in (tmp_path / "serial.json").read_text()

@@ -11,7 +11,8 @@ A segment is `(device, other, nbytes[, slack[, direct, row, pitch, swap period, 
 operation.h says what each means. A side is an address, or, if strided,
 `(address, run, ((count, stride), ...), address of an int64 index or 0)`, innermost axis first.
 
-A completion is an id, or for a failure `(id, outcome, code, call, cause id, was running)`.
+A completion is an id, or for a failure `(id, outcome, code, call, cause id, was running)`. While
+tracing, a list `[id, started, issued, crossed, ended]` of nanoseconds comes before it.
 """
 
 from typing import Any, Final
@@ -32,7 +33,7 @@ MAP, RELEASE, PIN, UNPIN = range(7, 11)
 FAILED, WITHDRAWN, ABORTED, LOST = range(1, 5)
 HIGH, NORMAL, LOW = range(3)
 
-# In the order of EntryPoints in driver.h. All have the signatures of CUDA 12.0.
+# In the order of EntryPoints in driver.h. All have the signatures of CUDA 13.0.
 ENTRY_POINTS: Final = (
     "cuCtxSetCurrent",
     "cuThreadExchangeStreamCaptureMode",
@@ -57,4 +58,5 @@ ENTRY_POINTS: Final = (
     "cuMemSetAccess",
     "cuMemHostRegister",
     "cuMemHostUnregister",
+    "cuMemcpyBatchAsync",
 )

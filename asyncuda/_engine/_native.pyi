@@ -25,6 +25,8 @@ class Engine:
     def cancel(self, id: int, /) -> None: ...
     def hold(self, on: bool, /) -> None:
         """While held, the engine issues nothing and only queries. Holds nest."""
+    def trace(self, on: bool, /) -> None:
+        """Time the operations that are submitted while it is on. Traces nest."""
     def stop(self, abandon: bool, /) -> None:
         """End `run` when all work is over, or, if `abandon`, when the copy workers have stopped."""
     def is_expecting(self) -> bool:

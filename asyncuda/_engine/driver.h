@@ -9,7 +9,7 @@ namespace asyncuda {
 using Handle = void*;
 using Address = std::uint64_t;
 
-constexpr int kInvalidValue = 1, kOutOfMemory = 2, kNotReady = 600;
+constexpr int kInvalidValue = 1, kOutOfMemory = 2, kNotReady = 600, kNotSupported = 801;
 constexpr int kCaptureImplicit = 906;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr int kCaptureModeRelaxed = 2;
@@ -17,6 +17,8 @@ constexpr unsigned kHostMemory = 1, kDeviceMemory = 2;
 constexpr int kPointerMemoryType = 2, kPointerRangeStart = 11, kPointerRangeSize = 12;
 constexpr int kLocationDevice = 1, kAllocationPinned = 1, kAccessReadWrite = 3;
 constexpr unsigned kRegisterPortable = 1;
+constexpr int kAccessInStreamOrder = 1;
+constexpr unsigned kPreferCopyEngines = 1;
 constexpr std::uintptr_t kLaunchParamBuffer = 1, kLaunchParamSize = 2;
 
 // CUDA_MEMCPY2D
@@ -29,6 +31,12 @@ struct Memcpy2D {
     std::size_t pitch;
   } src, dst;
   std::size_t width, rows;
+};
+
+// CUmemcpyAttributes
+struct CopyAttributes {
+  int source_access_order, location_hints[4];
+  unsigned flags;
 };
 
 // CUmemLocation, CUmemAllocationProp and CUmemAccessDesc
@@ -79,6 +87,8 @@ struct EntryPoints {
   int (*cuMemSetAccess)(Address, std::size_t, const PageAccess*, std::size_t);
   int (*cuMemHostRegister)(Address, std::size_t, unsigned);
   int (*cuMemHostUnregister)(Address);
+  int (*cuMemcpyBatchAsync)(Address*, Address*, std::size_t*, std::size_t, CopyAttributes*,
+                            std::size_t*, std::size_t, Handle);
 };
 
 // Errors after which the context is gone. Keep in step with FATAL_CODES in _errors.py.

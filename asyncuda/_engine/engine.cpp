@@ -40,7 +40,8 @@ void Engine::submit(std::unique_ptr<Operation> op) {
 void Engine::reap(std::vector<Completion>& completions) {
   outbox_.take(completions);
   for (const Completion& completion : completions) {
-    if (completion.outcome != Outcome::kDone) post(Command::kAcknowledge, completion.id);
+    if (completion.outcome != Outcome::kDone && completion.outcome != Outcome::kTimed)
+      post(Command::kAcknowledge, completion.id);
   }
 }
 
@@ -127,6 +128,12 @@ void Engine::obey(Command& command) {
     case Command::kResume:
       --holds_;
       return;
+    case Command::kTrace:
+      ++traces_;
+      return;
+    case Command::kUntrace:
+      --traces_;
+      return;
     case Command::kStop:
       stopping_ = true;
       return;
@@ -137,6 +144,7 @@ void Engine::obey(Command& command) {
 }
 
 void Engine::admit(std::unique_ptr<Operation> submitted) {
+  if (traces_ > 0) submitted->times = std::make_unique<Times>();
   std::vector<Operation*> raised;
   graph_.admit(std::move(submitted), raised);
   for (Operation* op : raised) {
@@ -206,6 +214,7 @@ void Engine::settle() {
 }
 
 void Engine::start_step(Operation* op) {
+  op->stamp(Operation::kStarted);
   if (!op->has_step()) return graph_.end(op);
   switch (op->step().kind) {
     case StepKind::kUpload:

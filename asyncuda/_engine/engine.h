@@ -34,6 +34,7 @@ class Engine {
   void cancel(Id id) { post(Command::kCancel, id); }
   // While held, the engine issues nothing and only queries. Holds nest.
   void hold(bool on) { post(on ? Command::kHold : Command::kResume); }
+  void trace(bool on) { post(on ? Command::kTrace : Command::kUntrace); }
   // `run` returns when all work is over, or, if abandoned, as soon as the copy workers stop.
   void stop(bool abandon) { post(abandon ? Command::kAbandon : Command::kStop); }
   void reap(std::vector<Completion>& completions);
@@ -50,6 +51,8 @@ class Engine {
       kCopied,
       kHold,
       kResume,
+      kTrace,
+      kUntrace,
       kStop,
       kAbandon
     } kind;
@@ -91,7 +94,7 @@ class Engine {
   ChoreThread paging_, pinning_;
 
   std::vector<Command> commands_;
-  int holds_ = 0;
+  int holds_ = 0, traces_ = 0;
   bool stopping_ = false, abandoned_ = false, lost_ = false;
 };
 

@@ -63,6 +63,8 @@ void Graph::end(Operation* op) {
   op->state = State::kEnded;
   std::vector<Operation*> aborted;  // A work list: a chain can be too long to recurse along.
   for (std::size_t taken = 0; op; op = taken < aborted.size() ? aborted[taken++] : nullptr) {
+    op->stamp(Operation::kEnded);
+    if (op->times) completions.push_back({op->id, Outcome::kTimed, {}, 0, false, *op->times});
     completions.push_back({op->id, op->outcome, op->status, op->cause, false});
     stir(op);
     if (!op->stopped()) continue;

@@ -27,6 +27,7 @@ struct Completion {
   Status status;
   Id cause = 0;
   bool was_running = false;
+  Times times = {};  // With kTimed, which comes just before a traced operation's outcome.
 };
 
 class Graph {

@@ -67,6 +67,7 @@ bool Link::poll() {
     boxes_in_flight_ -= chunk->boxes.size();
     moved = true;
     Operation* op = chunk->op;
+    op->stamp(Operation::kCrossed, true);
     bool must_empty_slot = !chunk->upload && chunk->slot && !op->stopped();
     if (must_empty_slot && !workers_.copy(chunk)) continue;
     recycle(chunk);
@@ -152,12 +153,9 @@ bool Link::send() {
 }
 
 void Link::send_chunk(Chunk* chunk) {
-  for (const Box& box : chunk->boxes) {
-    Status status = stream_.copy(direction_, box);
-    if (!status.failed()) continue;
-    chunk->op->fail(status);
-    break;
-  }
+  chunk->op->stamp(Operation::kIssued);
+  Status status = stream_.copy(direction_, chunk->boxes);
+  if (status.failed()) chunk->op->fail(status);
   --chunk->op->unsent_chunks;
   chunk->ticket = stream_.next_ticket();
   sent_.push_back(chunk);

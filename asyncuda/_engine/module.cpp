@@ -81,6 +81,10 @@ PyObject* engine_switch(EngineObject* self, PyObject* flag) {
 PyObject* to_python(const Completion& done) {
   unsigned long long id = done.id, cause = done.cause;
   if (done.outcome == Outcome::kDone) return PyLong_FromUnsignedLongLong(id);
+  if (done.outcome == Outcome::kTimed) {
+    long long times[] = {done.times[0], done.times[1], done.times[2], done.times[3]};
+    return Py_BuildValue("[KLLLL]", id, times[0], times[1], times[2], times[3]);
+  }
   return Py_BuildValue("(KiisKO)", id, static_cast<int>(done.outcome), done.status.code,
                        done.status.call, cause, done.was_running ? Py_True : Py_False);
 }
@@ -139,6 +143,7 @@ PyMethodDef engine_methods[] = {
     {"cancel", method(engine_cancel), METH_O, nullptr},
     {"list_pages", method(engine_list_pages), METH_O, nullptr},
     {"hold", method(engine_switch<&Engine::hold>), METH_O, nullptr},
+    {"trace", method(engine_switch<&Engine::trace>), METH_O, nullptr},
     {"stop", method(engine_switch<&Engine::stop>), METH_O, nullptr},
     {"is_expecting", method(engine_is_expecting), METH_NOARGS, nullptr},
     {"reap", method(engine_reap), METH_O, nullptr},

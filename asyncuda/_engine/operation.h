@@ -1,18 +1,22 @@
 // The records that Python submits, and the state the engine keeps on them.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <list>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "driver.h"
+#include "mailbox.h"
 #include "strided.h"
 
 namespace asyncuda {
 
 using Id = std::uint64_t;
+using Times = std::array<std::int64_t, 4>;  // Nanoseconds of CLOCK_MONOTONIC, or zero.
 
 constexpr int kHigh = 0, kPriorities = 3;  // A smaller number goes first.
 
@@ -66,7 +70,7 @@ struct Step {
   std::vector<Address> addresses;  // Pages to move there, or to release.
 };
 
-enum class Outcome { kDone, kFailed, kWithdrawn, kAborted, kLost };
+enum class Outcome { kDone, kFailed, kWithdrawn, kAborted, kLost, kTimed };
 
 struct Chunk;
 struct Operation;
@@ -106,6 +110,15 @@ struct Operation {
   std::list<Chunk*> sendable;
   int unsent_chunks = 0, live_chunks = 0;
   std::int64_t step_bytes = 0;
+
+  // When it was started, first issued, last on the link, and ended; kept only while tracing.
+  enum Moment { kStarted, kIssued, kCrossed, kEnded };
+  std::unique_ptr<Times> times;
+
+  void stamp(Moment moment, bool again = false) {
+    if (times && (again || !(*times)[moment]))
+      (*times)[moment] = Clock::now().time_since_epoch().count();
+  }
 
   Step& step() { return steps[step_index]; }
   Segment& segment() { return step().segments[segment_index]; }

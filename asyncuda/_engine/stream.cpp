@@ -1,7 +1,11 @@
 #include "stream.h"
 
+#include <algorithm>
+
 namespace asyncuda {
 namespace {
+
+constexpr std::size_t kSmallestBatch = 4;
 
 Memcpy2D::Side side_of(bool on_host, Address address, std::int64_t pitch) {
   Memcpy2D::Side side{};
@@ -48,6 +52,28 @@ Status Stream::copy(StepKind kind, const Box& box) {
     return CUDA_CALL(driver_, cuMemcpyDtoHAsync, box.dst, box.src, box.width, handle_);
   }
   return CUDA_CALL(driver_, cuMemcpyDtoDAsync, box.dst, box.src, box.width, handle_);
+}
+
+Status Stream::copy(StepKind kind, const std::vector<Box>& boxes) {
+  // A call for each costs more than moving a block of 64 KiB does.
+  if (boxes.size() >= kSmallestBatch &&
+      std::all_of(boxes.begin(), boxes.end(), [](const Box& box) { return box.rows == 1; })) {
+    std::vector<Address> dst, src;
+    std::vector<std::size_t> sizes;
+    for (const Box& box : boxes) {
+      dst.push_back(box.dst);
+      src.push_back(box.src);
+      sizes.push_back(box.width);
+    }
+    CopyAttributes attributes{kAccessInStreamOrder, {}, kPreferCopyEngines};
+    std::size_t first = 0;
+    Status status = CUDA_CALL(driver_, cuMemcpyBatchAsync, dst.data(), src.data(), sizes.data(),
+                              boxes.size(), &attributes, &first, 1, handle_);
+    if (status.code != kNotSupported) return status;
+  }
+  Status status;
+  for (std::size_t i = 0; i < boxes.size() && !status.failed(); ++i) status = copy(kind, boxes[i]);
+  return status;
 }
 
 Status Stream::zero(Address address, std::int64_t bytes) {

@@ -33,6 +33,7 @@ class Stream {
       : driver_(driver), events_(events), handle_(handle) {}
 
   Status copy(StepKind kind, const Box& box);
+  Status copy(StepKind kind, const std::vector<Box>& boxes);
   Status zero(Address address, std::int64_t bytes);
   Status launch(Step& step);
 

@@ -61,6 +61,8 @@ bool StreamPool::poll() {
       Operation* op = issued.front().op;
       issued.pop_front();
       op->stream = nullptr;
+      if (!issued.empty())
+        issued.front().op->stamp(Operation::kIssued, true);  // Its turn has come.
       if (op->has_segment() && op->cancelled) op->withdraw();
       op->has_segment() && !op->stopped() ? waiting_.push(op) : finished_.push_back(op);
       moved = true;
@@ -87,6 +89,7 @@ Operation* StreamPool::issue() {
 
 void StreamPool::issue_on(Leased& leased, Operation* op) {
   Stream& stream = leased.stream;
+  op->stamp(Operation::kIssued);
   bool is_kernel = op->step().kind == StepKind::kLaunch;
   Status status = is_kernel ? stream.launch(op->step()) : issue_segments(stream, *op);
   if (status.failed()) op->fail(status);

@@ -59,7 +59,7 @@ class Kernel:
         cannot be stopped: its waiter leaves, and its arrays are kept until it ends.
         """
         scheduler, function = self._scheduler, self._function
-        task = scheduler.enter()
+        lane = scheduler.enter()
         shape: tuple[int, ...]
         if (
             type(grid) is int
@@ -78,7 +78,7 @@ class Kernel:
             token, keep = self._stage_twin(args, accesses)
             packed += token
         steps = ((LAUNCH, function.handle, shape, packed),)
-        return scheduler.submit(task, self._label, KERNEL, steps, accesses, None, keep)
+        return scheduler.submit(lane, self._label, KERNEL, steps, accesses, None, keep)
 
     def _checked_shape(self, grid: Any, block: Any, shared: Any) -> tuple[int, ...]:
         function, label = self._function, self._label

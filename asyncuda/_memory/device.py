@@ -4,7 +4,7 @@ from functools import partial
 
 from .._array import DeviceArray
 from .._checks import round_up
-from .._edges import OVERWRITE
+from .._edges import OVERWRITE, Lane
 from .._engine import ZERO
 from .._errors import OutOfMemoryError
 from .._failure import Failure
@@ -19,6 +19,7 @@ from .ranges import FreeRanges
 from .turns import Turns
 
 _MOST_CACHED = 256
+_BULK = 16  # More dropped arrays than this bypass the cache.
 _BATCH = 128  # Dropped arrays taken back at a time, so that dropping many does not stall the loop.
 
 
@@ -26,7 +27,7 @@ class DevicePool:
     def __init__(self, scheduler: Scheduler, resources: Resources) -> None:
         self.in_use = 0
         self._scheduler = scheduler
-        self._limit = resources.device_limit
+        self.limit = resources.device_limit
         self._lease = scheduler.portal.bell.lease
         self._free = FreeRanges()
         self._cache: dict[int, list[Block]] = {}  # Idle blocks by size, not yet merged into _free.
@@ -35,11 +36,13 @@ class DevicePool:
         self._draining: dict[Block, None] = {}  # Dropped, but with work in flight.
         self._draining_bytes = 0
         self._barrier = 0  # An operation after the work on memory that was reclaimed early.
-        self._turns = Turns(scheduler)
+        self._lane = Lane()
+        self._account = scheduler.account.get
+        self._turns = Turns(scheduler, self)
         self._backing: PagedBacking | PlainBacking
         if resources.space.size:
             self._backing = PagedBacking(
-                scheduler, resources.space, self._limit, self._free, self, self._give_up
+                scheduler, resources.space, self.limit, self._free, self._lane, self._give_up
             )
         else:
             self._backing = PlainBacking(
@@ -52,37 +55,37 @@ class DevicePool:
         return self._backing.held
 
     def empty(self, layout: Layout, zeroed: bool = False) -> DeviceArray:
-        task = self._scheduler.enter()
+        lane = self._scheduler.enter()
         array = self.new_array(layout)
         if zeroed or layout.padded:
-            self._zero(task, array)
+            self._zero(lane, array)
         return array
 
     async def allocate(self, layout: Layout) -> DeviceArray:
         self._scheduler.enter()
-        if layout.block_bytes > self._limit:
+        if layout.block_bytes > self.limit:
             raise self._out_of_memory(layout.block_bytes)
-        array = await self._turns.take(partial(self.try_new_array, layout))
+        array = await self._turns.take(partial(self.try_new_array, layout), layout.block_bytes)
         block = array._live_block("gpu.allocate()")
         try:
             # In a lane of its own, to wait for the pages and not for the task's other work.
-            await self._scheduler.follow(object(), [(block, None)], kind=INTERNAL)
-            task = self._scheduler.enter()
+            await self._scheduler.follow(Lane(), [(block, None)], kind=INTERNAL)
+            lane = self._scheduler.enter()
             if block.broken:
                 raise block.broken.error()
         except BaseException:
             array.free()
             raise
         if layout.padded:
-            self._zero(task, array)
+            self._zero(lane, array)
         return array
 
-    def _zero(self, task: object, array: DeviceArray) -> None:
+    def _zero(self, lane: Lane, array: DeviceArray) -> None:
         if array.size:
             name = "Zeroing a new array"
             accesses = [(array._live_block(name), None, OVERWRITE)]
             steps = [(ZERO, [(array._ptr, 0, array._layout.span)])]
-            self._scheduler.submit(task, name, DEVICE_ONLY, steps, accesses, None)
+            self._scheduler.submit(lane, name, DEVICE_ONLY, steps, accesses, None)
 
     def new_array(self, layout: Layout) -> DeviceArray:
         """Its padding, if any, is for the caller to zero."""
@@ -96,7 +99,7 @@ class DevicePool:
             self._collect(_BATCH)
         size = layout.block_bytes
         cached = self._cache.get(size)
-        if cached and self.in_use + size <= self._limit:
+        if cached and self.in_use + size <= self.limit:
             block = cached.pop()
             self._cached -= 1
         else:
@@ -105,8 +108,27 @@ class DevicePool:
                 return None
             block = self._new_block(address, size)
         self.in_use += size
+        block.account = account = self._account()
+        if account is not None:
+            account.held[self] += size
         ptr = round_up(block.address, layout.alignment) if layout.alignment else block.address
         return DeviceArray(self._lease(block, self._dropped, False), layout, ptr)
+
+    def split(self, pack: DeviceArray, layouts: list[Layout]) -> list[DeviceArray]:
+        """Cut an idle array into adjacent ones, each of which is freed by itself."""
+        whole, arrays = pack._live_block("Unpacking"), []
+        owner, address, lease, dropped = whole.owner, whole.address, self._lease, self._dropped
+        whole.size = 0
+        for layout in layouts:
+            block = Block(owner, address, layout.block_bytes)
+            block.account = whole.account
+            arrays.append(DeviceArray(lease(block, dropped, False), layout, address))
+            address += layout.block_bytes
+        return arrays
+
+    def live_bytes(self) -> int:
+        self.collect()
+        return self.in_use - self._draining_bytes
 
     def _new_block(self, address: int, size: int) -> Block:
         block = Block(self._scheduler, address, size)
@@ -124,17 +146,17 @@ class DevicePool:
             self._flush_cache()
             address = self._take(size)
         while address is None:
-            if self.in_use + size <= self._limit and self._backing.grow(size):
+            if self.in_use + size <= self.limit and self._backing.grow(size):
                 return self._take(size)
             live = self.in_use - self._draining_bytes
-            if not (reclaim and self._draining and live + size <= self._limit):
+            if not (reclaim and self._draining and live + size <= self.limit):
                 return None
             self._reclaim(size)
             address = self._take(size)
         return address
 
     def _take(self, size: int) -> int | None:
-        return self._free.take(size) if self.in_use + size <= self._limit else None
+        return self._free.take(size) if self.in_use + size <= self.limit else None
 
     def _reclaim(self, size: int) -> None:
         """Reuse dropped arrays before their work is over; whoever gets them waits for that work.
@@ -147,7 +169,9 @@ class DevicePool:
             size -= block.size
             if size <= 0:
                 break
-        barrier = self._scheduler.follow(self, [(block, None) for block in blocks], kind=INTERNAL)
+        barrier = self._scheduler.follow(
+            self._lane, [(block, None) for block in blocks], kind=INTERNAL
+        )
         barrier._on_done = partial(self._passed, barrier._id)
         self._barrier = barrier._id
         self._give_up(blocks)
@@ -176,17 +200,39 @@ class DevicePool:
 
     def _collect(self, most: int) -> None:
         dropped = self._dropped
+        is_bulk = len(dropped) > _BULK
+        start = stop = 0  # Arrays dropped together often lie together, and go back as one range.
         while dropped and most:
             most -= 1
             block = dropped.pop()
-            if not block.uses:
+            size = block.size
+            if block.account is not None:
+                block.account.held[self] -= size
+            if block.uses:
+                self._drain(block)
+            elif not is_bulk:
                 self._release(block)
-            elif block.size:
-                block.on_idle = self._drained
-                self._draining[block] = None
-                self._draining_bytes += block.size
+            elif size:
+                self.in_use -= size
+                block.size = 0
+                if block.address == stop:
+                    stop += size
+                elif block.address + size == start:
+                    start -= size
+                else:
+                    if start < stop:
+                        self._free.add(start, stop - start)
+                    start, stop = block.address, block.address + size
+        if start < stop:
+            self._free.add(start, stop - start)
         if self._turns.waiting:
             self._turns.wake_first()
+
+    def _drain(self, block: Block) -> None:
+        if block.size:
+            block.on_idle = self._drained
+            self._draining[block] = None
+            self._draining_bytes += block.size
 
     def _drained(self, block: Block) -> None:
         self._stop_draining(block)
@@ -231,10 +277,10 @@ class DevicePool:
         await self._backing.trim()
 
     def _out_of_memory(self, size: int) -> OutOfMemoryError:
-        live = self.in_use - self._draining_bytes
+        live = self.live_bytes()
         advice = "Free some arrays, or await gpu.allocate(), which waits for room."
         return OutOfMemoryError(
             f"Cannot allocate {size:,} bytes on the device: {live:,} are live, "
-            f"{self.held - live:,} are cached, and device_limit is {self._limit:,}. "
-            + ("It can never fit." if size > self._limit else advice)
+            f"{self.held - live:,} are cached, and device_limit is {self.limit:,}. "
+            + ("It can never fit." if size > self.limit else advice)
         )

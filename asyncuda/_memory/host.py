@@ -61,20 +61,23 @@ def pageable_array(layout: Layout, portal: Portal, worker: Worker) -> NDArray[An
     return array_at(mapping.address, layout.shape, None, layout.dtype, lease)
 
 
-def releaser(array: NDArray[Any], worker: Worker) -> Callable[[object], None] | None:
-    """A callback that holds a big array, and frees it on the worker if no one else holds it."""
-    owner = array.base if isinstance(array.base, np.ndarray) else array
-    if not owner.flags.owndata or get_handler_name(owner) != "default_allocator":
-        return None
-    box = [owner]
+def releaser(arrays: list[Any], worker: Worker) -> Callable[[object], None] | None:
+    """A callback that holds big arrays, and frees on the worker those that no one else holds."""
+    owners = (each.base if isinstance(each.base, np.ndarray) else each for each in arrays)
+    boxes = [
+        [owner]
+        for owner in owners
+        if owner.flags.owndata and get_handler_name(owner) == "default_allocator"
+    ]
 
     def release(_: object) -> None:
-        if _references(box) == _ONLY_THE_BOX and not weakref.getweakrefcount(box[0]):
-            worker.submit(partial(_discard, box))
-        else:
-            box.clear()
+        for box in boxes:
+            if _references(box) == _ONLY_THE_BOX and not weakref.getweakrefcount(box[0]):
+                worker.submit(partial(_discard, box))
+            else:
+                box.clear()
 
-    return release
+    return release if boxes else None
 
 
 def _references(box: list[Any]) -> int:

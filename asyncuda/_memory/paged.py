@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from .._checks import round_up
+from .._edges import Lane
 from .._engine import MAP, RELEASE
 from .._failure import Failure
 from .._hazards import Block
@@ -30,7 +31,7 @@ class PagedBacking:
         space: AddressSpace,
         limit: int,
         free: FreeRanges,
-        lane: object,
+        lane: Lane,
         on_broken: Callable[[list[Block]], None],
     ) -> None:
         self.held = 0

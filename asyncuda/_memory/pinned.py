@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._account import Account
 from .._checks import round_up
+from .._edges import Lane
 from .._engine import PIN, UNPIN
 from .._errors import OutOfMemoryError
 from .._failure import Failure
@@ -39,7 +41,7 @@ class _Arena:
         self.failed = False
 
 
-_Loan = tuple[_Arena, int, int]  # With its address and size.
+_Loan = tuple[_Arena, int, int, Account | None]  # With its address and size.
 
 
 class PinnedPool:
@@ -47,30 +49,33 @@ class PinnedPool:
         self.in_use = 0
         self._scheduler = scheduler
         self._resources = resources
-        self._limit = resources.pinned_limit
+        self._budget = resources.pinned_limit
         self._staging = self.held = resources.tuning.ring_bytes
-        self._slab_bytes = min(_LARGEST_SLAB, round_up(self._limit // 32, mmap.PAGESIZE))
+        self.limit = (self._budget - self._staging) // mmap.PAGESIZE * mmap.PAGESIZE  # For arrays.
+        self._slab_bytes = min(_LARGEST_SLAB, round_up(self._budget // 32, mmap.PAGESIZE))
         # Apart, so that a small array never keeps a big arena from being given back.
         self._slab_ranges, self._big_ranges = FreeRanges(), FreeRanges()
         self._arenas: list[_Arena] = []
         self._returned: list[_Loan] = []
-        self._turns = Turns(scheduler)
+        self._turns = Turns(scheduler, self)
+        self._lane = Lane()
         scheduler.portal.listeners.append(self.collect)
 
     async def new_array(self, layout: Layout) -> NDArray[Any]:
         """Wait for room."""
         self._scheduler.enter()
-        most = (self._limit - self._staging) // mmap.PAGESIZE * mmap.PAGESIZE
-        if layout.nbytes > most:
+        if layout.nbytes > self.limit:
             raise OutOfMemoryError(
                 f"gpu.pinned(): {layout.nbytes:,} bytes can never fit: pinned_limit is "
-                f"{self._limit:,}, of which staging keeps {self._staging:,}. Raise pinned_limit, "
+                f"{self._budget:,}, of which staging keeps {self._staging:,}. Raise pinned_limit, "
                 "or use an ordinary array, which may be of any size."
             )
         if not layout.nbytes:
-            await self._scheduler.follow(object(), ())
+            await self._scheduler.follow(Lane(), ())
             return np.empty(layout.shape, layout.dtype)
-        array, ready = await self._turns.take(partial(self._take, layout, make_room=True))
+        array, ready = await self._turns.take(
+            partial(self._take, layout, make_room=True), layout.block_bytes
+        )
         try:
             await ready
         except BaseException:
@@ -81,7 +86,7 @@ class PinnedPool:
     def lend(self, layout: Layout) -> tuple[NDArray[Any], Op[None]] | None:
         """An array for a download's result and the operation that pins it, if there is room now."""
         self.collect()
-        if self._turns.waiting or self.in_use + layout.block_bytes > self._limit // 2:
+        if self._turns.waiting or self.in_use + layout.block_bytes > self._budget // 2:
             return None
         return self._take(layout, make_room=False)
 
@@ -91,13 +96,19 @@ class PinnedPool:
             index >= 0 and address < self._arenas[index].address + self._arenas[index].mapping.size
         )
 
+    def live_bytes(self) -> int:
+        self.collect()
+        return self.in_use
+
     def trim(self) -> list[Op[None]]:
         self.collect()
         return [self._give_back(arena) for arena in list(self._arenas) if not arena.used]
 
     def collect(self) -> None:
         while self._returned:
-            arena, address, size = self._returned.pop()
+            arena, address, size, account = self._returned.pop()
+            if account is not None:
+                account.held[self] -= size
             arena.used -= size
             self.in_use -= size
             if not arena.failed:
@@ -115,7 +126,7 @@ class PinnedPool:
             tight = round_up(size, mmap.PAGESIZE)
             if make_room:
                 self._make_room(tight)
-            room = (self._limit - self.held) // mmap.PAGESIZE * mmap.PAGESIZE
+            room = (self._budget - self.held) // mmap.PAGESIZE * mmap.PAGESIZE
             if tight <= room:
                 self._grow(min(self._slab_bytes, room) if is_small else tight, free)
             else:
@@ -126,13 +137,17 @@ class PinnedPool:
         arena = self._arenas[bisect_right(self._arenas, address, key=_address) - 1]
         arena.used += size
         self.in_use += size
-        lease = self._scheduler.portal.bell.lease((arena, address, size), self._returned, False)
+        account = self._scheduler.account.get()
+        if account is not None:
+            account.held[self] += size
+        loan = (arena, address, size, account)
+        lease = self._scheduler.portal.bell.lease(loan, self._returned, False)
         return array_at(address, layout.shape, None, layout.dtype, lease), arena.ready
 
     def _grow(self, size: int, free: FreeRanges) -> None:
         mapping = Mapping(size)
         self._resources.pinned.add(mapping)
-        ready = self._scheduler.chore(self, "gpu.pinned()", (PIN, mapping.address, size, ()))
+        ready = self._scheduler.chore(self._lane, "gpu.pinned()", (PIN, mapping.address, size, ()))
         arena = _Arena(mapping, free, ready)
         ready._on_done = partial(self._pinned, arena)
         insort(self._arenas, arena, key=_address)
@@ -156,8 +171,8 @@ class PinnedPool:
 
     def _make_room(self, size: int) -> None:
         idle = sorted((arena for arena in self._arenas if not arena.used), key=_arena_bytes)
-        if self.held - sum(map(_arena_bytes, idle)) + size <= self._limit:
-            while self.held + size > self._limit:
+        if self.held - sum(map(_arena_bytes, idle)) + size <= self._budget:
+            while self.held + size > self._budget:
                 self._give_back(idle.pop())
 
     def _give_back(self, arena: _Arena) -> Op[None]:
@@ -165,7 +180,7 @@ class PinnedPool:
         self._forget(arena)
         # The pool's chores keep their order, so this is unpinned before its replacement is pinned.
         step = (UNPIN, arena.address, arena.mapping.size, ())
-        op = self._scheduler.chore(self, "gpu.trim()", step)
+        op = self._scheduler.chore(self._lane, "gpu.trim()", step)
         op._on_done = partial(self._unpinned, arena)
         return op
 

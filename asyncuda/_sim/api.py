@@ -270,6 +270,18 @@ class SimulatedDriver:
         self.issuer.copy(dst, src, request.width, request.rows, stream)
 
     @_call
+    def cuMemcpyBatchAsync(
+        self, dst: list[int], src: list[int], sizes: list[int], stream: int
+    ) -> None:
+        for *addresses, size in reversed(
+            list(zip(dst, src, sizes, strict=True))
+        ):  # In no set order.
+            to, of = (
+                Side(at, size, not self.memory.reserved.holds(at, at + 1)) for at in addresses
+            )
+            self.issuer.copy(to, of, size, 1, stream)
+
+    @_call
     def cuMemsetD8Async(self, address: int, value: int, size: int, stream: int) -> None:
         self.issuer.fill(address, value, size, stream)
 

@@ -51,6 +51,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuMemSetAccess": (_Word, c_size_t, _Word, c_size_t),
     "cuMemHostRegister": (_Word, c_size_t, c_uint),
     "cuMemHostUnregister": (_Word,),
+    "cuMemcpyBatchAsync": (*[POINTER(_Word)] * 3, c_size_t, _Word, _Word, c_size_t, _Word),
 }
 
 
@@ -92,6 +93,9 @@ class EntryPoints:
 
     def cuStreamIsCapturing(self, stream: int, status: Any) -> Any:
         return _store(status, self._driver.cuStreamIsCapturing(stream))
+
+    def cuMemcpyBatchAsync(self, dst: Any, src: Any, sizes: Any, count: int, *rest: int) -> Any:
+        return self._driver.cuMemcpyBatchAsync(dst[:count], src[:count], sizes[:count], rest[-1])
 
     def cuMemcpy2DAsync(self, request: Any, stream: int) -> Any:
         return self._driver.cuMemcpy2DAsync(request.contents, stream)

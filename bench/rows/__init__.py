@@ -2,7 +2,7 @@ from collections.abc import Awaitable, Callable
 
 from ..context import Context
 from ..results import Row
-from . import allocation, bandwidth, footprint, padding, responsiveness, small
+from . import allocation, bandwidth, footprint, many, padding, responsiveness, scheduling, small
 
 ROWS: dict[str, Callable[[Context], Awaitable[Row]]] = {
     "pinned": bandwidth.pinned,
@@ -15,5 +15,9 @@ ROWS: dict[str, Callable[[Context], Awaitable[Row]]] = {
     "idle": footprint.idle,
     "depad": padding.depad,
     "alloc": allocation.alloc,
+    "overlap": scheduling.overlap,
+    "urgent": scheduling.urgent,
+    "batch": many.batch,
+    "scatter": many.scatter,
     "memory": footprint.memory,
 }

@@ -1,0 +1,209 @@
+"""Any copy but the plainest: its arrays are checked and routed one by one, as one operation."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._array import DeviceArray
+from ._edges import OVERWRITE, READ
+from ._engine import address, flat_address
+from ._errors import BufferOverflowError
+from ._host_array import as_host_array, check_writable
+from ._index import Index, Rows
+from ._layout import Layout, new_layout
+from ._memory.device import DevicePool
+from ._memory.results import Results
+from ._op import Op
+from ._region import Region
+from ._region_index import RegionIndex
+from ._routes import Route, Router
+from ._scheduler import Scheduler
+from ._tuning import MiB
+
+_LARGEST_PACKED = MiB
+_BYTES = np.dtype(np.uint8)
+
+
+class Batch:
+    """Each method takes one source and its `out`, or None, and returns the array it will fill.
+
+    Their errors leave it to the caller to say which call, and which array, they are about.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        pool: DevicePool,
+        results: Results,
+        router: Router,
+        index: Index | None,
+        padding: tuple[int | None, int],
+    ) -> None:
+        self.route = Route()
+        self.after: list[int] = []
+        self._scheduler = scheduler
+        self._pool = pool
+        self._results = results
+        self._router = router
+        self._index = index
+        self._src_rows = index.src if index else None
+        self._out_rows = index.out if index else None
+        self._padding = padding
+        self._touched: RegionIndex[tuple[int, bool]] = RegionIndex()  # With whether it is written.
+
+    def upload(self, src: object, out: object) -> DeviceArray:
+        host = as_host_array(src, "the source")
+        target = self._device_target(out, host.shape, host.dtype)
+        self.route.keep.append(host)
+        if self._index is None:
+            self._router.across(self.route, target, host, up=True, new=out is None)
+        else:
+            self._router.indexed_across(
+                self.route, target, host, self._index, up=True, new=out is None
+            )
+        return target
+
+    def download(self, src: object, out: object) -> object:
+        source = self._device_source(src)
+        shape = self._moved_shape(source.shape, out)
+        if out is None:
+            out = host = self._results.new(new_layout(shape, source.dtype), self.after)
+        else:
+            host = as_host_array(out, "out")
+            self._check_out(shape, source.dtype, host)
+            check_writable(host, out)
+            axes = list(zip(host.shape, host.strides, strict=True))
+            self._claim(_region(address(host), host.itemsize, axes, self._out_rows), writes=True)
+        self.route.keep.append(host)
+        if self._index is None:
+            self._router.across(self.route, source, host, up=False)
+        else:
+            self._router.indexed_across(self.route, source, host, self._index, up=False)
+        return out
+
+    def copy(self, src: object, out: object) -> DeviceArray:
+        source = self._device_source(src)
+        if out is not None:
+            self._claim(_device_region(source, self._src_rows), writes=False)
+        target = self._device_target(out, source.shape, source.dtype)
+        if self._index is None:
+            self._router.within(self.route, source, target, new=out is None)
+        else:
+            self._router.indexed_within(self.route, source, target, self._index, new=out is None)
+        return target
+
+    def pack(self, sources: list[Any]) -> tuple[list[int], Callable[[], list[DeviceArray]]]:
+        """Upload the small, plain arrays side by side, so that they cross as one copy.
+
+        Returns their positions, and a function that parts them once the copy is done.
+        """
+        positions, layouts, addresses, total = [], [], [], 0
+        if self._index is None and self._padding == (None, -1):
+            for position, host in enumerate(sources):
+                if type(host) is np.ndarray and not (dtype := host.dtype).hasobject:
+                    layout = new_layout(host.shape, dtype)
+                    is_plain = layout.dtype is dtype and 0 < layout.nbytes <= _LARGEST_PACKED
+                    if is_plain and (host_address := flat_address(host)):
+                        positions.append(position)
+                        layouts.append(layout)
+                        addresses.append(host_address)
+                        total += layout.block_bytes
+        pack = self._pool.try_new_array(new_layout(total, _BYTES)) if len(layouts) > 1 else None
+        if pack is None:
+            return [], list
+        self.route.accesses.append((pack._live_block("Packing"), None, OVERWRITE))
+        self.route.keep.append(sources)
+        at, append = pack._ptr, self.route.up.append
+        for layout, host_address in zip(layouts, addresses, strict=True):
+            append((at, host_address, layout.nbytes, layout.block_bytes - layout.nbytes))
+            at += layout.block_bytes
+        return positions, partial(self._pool.split, pack, layouts)
+
+    def _device_source(self, src: object) -> DeviceArray:
+        if type(src) is not DeviceArray:
+            raise not_on_device(src, "the source")
+        self._moved_shape(src.shape, src)
+        self._access(src, self._src_rows, READ, "the source")
+        return src
+
+    def _device_target(
+        self, out: object, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> DeviceArray:
+        shape = self._moved_shape(shape, out)
+        if out is None:
+            out = self._pool.new_array(new_layout(shape, dtype, *self._padding))
+        elif type(out) is not DeviceArray:
+            raise not_on_device(out, "out")
+        elif self._padding[0] is not None:
+            raise ValueError("out already has its layout, so leave out row_align.")
+        else:
+            self._check_out(shape, dtype, out)
+            self._claim(_device_region(out, self._out_rows), writes=True)
+        self._access(out, self._out_rows, OVERWRITE, "out")
+        return out
+
+    def _moved_shape(self, src_shape: tuple[int, ...], out: object) -> tuple[int, ...]:
+        if self._index is None:
+            return src_shape
+        if out is None and self._out_rows:
+            raise ValueError("out_rows names rows of out, so pass out.")
+        return self._index.moved_shape(src_shape, self._src_rows, "the source")
+
+    def _check_out(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], out: DeviceArray | NDArray[Any]
+    ) -> None:
+        out_shape = (
+            self._index.moved_shape(out.shape, self._out_rows, "out") if self._index else out.shape
+        )
+        _check_match(new_layout(shape, dtype), new_layout(out_shape, out.dtype))
+
+    def _access(self, array: DeviceArray, rows: Rows | None, mode: int, what: str) -> None:
+        block, region = array._block_on(self._scheduler, what), array._region
+        if rows is not None:
+            array._note_whole(block)
+            region = _device_region(array, rows)
+        self.route.accesses.append((block, region, mode))
+
+    def _claim(self, region: Region, *, writes: bool) -> None:
+        """The parts of one operation run in no set order, so none may write what another uses."""
+        if region.run:
+            if any(writes or written for _, written in self._touched.overlapping(region)):
+                raise ValueError(
+                    "out overlaps the source, or another out; copy to a new array first."
+                )
+            self._touched.add((len(self._touched), writes), region)
+
+
+def _device_region(array: DeviceArray, rows: Rows | None) -> Region:
+    axes = list(zip(array.shape, array.strides, strict=True))
+    return _region(array._ptr, array.dtype.itemsize, axes, rows)
+
+
+def _region(start: int, itemsize: int, axes: list[tuple[int, int]], rows: Rows | None) -> Region:
+    if any(count == 0 for count, _ in axes) or (rows is not None and not rows.positions.size):
+        return Region(start, 0)
+    if rows is None:
+        return Region(start, itemsize, axes)
+    return Region(start, itemsize, axes[1:]).repeated_at(rows.positions * axes[0][1])
+
+
+def not_on_device(value: object, what: str) -> TypeError:
+    advice = "await it to get its array" if isinstance(value, Op) else "gpu.upload() makes one"
+    return TypeError(f"{what} must be a DeviceArray, not {type(value).__name__}; {advice}.")
+
+
+def _check_match(src: Layout, out: Layout) -> None:
+    if src.dtype != out.dtype:
+        raise TypeError(
+            f"the source is {src.dtype} but out is {out.dtype}, and nothing is cast; "
+            "convert with astype(), or reinterpret with view()."
+        )
+    if src.shape != out.shape:
+        error = BufferOverflowError if src.nbytes > out.nbytes else ValueError
+        raise error(
+            f"the source has shape {src.shape} ({src.nbytes:,} bytes) but out has shape "
+            f"{out.shape} ({out.nbytes:,} bytes); slice or reshape one to match the other."
+        )

@@ -1,0 +1,62 @@
+"""`index=`: which rows of the source go to which rows of `out`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._errors import BufferOverflowError
+
+
+class Rows(NamedTuple):
+    positions: NDArray[np.int64]  # Our own copy, which the engine reads.
+    highest: int
+
+
+class Index:
+    """None for a side that is taken in order."""
+
+    def __init__(self, given: Any, name: str) -> None:
+        if (
+            not isinstance(given, tuple | list)
+            or len(given) != 2
+            or all(side is None for side in given)
+        ):
+            raise TypeError(
+                f"{name}: index must be (src_rows, out_rows), of which one may be None, "
+                f"not {given!r}."
+            )
+        self.src = _rows(given[0], f"{name}: src_rows")
+        self.out = _rows(given[1], f"{name}: out_rows")
+        counts = [len(side.positions) for side in (self.src, self.out) if side]
+        if counts[0] != counts[-1]:
+            raise ValueError(f"{name}: index has {counts[0]} src_rows but {counts[1]} out_rows.")
+        self.count = counts[0]
+        if self.out:
+            ordered = np.sort(self.out.positions)
+            repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+            if repeated.size:
+                raise ValueError(f"{name}: out_rows names row {repeated[0]} twice; keep one.")
+
+    def moved_shape(self, shape: tuple[int, ...], rows: Rows | None, what: str) -> tuple[int, ...]:
+        """The shape of what is taken from, or put in, an array of this shape."""
+        if not shape:
+            raise ValueError(f"{what} has no axes, so it has no rows for index= to pick.")
+        if rows is not None and rows.highest >= shape[0]:
+            raise ValueError(f"{what} has {shape[0]} rows, so row {rows.highest} is out of range.")
+        if rows is None and shape[0] != self.count:
+            overflows = (shape[0] > self.count) == (self.src is None)
+            error = BufferOverflowError if overflows else ValueError
+            raise error(f"{what} has {shape[0]} rows, but index names {self.count}; slice it.")
+        return (self.count, *shape[1:])
+
+
+def _rows(given: Any, what: str) -> Rows | None:
+    if given is None:
+        return None
+    array = np.asarray(given)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"{what} must be a flat sequence of integers, not {given!r}.")
+    if array.size and array.min() < 0:
+        raise ValueError(f"{what} has {array.min()}, which is out of range: rows count from 0.")
+    return Rows(array.astype(np.int64, order="C"), int(array.max()) if array.size else -1)

@@ -1,0 +1,34 @@
+"""New host arrays for downloads."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._layout import Layout
+from .._portal import Portal
+from .._tuning import KiB
+from .._worker import Worker
+from .host import pageable_array
+from .pinned import PinnedPool
+
+SMALLEST_LENT = 128 * KiB
+
+
+class Results:
+    """Page faults make fresh memory slow to fill, so big results are lent if possible."""
+
+    def __init__(self, pinned: PinnedPool, portal: Portal, janitor: Worker) -> None:
+        self._pinned = pinned
+        self._portal = portal
+        self._janitor = janitor
+
+    def new(self, layout: Layout, after: list[int]) -> NDArray[Any]:
+        """For a tight layout. What the download must follow is added to `after`."""
+        if layout.nbytes < SMALLEST_LENT:
+            return np.empty(layout.shape, layout.dtype)
+        lent = self._pinned.lend(layout)
+        if lent is None:
+            return pageable_array(layout, self._portal, self._janitor)
+        after.append(lent[1]._id)
+        return lent[0]

@@ -1,0 +1,241 @@
+"""`map` and `prefetch`: a few items in flight at once, each in a task, with results in order."""
+
+import inspect
+import itertools
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from ._account import Account
+from ._checks import whole_number
+from ._errors import AbortedError, OutOfMemoryError
+from ._loop import Waiter, wake
+from ._scheduler import Scheduler
+from ._sources import END, Source, open_source
+
+_GRACE = 0.02  # Seconds that prefetch holds a result back, so that a next upload is under way.
+_RECHECK = 0.02  # Seconds between looks at an item that waits for memory.
+
+
+class _Item:
+    def __init__(self, number: int, account: Account) -> None:
+        self.number = number
+        self.account = account
+        self.scope = anyio.CancelScope()
+        self.started = self.done = False
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+
+class _Pipeline:
+    def __init__(
+        self, scheduler: Scheduler, fn: Callable[[Any], Any], depth: int, name: str, eager: bool
+    ) -> None:
+        self._scheduler = scheduler
+        self._fn = fn
+        self._name = name
+        self._eager = eager
+        self._depth = depth
+        self._items: deque[_Item] = deque()  # Pulled, and not yet delivered.
+        self._delivered: Account | None = None  # The consumer's loop variable still holds it.
+        self._pulled, self._allowed = 0, depth
+        self._reading = self._ended = self._taking = False
+        self._feeding = anyio.CancelScope()
+        self._waiters: list[Waiter] = []
+
+    async def feed(self, source: Source, tasks: TaskGroup) -> None:
+        label = getattr(self._fn, "__name__", self._name)
+        try:
+            with self._feeding:
+                for number in itertools.count():
+                    await self._until(lambda: self._pulled < self._allowed or self._ended)
+                    if self._ended:
+                        return
+                    item = _Item(number, Account(self._notify))
+                    box = [await self._read(source, item)]
+                    if box[0] is END or self._ended:  # It may have ended as the read did.
+                        return
+                    self._items.append(item)
+                    self._pulled += 1
+                    tasks.start_soon(self._work, item, box, name=f"{label} {number}")
+        finally:
+            self._ended = True
+            self._notify()
+            with anyio.CancelScope(shield=True):
+                await source.close()
+
+    async def _read(self, source: Source, item: _Item) -> Any:
+        self._reading = True
+        self._notify()
+        try:
+            return await source.read()
+        except Exception as error:
+            if not self._ended:
+                item.error, item.started, item.done = error, True, True
+                self._items.append(item)
+            return END
+        finally:
+            self._reading = False
+
+    async def _work(self, item: _Item, box: list[Any]) -> None:
+        """The box lets go of the input as soon as `fn` does."""
+        self._scheduler.account.set(item.account)
+        item.started = True
+        self._notify()
+        try:
+            with item.scope:
+                item.result = self._fn(box.pop())
+                if not inspect.isawaitable(item.result):
+                    raise TypeError(
+                        f"{self._name}: fn must be async, or return an awaitable, but it "
+                        f"returned {type(item.result).__name__}."
+                    )
+                item.result = await item.result
+        except Exception as error:
+            self._fail(item, error)
+        except anyio.get_cancelled_exc_class():
+            self._fail(item, AbortedError(f"{self._name}: item {item.number} was cancelled."))
+            raise
+        finally:
+            item.done = True
+            self._notify()
+
+    def _fail(self, item: _Item, error: BaseException) -> None:
+        """Earlier items are still delivered."""
+        item.result, item.error = None, item.error or error
+        self._stop(after=item.number)
+
+    def _stop(self, after: int) -> None:
+        self._ended = True
+        self._feeding.cancel()
+        while self._items and self._items[-1].number > after:
+            self._items.pop().scope.cancel()
+
+    def close(self) -> None:
+        self._stop(after=-1)
+        self._notify()
+
+    def __aiter__(self) -> "_Pipeline":
+        return self
+
+    async def __anext__(self) -> Any:
+        await anyio.lowlevel.checkpoint()
+        await self._until(lambda: not self._taking)
+        self._taking = True
+        try:
+            return await self._take()
+        finally:
+            self._taking = False
+            self._notify()
+
+    async def _take(self) -> Any:
+        """An item leaves the queue only after the last await, so cancelling this loses nothing."""
+        await self._until(lambda: bool(self._items) or self._ended)
+        if self._items:
+            item = self._items[0]
+            await self._wait_for(item)
+            self._allowed = item.number + 1 + self._depth
+            self._notify()
+            if self._eager and item.error is None:
+                await self._until_next_is_under_way()
+        if not self._items:
+            raise StopAsyncIteration
+        self._items.popleft()
+        self._delivered = item.account
+        result, item.result = item.result, None
+        if item.error is not None:
+            try:
+                raise item.error
+            finally:
+                item.error = None  # Or its traceback would hold it in a cycle.
+        return result
+
+    async def _until_next_is_under_way(self) -> None:
+        def is_settled() -> bool:
+            is_fed = self._ended or self._reading or self._pulled == self._allowed
+            return is_fed and all(item.started for item in self._items)
+
+        await self._until(is_settled)
+        if len(self._items) == 1 and not self._ended:
+            with anyio.move_on_after(_GRACE):
+                await self._until(lambda: (len(self._items) > 1 or self._ended) and is_settled())
+
+    async def _wait_for(self, item: _Item) -> None:
+        was_stuck = False
+        while True:
+            await self._until(lambda: item.done or bool(item.account.requests))
+            with anyio.move_on_after(None if item.done else _RECHECK):
+                await self._until(lambda: item.done)
+            if item.done:
+                return
+            error = self._deadlock(item)
+            if error is not None and was_stuck:  # Twice, since a waiter may only just have woken.
+                self._fail(item, error)
+                item.scope.cancel()
+            was_stuck = error is not None
+
+    def _deadlock(self, oldest: _Item) -> OutOfMemoryError | None:
+        """The error, if the oldest item waits for memory that is freed only after it is done."""
+        accounts = [item.account for item in self._items]
+        if not oldest.account.requests or not all(
+            item.done or item.account.requests for item in self._items
+        ):
+            return None
+        if any(op._lane.account in accounts for op in self._scheduler.ops.values()):
+            return None
+        request = oldest.account.requests[0]
+        request.go_first()  # It may be behind a later item, which asks for more.
+        live = request.pool.live_bytes()
+        held = sum(
+            account.held[request.pool] for account in (*accounts, self._delivered) if account
+        )
+        if held + request.size <= request.pool.limit and held < live:
+            return None
+        return OutOfMemoryError(
+            f"{self._name}: item {oldest.number} waits for {request.size:,} bytes, but the "
+            f"pipeline's items hold {held:,} of the {request.pool.limit:,} allowed, and cannot let "
+            f"go before it is done. Lower depth from {self._depth}, or raise the limit."
+        )
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._waiters.append(self._scheduler.loop.waiter())
+            await self._waiters[-1]
+
+    def _notify(self) -> None:
+        for waiter in self._waiters:
+            wake(waiter)
+        self._waiters.clear()
+
+
+def pipeline(
+    scheduler: Scheduler, fn: Any, source: object, depth: int, name: str, *, eager: bool = False
+) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
+    scheduler.enter()
+    if not callable(fn):
+        raise TypeError(f"{name}: fn must be an async function, not {fn!r}.")
+    depth = whole_number(depth, f"{name}: depth", 1)
+    items = open_source(source, scheduler.portal, name)
+    return _running(_Pipeline(scheduler, fn, depth, name, eager), items)
+
+
+@asynccontextmanager
+async def _running(line: _Pipeline, source: Source) -> AsyncIterator[AsyncIterator[Any]]:
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(line.feed, source, tasks, name="asyncuda pipeline")
+            try:
+                yield line
+            finally:
+                line.close()
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        error = group.exceptions[0]
+    else:
+        return
+    raise error  # As itself, and outside the handler, so that the group is not its context.

@@ -1,0 +1,90 @@
+"""Many arrays, or many blocks, as one operation."""
+
+import statistics
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..context import Context, KiB, noise
+from ..results import Figure, Row
+from ..timing import OURS, Contestant, race
+
+_BLOCK = 64 * KiB
+
+
+async def batch(bench: Context) -> Row:
+    row, gpu = Row("A dict of 1,000 arrays of 4 KiB, up"), bench.gpu
+    data = noise(bench.scaled(1000) * 4 * KiB).reshape(-1, KiB)
+    arrays = {f"array {n}": each.copy() for n, each in enumerate(data)}
+    contestants: dict[str, Contestant] = {OURS: partial(gpu.upload, arrays)}
+    if bench.torch:
+        torch = bench.torch.torch
+        tensors = {key: torch.from_numpy(each) for key, each in arrays.items()}
+
+        async def one_by_one() -> Any:
+            moved = {key: each.to("cuda", non_blocking=True) for key, each in tensors.items()}
+            torch.cuda.synchronize()
+            return moved
+
+        contestants["PyTorch"] = one_by_one
+
+    async def check(who: str, moved: dict[str, Any]) -> None:
+        back = await gpu.download(moved) if who == OURS else {k: x.cpu() for k, x in moved.items()}
+        await bench.check(data, OURS, np.stack(list(back.values())))
+
+    timings = await race(contestants, check)
+    timings.report(row, "1,000 arrays", "ms", lambda seconds: seconds * 1e3)
+    if speedup := timings.speedup():
+        row.at_least("times PyTorch", speedup, 4)
+    return row
+
+
+async def scatter(bench: Context) -> Row:
+    row = Row(
+        "256 random blocks of 64 KiB from each of 32 device arrays, to pinned memory and back"
+    )
+    gpu, layers, blocks = bench.gpu, bench.scaled(32), bench.scaled(256)
+    data = noise(layers * 2 * blocks * _BLOCK).reshape(layers, 2 * blocks, -1)
+    cache = await gpu.upload(list(data))
+    host = [await gpu.pinned((blocks, _BLOCK // 4), np.float32) for _ in range(layers)]
+    random, nbytes = np.random.default_rng(0), layers * blocks * _BLOCK
+    on_device, on_host = random.permutation(2 * blocks)[:blocks], random.permutation(blocks)
+    loop_seconds: list[float] = []
+
+    async def ours(up: bool) -> bool:
+        start = time.thread_time()
+        if up:
+            await gpu.upload(host, out=cache, index=(on_host, on_device))
+        else:
+            await gpu.download(cache, out=host, index=(on_device, on_host))
+        loop_seconds.append(time.thread_time() - start)
+        return up
+
+    async def check(who: str, up: bool) -> None:
+        if who == OURS:
+            arrived = (
+                await gpu.download(cache[-1], index=(on_device, None)) if up else host[-1][on_host]
+            )
+            await bench.check(data[-1, on_device], OURS, arrived)
+
+    for up in (False, True):
+        if up:
+            await gpu.copy([gpu.zeros(x.shape, x.dtype) for x in cache], out=cache)
+        contestants: dict[str, Contestant] = {OURS: partial(ours, up), **bench.bare(up, nbytes)}
+        if bench.link:
+            layer = np.arange(layers)[:, None] * blocks
+            offsets = (2 * layer + on_device).ravel() * _BLOCK, (layer + on_host).ravel() * _BLOCK
+            contestants["cuMemcpyBatchAsync"] = partial(
+                bench.link.copy_blocks, up, *offsets, _BLOCK
+            )
+        loop_seconds.clear()
+        timings, case = await race(contestants, check), "up" if up else "down"
+        timings.report_speed(row, case, nbytes)
+        loop_ms = statistics.median(loop_seconds) * 1e3
+        row.figures.append(Figure(f"{case}, the loop's time", OURS, loop_ms, "ms"))
+        row.at_most(f"{case}, ms of the loop's time", loop_ms, 5)
+        if bench.link:
+            row.at_least(f"{case}, share of the link", timings.share_of_link(), 0.70)
+    return row

@@ -1,0 +1,188 @@
+import weakref
+from collections import OrderedDict, UserDict, defaultdict, namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from support import KiB, MiB, assert_same, in_task, let_device_work, noise, only_simulated
+
+import asyncuda
+
+pytestmark = pytest.mark.anyio
+Pair = namedtuple("Pair", "left right")
+
+
+@dataclass(frozen=True)
+class Sample:
+    image: object
+    label: str
+
+
+def structure(seed=0):
+    def leaf(*shape):
+        return noise(shape, seed=seed + sum(shape))
+
+    return {
+        "list": [leaf(3), (leaf(2, 5)[:, ::2], b"raw", None), leaf(0)],
+        "pair": Pair(leaf(MiB), 7),
+        "sample": Sample(leaf(), "cat"),
+        "ordered": OrderedDict(z=leaf(4), a=leaf(5)),
+        "default": defaultdict(list, k=leaf(6)),
+        "user": UserDict(k=leaf(7)),
+        "empty": {},
+    }
+
+
+def assert_same_structure(actual, expected):
+    assert type(actual) is type(expected)
+    if isinstance(expected, np.ndarray):
+        assert_same(actual, expected)
+    elif isinstance(expected, Sample):
+        assert_same_structure(vars(actual), vars(expected))
+    elif isinstance(expected, dict | UserDict):
+        assert_same_structure(list(actual.items()), list(expected.items()))
+    elif isinstance(expected, list | tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_same_structure(*pair)
+    else:
+        assert actual == expected
+
+
+@pytest.mark.parametrize("row_align", [None, 16])
+async def test_all_three_copies_keep_the_structure(gpu, row_align):
+    x = await gpu.upload(structure(), row_align=row_align)
+    assert isinstance(x["sample"].image, asyncuda.DeviceArray)
+    assert x["default"].default_factory is list
+    y = await gpu.copy(x)
+    assert_same_structure(await gpu.download(y), structure())
+    assert await gpu.upload(structure(1), out=x) is x
+    assert await gpu.copy(x, out=y) is y
+    out = structure(2)
+    assert await gpu.download(y, out=out) is out
+    assert_same_structure(out, structure(1))
+
+
+async def test_convert_applies_to_each_array_once(gpu):
+    op = gpu.upload({"a": noise(3), "b": [noise(4), "text"]}, convert=lambda x: [x.shape])
+    assert await op == {"a": [(3,)], "b": [[(4,)], "text"]}
+    assert await op is op.result()
+    assert await gpu.upload(noise(5), convert=len) == 5
+
+
+async def test_small_leaves_cross_as_one_but_are_aligned_and_freed_singly(gpu, device):
+    sources = [noise(n + 1, seed=n) for n in range(100)]
+    arrays = await gpu.upload(sources)
+    assert all(x.ptr % 256 == 0 for x in arrays)
+    assert_same_structure(await gpu.download(arrays), sources)
+    if gpu.simulated:
+        copies = {call: n for call, n in device._api.calls.items() if call.startswith("cuMemcpy")}
+        assert copies == {"cuMemcpyHtoDAsync": 1, "cuMemcpyDtoHAsync": 1}
+    kept = arrays[70]
+    del arrays
+    assert gpu.statistics().device_in_use == 512
+    await gpu.upload([-source for source in sources])
+    assert_same(await gpu.download(kept), sources[70])
+
+
+async def test_the_container_may_change_and_the_result_does_not_keep_the_source(gpu):
+    batch = {"a": noise(3), "b": noise(4)}
+    alive, op = weakref.ref(batch["a"]), gpu.upload(batch)
+    batch.clear()
+    await gpu.wait()
+    assert alive() is None
+    assert_same((await gpu.download(await op))["a"], noise(3))
+
+
+@only_simulated
+async def test_a_withdrawn_batch_returns_all_its_memory(gpu, sim):
+    with sim.paused():
+        op = gpu.upload(structure())
+        op.cancel()
+        with pytest.raises(asyncuda.AbortedError):
+            await op
+    await gpu.trim()
+    assert gpu.statistics().device_in_use == 0
+
+
+async def test_errors_name_the_key_and_queue_nothing(gpu):
+    a, x = noise(3), gpu.empty(3, np.float32)
+    cycle, deep = {"in": []}, [a]
+    cycle["in"].append(cycle)
+    for _ in range(2000):
+        deep = [deep]
+    for src, out, error, message in [
+        ({"k": [a, np.array([None])]}, None, TypeError, r"at \['k'\]\[1\]: dtype object"),
+        (Sample(noise(4), ""), Sample(x, ""), asyncuda.BufferOverflowError, r"at \.image"),
+        ({"a": a, "b": a}, {"a": x}, ValueError, r"out\['b'\] is missing"),
+        ({"a": a}, {"a": x, "c": x}, ValueError, r"out\['c'\] is not in the source"),
+        ({"a": [a]}, {"a": x}, TypeError, r"out\['a'\] must be a list"),
+        ([a], [None], TypeError, r"at \[0\]: out has None"),
+        ([a, a], [x, x], ValueError, r"at \[1\]: out overlaps"),
+        (cycle, None, ValueError, r"\['in'\]\[0\] contains itself"),
+        (deep, None, ValueError, "more than 64 deep"),
+    ]:
+        with pytest.raises(error, match=message):
+            gpu.upload(src, out=out)
+        assert gpu.statistics().ops_in_flight == 0
+
+
+@pytest.mark.parametrize("row", [(), (5, 3), (16 * KiB,)])
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("row_align", [None, 32])
+async def test_index_gathers_and_scatters_as_numpy_does(gpu, row, pinned, row_align):
+    shape, rows = (40, *row), np.random.default_rng(0).permutation(40)
+    first, second, repeated = rows[:25], list(rows[15:]), [3, 3, 39, 0]
+    host = await gpu.pinned(shape, np.float32) if pinned else np.empty(shape, np.float32)
+    host[:], model = noise(shape), noise(shape, seed=1)
+    x = await gpu.upload(model, row_align=row_align)
+
+    await gpu.upload(host, out=x, index=(first, second))
+    model[second] = host[first]
+    gpu.copy(x, out=x, index=(range(4), rows[rows > 3][:4]))
+    model[rows[rows > 3][:4]] = model[:4]
+    await gpu.upload(host[:25][::-1], out=x, index=(None, first))
+    model[first] = host[:25][::-1]
+    assert_same(await gpu.download(x), model)
+
+    expected = host.copy()
+    expected[first] = model[second]
+    assert_same(await gpu.download(x, out=host, index=(second, first)), expected)
+    assert_same(await gpu.download(x, index=(repeated, None)), model[repeated])
+    picked = await gpu.copy([x, x], index=(repeated, None), row_align=64)
+    assert_same(await gpu.download(picked[1]), model[repeated])
+    assert (await gpu.download(x, index=([], None))).shape == (0, *row)
+
+
+async def test_bad_indices_are_refused_before_anything_moves(gpu):
+    x, a = gpu.zeros((4, 2), np.float32), noise((3, 2))
+    for index, error, message in [
+        (([0, 3], [0, 1]), ValueError, "source has 3 rows, so row 3 is out of range"),
+        (([0, 1], [0, 4]), ValueError, "out has 4 rows, so row 4"),
+        (([0], np.array([2**64 - 1], "u8")), ValueError, "out of range"),
+        (([-1], [0]), ValueError, "-1, which is out of range"),
+        (([0, 1], [2, 2]), ValueError, "row 2 twice"),
+        (([0, 1], [2]), ValueError, "2 src_rows but 1 out_rows"),
+        ((None, [0, 1]), asyncuda.BufferOverflowError, "3 rows, but index names 2"),
+        (([0.0], [0]), TypeError, "integers"),
+        ((None, None), TypeError, "src_rows, out_rows"),
+    ]:
+        with pytest.raises(error, match=message):
+            gpu.upload([a], out=[x], index=index)
+    with pytest.raises(ValueError, match="pass out"):
+        gpu.download(x, index=([0], [0]))
+    with pytest.raises(ValueError, match="overlaps"):
+        gpu.copy(x, out=x, index=([0, 1], [1, 2]))
+    assert not (await gpu.download(x)).any()
+
+
+async def test_indexed_copies_wait_only_for_their_own_rows(gpu, kernels):
+    x = gpu.zeros((5, 8), np.float32)
+    async with kernels.held(x[2], x[2], 1):
+        rows = np.array([4, 0])
+        free = await in_task(gpu.upload, noise((2, 8)), out=x, index=(None, rows))
+        rows[:] = 1  # The operation has its own copy.
+        await free
+        blocked = await in_task(gpu.download, x, index=([0, 2], None))
+        await let_device_work(gpu)
+        assert not blocked.done()
+    assert_same(await blocked, np.stack([noise((2, 8))[1], np.ones(8, np.float32)]))
