@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -100,17 +101,24 @@ class Batch:
 
         Returns their positions, and a function that parts them once the copy is done.
         """
-        positions, layouts, addresses, total = [], [], [], 0
+        positions: list[int] = []
+        layouts: list[Layout] = []
+        addresses: list[int] = []
         if self._index is None and self._padding == (None, -1):
+            layout, is_plain = new_layout(0, _BYTES), False
             for position, host in enumerate(sources):
-                if type(host) is np.ndarray and not (dtype := host.dtype).hasobject:
-                    layout = new_layout(host.shape, dtype)
-                    is_plain = layout.dtype is dtype and 0 < layout.nbytes <= _LARGEST_PACKED
-                    if is_plain and (host_address := flat_address(host)):
-                        positions.append(position)
-                        layouts.append(layout)
-                        addresses.append(host_address)
-                        total += layout.block_bytes
+                if type(host) is not np.ndarray:
+                    continue
+                if host.shape != layout.shape or host.dtype is not layout.dtype:
+                    if host.dtype.hasobject:
+                        continue
+                    layout = new_layout(host.shape, host.dtype)
+                    is_plain = 0 < layout.nbytes <= _LARGEST_PACKED
+                if is_plain and host.dtype is layout.dtype and (host_address := flat_address(host)):
+                    positions.append(position)
+                    layouts.append(layout)
+                    addresses.append(host_address)
+        total = sum(map(attrgetter("block_bytes"), layouts))
         pack = self._pool.try_new_array(new_layout(total, _BYTES)) if len(layouts) > 1 else None
         if pack is None:
             return [], list
@@ -132,7 +140,7 @@ class Batch:
     def _device_target(
         self, out: object, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> DeviceArray:
-        shape = self._moved_shape(shape, out)
+        shape, is_given = self._moved_shape(shape, out), out is not None
         if out is None:
             out = self._pool.new_array(new_layout(shape, dtype, *self._padding))
         elif type(out) is not DeviceArray:
@@ -141,8 +149,9 @@ class Batch:
             raise ValueError("out already has its layout, so leave out row_align.")
         else:
             self._check_out(shape, dtype, out)
-            self._claim(_device_region(out, self._out_rows), writes=True)
-        self._access(out, self._out_rows, OVERWRITE, "out")
+        region = self._access(out, self._out_rows, OVERWRITE, "out")
+        if is_given:
+            self._claim(region or _device_region(out, None), writes=True)
         return out
 
     def _moved_shape(self, src_shape: tuple[int, ...], out: object) -> tuple[int, ...]:
@@ -158,14 +167,16 @@ class Batch:
         out_shape = (
             self._index.moved_shape(out.shape, self._out_rows, "out") if self._index else out.shape
         )
-        _check_match(new_layout(shape, dtype), new_layout(out_shape, out.dtype))
+        if shape != out_shape or dtype is not out.dtype:
+            _check_match(new_layout(shape, dtype), new_layout(out_shape, out.dtype))
 
-    def _access(self, array: DeviceArray, rows: Rows | None, mode: int, what: str) -> None:
+    def _access(self, array: DeviceArray, rows: Rows | None, mode: int, what: str) -> Region | None:
         block, region = array._block_on(self._scheduler, what), array._region
         if rows is not None:
             array._note_whole(block)
             region = _device_region(array, rows)
         self.route.accesses.append((block, region, mode))
+        return region
 
     def _claim(self, region: Region, *, writes: bool) -> None:
         """The parts of one operation run in no set order, so none may write what another uses."""
@@ -187,7 +198,7 @@ def _region(start: int, itemsize: int, axes: list[tuple[int, int]], rows: Rows |
         return Region(start, 0)
     if rows is None:
         return Region(start, itemsize, axes)
-    return Region(start, itemsize, axes[1:]).repeated_at(rows.positions * axes[0][1])
+    return Region(start, itemsize, axes[1:]).repeated_at(rows.offsets(axes[0][1]))
 
 
 def not_on_device(value: object, what: str) -> TypeError:

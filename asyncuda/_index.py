@@ -1,16 +1,25 @@
 """`index=`: which rows of the source go to which rows of `out`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ._errors import BufferOverflowError
+from ._region import Offsets
 
 
-class Rows(NamedTuple):
-    positions: NDArray[np.int64]  # Our own copy, which the engine reads.
-    highest: int
+class Rows:
+    def __init__(self, given: NDArray[Any]) -> None:
+        self.positions = given.astype(np.int64, order="C")  # Our own copy, which the engine reads.
+        self.highest = int(given.max()) if given.size else -1
+        self._offsets: dict[int, Offsets] = {}
+
+    def offsets(self, stride: int) -> Offsets:
+        """Kept, since the arrays of one call tend to share a stride."""
+        if stride not in self._offsets:
+            self._offsets[stride] = Offsets(self.positions * stride)
+        return self._offsets[stride]
 
 
 class Index:
@@ -59,4 +68,4 @@ def _rows(given: Any, what: str) -> Rows | None:
         raise TypeError(f"{what} must be a flat sequence of integers, not {given!r}.")
     if array.size and array.min() < 0:
         raise ValueError(f"{what} has {array.min()}, which is out of range: rows count from 0.")
-    return Rows(array.astype(np.int64, order="C"), int(array.max()) if array.size else -1)
+    return Rows(array)

@@ -6,6 +6,7 @@ ones first, then the longest evenly spaced stretch, which becomes the rows of ea
 """
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +44,24 @@ def plan_copy(
     other_is_host: bool,
 ) -> Plan:
     """Each side is an address and strides. Staging rearranges a host side, so it sets no limits."""
-    (device_address, device_strides), (other_address, other_strides) = device, other
+    plan = _plan(shape, itemsize, device[1], other[1], other_is_host)
+    (first, run, axes, _), (other_first, other_run, other_axes, _) = plan.device, plan.other
+    return Plan(
+        Side(device[0] + first, run, axes),
+        Side(other[0] + other_first, other_run, other_axes),
+        plan.copies,
+    )
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    shape: tuple[int, ...],
+    itemsize: int,
+    device_strides: tuple[int, ...],
+    other_strides: tuple[int, ...],
+    other_is_host: bool,
+) -> Plan:
+    device_address = other_address = 0
     axes = []
     for length, forward, alongside in zip(shape, device_strides, other_strides, strict=True):
         if length > 1:
@@ -110,6 +128,8 @@ def _side(address: int, run: int, axes: list[tuple[int, int]]) -> Side:
 
 def plan_swap(dtype: np.dtype[Any]) -> tuple[int, list[tuple[int, int]]]:
     """A period in bytes, and the offset and size of each word in it that is not in native order."""
+    if dtype.isnative and dtype.fields is None:
+        return 1, []
     words = sorted(set(_foreign_words(dtype, 0)))
     if words and dtype.fields is None:
         return words[0][1], words[:1]

@@ -12,6 +12,16 @@ _MOST_OVERLAP_WORK = 10_000
 _MOST_RUNS = 1 << 17
 
 
+class Offsets:
+    """Byte offsets, counted from the lowest of them."""
+
+    def __init__(self, offsets: NDArray[np.int64]) -> None:
+        self.lowest = int(offsets.min())
+        self.reach = int(offsets.max()) - self.lowest
+        self.values = offsets - self.lowest
+        self.fingerprint = self.values.tobytes()
+
+
 class Region:
     """Runs of `run` bytes, laid out from `start` along `axes`: (count, stride), innermost first.
 
@@ -38,14 +48,13 @@ class Region:
         self.run = run
         self.axes = tuple(merged)
         self.stop = address + run + sum((count - 1) * stride for count, stride in merged)
-        self.offsets: NDArray[np.int64] | None = None
+        self.offsets: Offsets | None = None
         self._stand_in: NDArray[Any] | None = None
 
-    def repeated_at(self, offsets: NDArray[np.int64]) -> "Region":
-        lowest, highest = int(offsets.min()), int(offsets.max())
-        repeated = Region(self.start + lowest, self.run, self.axes)
-        repeated.offsets = offsets - lowest
-        repeated.stop += highest - lowest
+    def repeated_at(self, offsets: Offsets) -> "Region":
+        repeated = Region(self.start + offsets.lowest, self.run, self.axes)
+        repeated.offsets = offsets
+        repeated.stop += offsets.reach
         return repeated
 
     def overlaps(self, other: "Region") -> bool:
@@ -69,14 +78,16 @@ class Region:
             return False
         if self.offsets is None or other.offsets is None:
             return other.offsets is None
-        return np.array_equal(self.offsets, other.offsets)
+        return self.offsets.fingerprint == other.offsets.fingerprint
 
     def count_runs(self) -> int:
-        repeats = 1 if self.offsets is None else len(self.offsets)
+        repeats = 1 if self.offsets is None else len(self.offsets.values)
         return repeats * math.prod(count for count, _ in self.axes)
 
     def run_starts(self) -> NDArray[np.int64]:
-        starts = np.array([self.start]) if self.offsets is None else self.start + self.offsets
+        starts = self.start + (
+            np.zeros(1, np.int64) if self.offsets is None else self.offsets.values
+        )
         for count, stride in self.axes:
             starts = (np.arange(count)[:, None] * stride + starts).ravel()
         return starts

@@ -77,8 +77,7 @@ class Resources:
             page_bytes=self.space.page_bytes,
             bell=self._bell.fd,
             ring=ring.address,
-            upload_stream=self._streams(1, greatest)[0],
-            download_stream=self._streams(1, greatest)[0],
+            link_streams=self._streams(4, greatest),
             # Copies on the device use the SMs, so they go ahead of every kernel.
             utility_streams=self._streams(_OTHER_STREAMS, greatest),
             high_streams=self._streams(_OTHER_STREAMS, max(least - 2, greatest)),

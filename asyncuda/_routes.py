@@ -30,8 +30,9 @@ from ._scheduler import Scheduler
 from ._tuning import KiB
 
 _SMALL = 256 * KiB  # Below this, a second step costs more than a slow copy.
-_WIDE_ROW = 2048  # From here, a 2D copy across the link is as fast as a flat one.
-_FAIR_ROW = 512  # From here, it is fast enough not to be worth staging.
+_WIDE_ROW = 16 * KiB  # From here, a 2D copy across the link is as fast as a flat one.
+_FAIR_ROW = 512  # From here, it reads gappy host rows as fast as the copy threads do.
+_NARROW_ROW = 128  # Below this, it is slower than staging.
 _FAIR_BLOCK = 32 * KiB  # From here, a copy of its own costs a block little.
 _MOST_PADDING = 1.34  # Pitch over row bytes, up to which the padding may cross the link.
 _MOST_SMALL_COPIES = 1024
@@ -48,17 +49,16 @@ class Route:
     """The work of one operation, which may copy many arrays, in the order of these fields."""
 
     zero: list[Segment] = field(default_factory=list)
-    gather: list[Segment] = field(default_factory=list)  # On the device.
+    within: list[Segment] = field(default_factory=list)
     down: list[Segment] = field(default_factory=list)
     up: list[Segment] = field(default_factory=list)
-    scatter: list[Segment] = field(default_factory=list)  # On the device.
     accesses: list[Access] = field(default_factory=list)
     keep: list[object] = field(default_factory=list)  # Until the operation is done.
     scratch: list[DeviceArray] = field(default_factory=list)  # Until it is submitted.
 
     def steps(self) -> list[Step]:
-        kinds = (ZERO, COPY, DOWNLOAD, UPLOAD, COPY)
-        stages = (self.zero, self.gather, self.down, self.up, self.scatter)
+        kinds = (ZERO, COPY, DOWNLOAD, UPLOAD)
+        stages = (self.zero, self.within, self.down, self.up)
         return [(kind, segments) for kind, segments in zip(kinds, stages, strict=True) if segments]
 
 
@@ -97,14 +97,17 @@ class Router:
             padding = (layout.row_bytes, layout.pitch)
             link.append((device._ptr, plan.other, layout.span, 0, False, *padding, period, words))
             return
-        if crossing is Crossing.TIGHT and (scratch := self._scratch(route, device)) is not None:
-            segment = _on_device(device, scratch) if up else _on_device(scratch, device)
-            (route.scatter if up else route.gather).append(segment)
-            plan = _plan_across(scratch, host)
         if new and layout.padded:
             route.zero.append((device._ptr, 0, layout.span))
-        direct = not words and _suits_cuda(plan.other, plan.device.run)
-        link.append((plan.device, plan.other, layout.nbytes, 0, direct, 0, 0, period, words))
+        scratch = self._scratch(route, layout.nbytes) if crossing is Crossing.TIGHT else None
+        if scratch is None:
+            direct = not words and _suits_cuda(plan.other, plan.device.run)
+            link.append((plan.device, plan.other, layout.nbytes, 0, direct, 0, 0, period, words))
+        else:
+            direct = not words and _suits_cuda(plan.other, layout.nbytes)
+            link.append(
+                (scratch, plan.other, layout.nbytes, 0, direct, 0, 0, period, words, plan.device)
+            )
 
     def indexed_across(
         self,
@@ -132,7 +135,7 @@ class Router:
     ) -> None:
         sides = (out._ptr, out.strides, index.out), (src._ptr, src.strides, index.src)
         if planned := _plan_rows(route, out, index, *sides, other_is_host=False, new=new):
-            route.gather.append(planned[1])
+            route.within.append(planned[1])
 
     def _plan_swap(self, host: NDArray[Any]) -> tuple[int, list[tuple[int, int]]]:
         period, words = plan_swap(host.dtype)
@@ -158,9 +161,9 @@ class Router:
             return Crossing.WITH_PADDING
         if is_small or not plan.device.axes or width >= _WIDE_ROW:
             return Crossing.AS_2D
-        if not self._may_wait_for_sms(device):
+        if plan.copies == 1 and not self._may_wait_for_sms(device):
             return Crossing.TIGHT
-        if may_carry_padding and (new or width < _FAIR_ROW):
+        if may_carry_padding and (new or width < _NARROW_ROW):
             return Crossing.WITH_PADDING
         return Crossing.AS_2D
 
@@ -169,12 +172,13 @@ class Router:
         writer = self._scheduler.ops.get(device._live_block("A copy").writer)
         return self._scheduler.in_flight[KERNEL] > (writer is not None and writer._kind == KERNEL)
 
-    def _scratch(self, route: Route, like: DeviceArray) -> DeviceArray | None:
-        scratch = self._pool.try_new_array(new_layout(like.shape, like.dtype), reclaim=False)
-        if scratch is not None:
-            route.accesses.append((scratch._live_block("A copy"), None, OVERWRITE))
-            route.scratch.append(scratch)
-        return scratch
+    def _scratch(self, route: Route, nbytes: int) -> int | None:
+        scratch = self._pool.try_new_array(new_layout(nbytes, np.uint8), reclaim=False)
+        if scratch is None:
+            return None
+        route.accesses.append((scratch._live_block("A copy"), None, OVERWRITE))
+        route.scratch.append(scratch)
+        return scratch._ptr
 
     def within(self, route: Route, src: DeviceArray, out: DeviceArray, *, new: bool) -> None:
         """Add a copy on the device. If `out` is `new`, zero its padding."""
@@ -190,7 +194,7 @@ class Router:
             return
         if new and out._layout.padded:
             route.zero.append((out._ptr, 0, out._layout.span))
-        route.gather.append((plan.device, plan.other, src.nbytes))
+        route.within.append((plan.device, plan.other, src.nbytes))
 
 
 def _plan_rows(
@@ -226,11 +230,6 @@ def _plan_across(device: DeviceArray, host: NDArray[Any]) -> Plan:
 def _plan_within(out: DeviceArray, src: DeviceArray) -> Plan:
     sides = (out._ptr, out.strides), (src._ptr, src.strides)
     return plan_copy(src.shape, src.dtype.itemsize, *sides, other_is_host=False)
-
-
-def _on_device(out: DeviceArray, src: DeviceArray) -> Segment:
-    plan = _plan_within(out, src)
-    return plan.device, plan.other, src.nbytes
 
 
 def _suits_cuda(host: Side, device_run: int) -> bool:

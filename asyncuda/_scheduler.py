@@ -47,7 +47,7 @@ class Scheduler:
         self._lost: Failure | None = None
         self._errors: list[Failure] = []  # To raise at close, unless someone sees them first.
         portal.listeners.append(self.reap)
-        portal.stay_awake = engine.is_expecting
+        portal.stay_awake = engine.stay_awake
 
     def enter(self) -> Lane:
         """Begin a user's call: check that it may be made, and return its task's lane."""

@@ -85,7 +85,7 @@ def to_svg(spans: list[Span], origin: int) -> str:
     parts = [_text(_LEFT - 8, tops[key] + 11, label[:20], "end") for key, label in labels.items()]
     parts += _axis(horizon - origin, scale, bottom)
     parts += _legend()
-    for span in spans:
+    for span in reversed(spans):  # So that a wait lies behind what it waited for.
         for phase, start, stop in span.phases(horizon):
             rows = [span.lane, span.kind] if phase == "running" else [span.lane]
             size = f", {span.nbytes:,} bytes" if span.nbytes else ""
@@ -107,7 +107,7 @@ def _axis(nanoseconds: int, scale: float, bottom: int) -> list[str]:
     parts = []
     for tick in range(0, nanoseconds, step):
         x = _LEFT + tick * scale
-        parts.append(f'<path d="M{x:.1f} {_TOP - 4}V{bottom}" stroke="#0002"/>')
+        parts.append(f'<path d="M{x:.1f} {_TOP - 4}V{bottom}" stroke="#ddd"/>')
         parts.append(_text(x, bottom + 15, f"{tick / 1e6:g} ms", "middle"))
     return parts
 

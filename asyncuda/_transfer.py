@@ -1,6 +1,6 @@
-"""Uploads, downloads and copies on the device. One contiguous array takes a short cut."""
+"""Uploads, downloads and copies on the device. One plain host array takes a short cut."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from ._array import DeviceArray
 from ._batch import Batch, not_on_device
 from ._edges import OVERWRITE, READ, Lane
 from ._engine import DOWNLOAD, UPLOAD, flat_address
+from ._hazards import Access
 from ._host_array import is_host_array_type
 from ._index import Index
 from ._layout import new_layout
@@ -19,7 +20,7 @@ from ._memory.pinned import PinnedPool
 from ._memory.results import Results
 from ._op import BORROWING, DEVICE_ONLY, Op
 from ._resources import Resources
-from ._routes import Router
+from ._routes import Route, Router
 from ._scheduler import Scheduler
 from ._tree import Tree
 
@@ -48,17 +49,21 @@ class Transfers:
             dtype = src.dtype
             layout = out._layout if type(out) is DeviceArray else new_layout(src.shape, dtype)
             if (
-                layout.is_flat
-                and layout.dtype is dtype
-                and layout.nbytes < SLOW_TO_FREE
+                layout.dtype is dtype
                 and (out is None or (type(out) is DeviceArray and layout.shape == src.shape))
                 and (address := flat_address(src))
             ):
                 if out is None:
                     out = self._pool.new_array(layout)
                 access = (out._block_on(scheduler, _UPLOAD), out._region, OVERWRITE)
-                steps = ((UPLOAD, ((out._ptr, address, layout.nbytes),)),)
-                return scheduler.submit(lane, _UPLOAD, BORROWING, steps, (access,), out, src)
+                if layout.is_flat:
+                    steps = ((UPLOAD, ((out._ptr, address, layout.nbytes),)),)
+                    op = scheduler.submit(lane, _UPLOAD, BORROWING, steps, (access,), out, src)
+                else:
+                    op = self._submit_routed(lane, access, out, src, up=True)
+                if layout.nbytes >= SLOW_TO_FREE:
+                    op._on_done = releaser([src], self._janitor)
+                return op
         return self._upload_any(lane, src, out, padding, index, convert)
 
     def _upload_any(
@@ -87,7 +92,8 @@ class Transfers:
     def download(self, src: Any, out: Any, index: object) -> Op[Any]:
         scheduler = self._scheduler
         lane = scheduler.enter()
-        if type(src) is DeviceArray and index is None and (layout := src._layout).is_flat:
+        if type(src) is DeviceArray and index is None:
+            layout = src._layout
             access = (src._block_on(scheduler, _DOWNLOAD), src._region, READ)
             after: list[int] = []
             host = self._results.new(layout, after) if out is None else out
@@ -97,6 +103,8 @@ class Transfers:
                 and out.shape == layout.shape
                 and out.flags.carray
             ):
+                if not layout.is_flat:
+                    return self._submit_routed(lane, access, src, host, up=False, after=after)
                 steps = ((DOWNLOAD, ((src._ptr, flat_address(host), layout.nbytes),)),)
                 return scheduler.submit(
                     lane, _DOWNLOAD, BORROWING, steps, (access,), host, None, after
@@ -120,6 +128,23 @@ class Transfers:
             if type(thing) is not DeviceArray:
                 raise not_on_device(thing, f"{name}: each argument")
         return scheduler.follow(lane, [(x._block_on(scheduler, name), x._region) for x in things])
+
+    def _submit_routed(
+        self,
+        lane: Lane,
+        access: Access,
+        device: DeviceArray,
+        host: Any,
+        *,
+        up: bool,
+        after: Iterable[int] = (),
+    ) -> Op[Any]:
+        route = Route(accesses=[access])
+        self._router.across(route, device, host, up=up)
+        name, result = (_UPLOAD, device) if up else (_DOWNLOAD, host)
+        return self._scheduler.submit(
+            lane, name, BORROWING, route.steps(), route.accesses, result, host, after
+        )
 
     def _batch(self, index: object, padding: Padding, name: str) -> Batch:
         rows = None if index is None else Index(index, name)
@@ -182,7 +207,11 @@ def _assemble(
 ) -> Any:
     """If `convert` raises, the next waiter comes here again."""
     if packed:
-        for position, array in zip(packed, unpack(), strict=True):
-            arrays[position] = array
+        parted = unpack()
+        if len(parted) == len(arrays):
+            arrays[:] = parted
+        else:
+            for position, array in zip(packed, parted, strict=True):
+                arrays[position] = array
         packed.clear()
     return tree.rebuild(arrays if convert is None else [convert(array) for array in arrays])

@@ -44,7 +44,7 @@ def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning
         part_bytes=min(256 * KiB, slot_bytes),
         crowded=simulated or cpus < 8,
         spin_us=400 if spins else 0,
-        worker_spin_us=200 if spins else 0,
+        worker_spin_us=(1000 if cpus >= 8 else 200) if spins else 0,
     )
 
 

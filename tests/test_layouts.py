@@ -116,7 +116,7 @@ async def test_each_way_across_the_link(gpu, kernels, monkeypatch, crossing, pin
         return crossing if device._layout.padded else Crossing.AS_2D
 
     monkeypatch.setattr(Router, "_choose", choose)
-    for shape in ((400_003, 12), (1301, 4093)):
+    for shape in ((800_003, 12), (1301, 4093)):
         a = await gpu.pinned(shape, np.uint8) if pinned else np.empty(shape, np.uint8)
         a[:] = random_bytes(shape)
         await check_pitches(gpu, kernels, a)

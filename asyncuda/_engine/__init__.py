@@ -7,9 +7,9 @@ An operation is a sequence of steps, each a tuple:
     (STREAM_FENCE | EVENT_FENCE, handle)
     (MAP | RELEASE | PIN | UNPIN, start, nbytes, addresses of pages to move or release)
 
-A segment is `(device, other, nbytes[, slack[, direct, row, pitch, swap period, swap fields]])`;
-operation.h says what each means. A side is an address, or, if strided,
-`(address, run, ((count, stride), ...), address of an int64 index or 0)`, innermost axis first.
+A segment is `(device, other, nbytes)`, then optionally `slack`, then `direct, row, pitch, swap
+period, swap fields`, then `behind_scratch`; operation.h says what each means. A side is an address,
+or `(address, run, ((count, stride), ...), address of an int64 index or 0)`, innermost axis first.
 
 A completion is an id, or for a failure `(id, outcome, code, call, cause id, was running)`. While
 tracing, a list `[id, started, issued, crossed, ended]` of nanoseconds comes before it.

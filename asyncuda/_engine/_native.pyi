@@ -29,8 +29,8 @@ class Engine:
         """Time the operations that are submitted while it is on. Traces nest."""
     def stop(self, abandon: bool, /) -> None:
         """End `run` when all work is over, or, if `abandon`, when the copy workers have stopped."""
-    def is_expecting(self) -> bool:
-        """Whether a completion is likely within microseconds."""
+    def stay_awake(self) -> bool:
+        """Whether a completion is near. On an idle loop, it waits up to 100 µs for it."""
     def reap(self, into: list[Any], /) -> None: ...
 
 @final

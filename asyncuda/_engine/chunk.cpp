@@ -17,6 +17,20 @@ Box link_box(const Chunk& chunk, const Strided& host, std::int64_t host_offset,
                       : next_box(host, host_offset, device, offset, limit, Mover::kCuda);
 }
 
+// Moves the operation on, past bytes that the chunk has taken.
+void take(Chunk& chunk, std::int64_t bytes) {
+  Operation& op = *chunk.op;
+  const Segment& segment = op.segment();
+  for (std::int64_t at = op.offset, end = at + bytes; segment.behind_scratch && at < end;) {
+    const Strided &real = *segment.behind_scratch, &scratch = segment.device;
+    chunk.device_boxes.push_back(chunk.upload
+                                     ? next_box(real, at, scratch, at, end - at, Mover::kCuda)
+                                     : next_box(scratch, at, real, at, end - at, Mover::kCuda));
+    at += chunk.device_boxes.back().bytes();
+  }
+  op.consume(bytes);
+}
+
 // The unused device bytes between the chunk's last copy and the operation's next segment, or -1
 // if the two cannot go as one copy.
 std::int64_t gap_to_bridge(const Chunk& chunk) {
@@ -48,7 +62,7 @@ void cut_direct(Chunk& chunk, std::int64_t limit) {
                        std::min(room, op.segment().bytes - op.offset));
     chunk.boxes.push_back(box);
     chunk.bytes += box.bytes();
-    op.consume(box.bytes());
+    take(chunk, box.bytes());
   }
 }
 
@@ -73,7 +87,7 @@ void cut_staged(Chunk& chunk, std::int64_t limit, std::int64_t part_bytes) {
         chunk.boxes.push_back(box);
       }
       whole.bytes += box.bytes();
-      op.consume(box.bytes());
+      take(chunk, box.bytes());
     }
     add_parts(chunk, whole, part_bytes);
     chunk.bytes = start + whole.bytes;

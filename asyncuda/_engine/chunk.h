@@ -23,8 +23,9 @@ struct Chunk {
   bool upload = false;
   Address slot = 0;  // Zero if it goes direct.
   std::int64_t bytes = 0;
-  std::vector<Box> boxes;   // What CUDA copies.
-  std::vector<Part> parts;  // What the CPU copies.
+  std::vector<Box> boxes;         // What CUDA copies.
+  std::vector<Box> device_boxes;  // Between scratch memory and the real array, until issued.
+  std::vector<Part> parts;        // What the CPU copies.
   std::atomic<std::size_t> unstaged_parts{0};
   Stream::Ticket ticket = 0;
 };

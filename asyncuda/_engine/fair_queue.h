@@ -33,11 +33,12 @@ class FairQueue {
     if (remove(op)) push(op);
   }
 
-  // Takes the next operation among priorities 0 to `lowest`, if there is one.
-  Operation* pop(int lowest = kPriorities - 1) {
+  // Takes the next operation, but only if one of priority `needed` or higher is waiting.
+  Operation* pop(int needed = kPriorities - 1) {
     int chosen = -1;
-    for (int priority = 0; priority <= lowest; ++priority) {
+    for (int priority = 0; priority < kPriorities; ++priority) {
       if (lines_[priority].empty()) continue;
+      if (chosen < 0 && priority > needed) return nullptr;
       if (chosen < 0 || ++passed_over_[priority] >= kPatience) chosen = priority;
     }
     if (chosen < 0) return nullptr;

@@ -120,8 +120,13 @@ void copy_part(const Part& part, bool into_slot) {
 }  // namespace
 
 void fill_slot(const Part& part) {
-  if (part.segment->pitch) std::memset(bytes_at(part.staged), 0, part.bytes);
+  std::int64_t row = part.segment->row, pitch = part.segment->pitch;
+  bool is_wide = row >= 128;
+  if (pitch && !is_wide) std::memset(bytes_at(part.staged), 0, part.bytes);
   copy_part(part, true);
+  for (std::int64_t at = row; is_wide && at < part.bytes; at += pitch) {
+    std::memset(bytes_at(part.staged + at), 0, pitch - row);
+  }
   swap_bytes(part);
 }
 

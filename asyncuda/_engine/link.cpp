@@ -10,8 +10,9 @@ constexpr std::int64_t kSmallestDirect = 32 * 1024;
 constexpr std::size_t kMaxBoxesInFlight = 256;
 constexpr std::int64_t kChunksPerTransfer = 8;
 constexpr std::size_t kSlotsKeptForUrgent = 1;
-// A big copy ends with a chunk this small, so that the loop can be woken just in time.
-constexpr std::int64_t kLastChunk = 4 << 20;
+// The first or the last copy on the device overlaps nothing, so it should be short.
+constexpr std::int64_t kScratchChunk = 8 << 20;
+constexpr int kScratchChunksAhead = 4;
 constexpr std::int64_t kSlowBytesPerMicrosecond = 20'000;
 constexpr auto kLinkLatency = Microseconds(50);
 constexpr auto kUrgentMemory = std::chrono::seconds(1);
@@ -26,8 +27,9 @@ Link::Link(StepKind direction, const Settings& settings, Driver& driver, EventPo
       workers_(workers),
       finished_(finished),
       outbox_(outbox),
-      stream_(driver, events,
-              direction == StepKind::kUpload ? settings.upload_stream : settings.download_stream) {
+      stream_(driver, events, settings.link_streams[direction == StepKind::kUpload ? 0 : 2]),
+      device_stream_(driver, events,
+                     settings.link_streams[direction == StepKind::kUpload ? 1 : 3]) {
   bool upload = direction == StepKind::kUpload;
   for (std::int64_t i = 0; i < settings.slots; ++i) {
     free_slots_.push_back(settings.ring + (upload ? i : settings.slots + i) * settings.slot_bytes);
@@ -68,10 +70,22 @@ bool Link::poll() {
     moved = true;
     Operation* op = chunk->op;
     op->stamp(Operation::kCrossed, true);
+    if (!chunk->device_boxes.empty() && !op->stopped()) {
+      copy_on_device(chunk);
+      continue;
+    }
     bool must_empty_slot = !chunk->upload && chunk->slot && !op->stopped();
     if (must_empty_slot && !workers_.copy(chunk)) continue;
     recycle(chunk);
     review(op);
+  }
+  while (!on_device_.empty() && device_stream_.has_reached(on_device_.front()->ticket)) {
+    Chunk* chunk = on_device_.front();
+    on_device_.pop_front();
+    Operation* op = chunk->op;
+    chunk->upload ? recycle(chunk) : op->sendable.push_back(chunk);
+    review(op);
+    moved = true;
   }
   return moved;
 }
@@ -95,7 +109,7 @@ bool Link::is_pinned(const Strided& host) {
 }
 
 void Link::sort_segments(Operation* op) {
-  op->step_bytes = 0;
+  op->step_bytes = op->staged_bytes = 0;
   for (Segment& segment : op->step().segments) {
     segment.direct = segment.direct && segment.bytes >= kSmallestDirect && is_pinned(segment.other);
     op->step_bytes += segment.bytes;
@@ -116,9 +130,11 @@ bool Link::stage() {
     Chunk* chunk = new_chunk(op);
     chunk->slot = free_slots_.back();
     free_slots_.pop_back();
-    // Several chunks even for a middling array, so that the CPU's copy overlaps the link's.
-    std::int64_t limit = std::max(op->step_bytes / kChunksPerTransfer, 2 * settings_.part_bytes);
+    // Several chunks even for a middling array, and small ones first, so that the link starts soon.
+    std::int64_t limit = std::max(std::min(op->step_bytes / kChunksPerTransfer, op->staged_bytes),
+                                  2 * settings_.part_bytes);
     cut_staged(*chunk, std::min(limit, settings_.slot_bytes), settings_.part_bytes);
+    op->staged_bytes += chunk->bytes;
     if (!chunk->upload || workers_.copy(chunk)) op->sendable.push_back(chunk);
     review(op);
     moved = true;
@@ -137,18 +153,23 @@ bool Link::send() {
     if (!op) break;
     if (op->sendable.empty()) {
       op->sendable.push_back(new_chunk(op));
-      std::int64_t left = op->segment().bytes - op->offset;
-      cut_direct(*op->sendable.back(),
-                 left > 2 * kLastChunk ? std::min(limit, left - kLastChunk) : limit);
+      const auto& real = op->segment().behind_scratch;
+      std::int64_t whole_rows = real ? kScratchChunk / real->run * real->run : limit;
+      cut_direct(*op->sendable.back(), std::min(limit, whole_rows));
     }
     Chunk* chunk = op->sendable.front();
     op->sendable.pop_front();
-    send_chunk(chunk);
-    batched += chunk->bytes;
+    if (!chunk->upload && !chunk->device_boxes.empty()) {
+      copy_on_device(chunk);
+    } else {
+      send_chunk(chunk);
+      batched += chunk->bytes;
+    }
     review(op);
   }
   if (batched == 0) return false;
   stream_.mark();
+  outbox_.expect(kLinkLatency + Microseconds(bytes_in_flight_ / kSlowBytesPerMicrosecond));
   return true;
 }
 
@@ -161,6 +182,17 @@ void Link::send_chunk(Chunk* chunk) {
   sent_.push_back(chunk);
   bytes_in_flight_ += chunk->bytes;
   boxes_in_flight_ += chunk->boxes.size();
+}
+
+void Link::copy_on_device(Chunk* chunk) {
+  for (const Box& box : chunk->device_boxes) {
+    Status status = device_stream_.copy_on_device(box);
+    if (status.failed()) chunk->op->fail(status);
+  }
+  chunk->device_boxes.clear();
+  chunk->ticket = device_stream_.mark();
+  on_device_.push_back(chunk);
+  outbox_.expect(kLinkLatency + Microseconds(chunk->bytes / kSlowBytesPerMicrosecond));
 }
 
 Chunk* Link::new_chunk(Operation* op) {
@@ -182,6 +214,7 @@ void Link::recycle(Chunk* chunk) {
   chunk->slot = 0;
   chunk->bytes = 0;
   chunk->boxes.clear();
+  chunk->device_boxes.clear();
   chunk->parts.clear();
   idle_chunks_.push_back(chunk);
 }
@@ -196,12 +229,12 @@ void Link::review(Operation* op) {
     op->sendable.clear();
   }
   if (more && !op->segment().direct) want_slot_.push(op);
-  if (!op->sendable.empty() || (more && op->segment().direct)) want_link_.push(op);
+  bool may_cut = more && op->segment().direct &&
+                 (!op->segment().behind_scratch || op->live_chunks < kScratchChunksAhead);
+  if (!op->sendable.empty() || may_cut) want_link_.push(op);
   if (!more && op->live_chunks == 0) {
     --transfers_;
     finished_.push_back(op);
-  } else if (!more && op->unsent_chunks == 0 && bytes_in_flight_ <= 2 * kLastChunk) {
-    outbox_.expect(kLinkLatency + Microseconds(bytes_in_flight_ / kSlowBytesPerMicrosecond));
   }
 }
 

@@ -31,8 +31,11 @@ class Link {
   bool poll();
   bool issue();
 
-  bool in_flight() const { return bytes_in_flight_ > 0; }
-  void synchronize() { stream_.synchronize(); }
+  bool in_flight() const { return !sent_.empty() || !on_device_.empty(); }
+  void synchronize() {
+    stream_.synchronize();
+    device_stream_.synchronize();
+  }
 
  private:
   bool is_pinned(const Strided& host);
@@ -40,6 +43,7 @@ class Link {
   bool stage();
   bool send();
   void send_chunk(Chunk* chunk);
+  void copy_on_device(Chunk* chunk);
   Chunk* new_chunk(Operation* op);
   void recycle(Chunk* chunk);
   void review(Operation* op);
@@ -52,8 +56,8 @@ class Link {
   Finished& finished_;
   Outbox& outbox_;
 
-  Stream stream_;
-  std::deque<Chunk*> sent_;
+  Stream stream_, device_stream_;
+  std::deque<Chunk*> sent_, on_device_;
   std::vector<Address> free_slots_;
   std::vector<std::unique_ptr<Chunk>> chunks_;
   std::vector<Chunk*> idle_chunks_;

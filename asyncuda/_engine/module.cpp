@@ -10,10 +10,13 @@
 namespace asyncuda {
 namespace {
 
+constexpr auto kIdleTurn = Microseconds(30), kLinger = Microseconds(100);
+
 struct EngineObject {
   PyObject ob_base;
   Engine* engine;
   pid_t owner;
+  Clock::time_point last_asked;
 };
 
 PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
@@ -23,6 +26,7 @@ PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
     if (!self) return nullptr;
     self->engine = engine.release();
     self->owner = getpid();
+    self->last_asked = {};
     return &self->ob_base;
   });
 }
@@ -99,8 +103,17 @@ PyObject* engine_reap(EngineObject* self, PyObject* list) {
   });
 }
 
-PyObject* engine_is_expecting(EngineObject* self, PyObject*) {
-  return PyBool_FromLong(self->engine->outbox().is_expecting());
+PyObject* engine_stay_awake(EngineObject* self, PyObject*) {
+  const Outbox& outbox = self->engine->outbox();
+  if (!outbox.is_expecting()) Py_RETURN_FALSE;
+  // Back so soon, the loop is idle. Turning it flat out would starve other threads of the GIL.
+  if (!outbox.has_completions() && Clock::now() - self->last_asked < kIdleTurn) {
+    PyThreadState* state = PyEval_SaveThread();
+    outbox.linger(kLinger);
+    PyEval_RestoreThread(state);
+  }
+  self->last_asked = Clock::now();
+  return PyBool_FromLong(outbox.is_expecting());
 }
 
 // Asking for no format lets this work for datetimes and bfloat16 too.
@@ -145,7 +158,7 @@ PyMethodDef engine_methods[] = {
     {"hold", method(engine_switch<&Engine::hold>), METH_O, nullptr},
     {"trace", method(engine_switch<&Engine::trace>), METH_O, nullptr},
     {"stop", method(engine_switch<&Engine::stop>), METH_O, nullptr},
-    {"is_expecting", method(engine_is_expecting), METH_NOARGS, nullptr},
+    {"stay_awake", method(engine_stay_awake), METH_NOARGS, nullptr},
     {"reap", method(engine_reap), METH_O, nullptr},
     {}};
 PyType_Slot engine_slots[] = {{Py_tp_new, slot(engine_new)},

@@ -6,6 +6,7 @@
 #include <deque>
 #include <list>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,9 @@ struct Segment {
   // and `bytes` counts the latter.
   std::int64_t row = 0, pitch = 0;
   ByteSwap swap;
+  // If set, `device` is scratch memory and this is the real array. Each chunk is copied between
+  // the two on the device, while others cross the link.
+  std::optional<Strided> behind_scratch;
 
   // Staging may cut the segment only at multiples of this.
   std::int64_t grain() const { return pitch ? pitch : swap.period; }
@@ -99,7 +103,6 @@ struct Operation {
   Status status;  // With kFailed.
   Id cause = 0;   // With kAborted.
   bool cancelled = false;
-  bool row_by_row = false;  // The driver refused its pitch.
 
   // Progress through the steps.
   std::size_t step_index = 0, segment_index = 0;
@@ -109,7 +112,7 @@ struct Operation {
   Stream* stream = nullptr;    // While it has work on a compute stream.
   std::list<Chunk*> sendable;
   int unsent_chunks = 0, live_chunks = 0;
-  std::int64_t step_bytes = 0;
+  std::int64_t step_bytes = 0, staged_bytes = 0;
 
   // When it was started, first issued, last on the link, and ended; kept only while tracing.
   enum Moment { kStarted, kIssued, kCrossed, kEnded };

@@ -22,8 +22,8 @@ class Outbox {
   void take(std::vector<Completion>& taken) { completions_.take(taken); }
   bool has_completions() const { return completions_.has_mail(); }
 
-  // A sleeping loop takes 25 to 200 µs to wake. So it is woken just ahead of a completion, and
-  // keeps turning, and running its other tasks, for as long as `is_expecting`.
+  // A sleeping loop takes 25 to 200 µs to wake, and then runs on cold caches. So while a completion
+  // is near it keeps turning, and running its other tasks.
   void expect(Clock::duration within) {
     if (settings_.crowded) return;
     Clock::time_point now = Clock::now(), before = until_.load(std::memory_order_relaxed);
@@ -32,6 +32,12 @@ class Outbox {
   }
   void expect_nothing() { until_.store({}, std::memory_order_relaxed); }
   bool is_expecting() const { return Clock::now() < until_.load(std::memory_order_relaxed); }
+
+  // For a loop with nothing else to do: returns with the next completion, or after `longest`.
+  void linger(Clock::duration longest) const {
+    Clock::time_point give_up = Clock::now() + longest;
+    while (!has_completions() && Clock::now() < give_up) relax(false);
+  }
 
  private:
   const Settings& settings_;

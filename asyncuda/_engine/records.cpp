@@ -75,6 +75,7 @@ Segment read_segment(PyObject* object) {
       segment.pitch ? segment.bytes / segment.pitch * segment.row : segment.bytes;
   segment.device = read_strided(items[0], segment.bytes);
   segment.other = read_strided(items[1], host_bytes);
+  if (items.size() > 9) segment.behind_scratch = read_strided(items[9], segment.bytes);
   return segment;
 }
 
@@ -156,8 +157,8 @@ Settings read_settings(PyObject* keywords) {
   settings.ordinal = integer(value("ordinal"));
   settings.page_bytes = positive("page_bytes");
   settings.bell = integer(value("bell"));
-  settings.upload_stream = read_handle(value("upload_stream"));
-  settings.download_stream = read_handle(value("download_stream"));
+  settings.link_streams = handles("link_streams");
+  require(settings.link_streams.size() == 4, "link_streams");
   settings.kernel_streams[0] = handles("high_streams");
   settings.kernel_streams[1] = handles("normal_streams");
   settings.kernel_streams[2] = handles("low_streams");

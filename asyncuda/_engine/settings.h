@@ -16,7 +16,7 @@ struct Settings {
   std::int64_t page_bytes;
   int bell;  // An eventfd, rung when completions arrive.
 
-  Handle upload_stream, download_stream;
+  std::vector<Handle> link_streams;  // For each direction: the link's, then one on the device.
   std::vector<Handle> kernel_streams[kPriorities], utility_streams;
 
   Address ring;  // `slots` slots for uploads, then as many for downloads.

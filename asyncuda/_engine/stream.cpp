@@ -1,6 +1,7 @@
 #include "stream.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace asyncuda {
 namespace {
@@ -73,6 +74,17 @@ Status Stream::copy(StepKind kind, const std::vector<Box>& boxes) {
   }
   Status status;
   for (std::size_t i = 0; i < boxes.size() && !status.failed(); ++i) status = copy(kind, boxes[i]);
+  return status;
+}
+
+Status Stream::copy_on_device(Box box) {
+  Status status = copy(StepKind::kCopy, box);
+  if (status.code != kInvalidValue || box.rows == 1) return status;
+  status = {};
+  for (auto rows = std::exchange(box.rows, 1); rows > 0 && !status.failed(); --rows) {
+    status = copy(StepKind::kCopy, box);
+    box.dst += box.dst_pitch, box.src += box.src_pitch;
+  }
   return status;
 }
 

@@ -34,6 +34,8 @@ class Stream {
 
   Status copy(StepKind kind, const Box& box);
   Status copy(StepKind kind, const std::vector<Box>& boxes);
+  // CUDA reserves the right to refuse a pitch that cuMemAllocPitch did not choose.
+  Status copy_on_device(Box box);
   Status zero(Address address, std::int64_t bytes);
   Status launch(Step& step);
 

@@ -19,14 +19,7 @@ Status issue_segments(Stream& stream, Operation& op) {
       op.consume(left);
     } else {
       Box box = next_box(segment.device, op.offset, segment.other, op.offset, left, Mover::kCuda);
-      if (op.row_by_row) box.rows = 1;
-      status = stream.copy(StepKind::kCopy, box);
-      // CUDA reserves the right to refuse a pitch that cuMemAllocPitch did not choose.
-      if (status.code == kInvalidValue && box.rows > 1) {
-        op.row_by_row = true;
-        status = {};
-        continue;
-      }
+      status = stream.copy_on_device(box);
       op.consume(box.bytes());
     }
   }

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._layout import Layout
+from .._layout import Layout, new_layout
 from .._portal import Portal
 from .._tuning import KiB
 from .._worker import Worker
@@ -24,9 +24,10 @@ class Results:
         self._janitor = janitor
 
     def new(self, layout: Layout, after: list[int]) -> NDArray[Any]:
-        """For a tight layout. What the download must follow is added to `after`."""
+        """Tight, whatever the layout. What the download must follow is added to `after`."""
         if layout.nbytes < SMALLEST_LENT:
             return np.empty(layout.shape, layout.dtype)
+        layout = new_layout(layout.shape, layout.dtype)
         lent = self._pinned.lend(layout)
         if lent is None:
             return pageable_array(layout, self._portal, self._janitor)

@@ -14,7 +14,7 @@ from ..peers import Array
 from ..results import Figure, Row
 from ..timing import OURS, Contestant, percentile, race
 
-_BATCHES, _DISTINCT, _DEPTH = 64, 16, 4
+_BATCHES, _DISTINCT, _DEPTH = 64, 16, 6
 _COPIES = f"{OURS}, both copies alone"
 
 
