@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from . import _views
+from ._dlpack import CUDA
 from ._engine import Lease
-from ._hazards import Block
+from ._exports import Exports
+from ._hazards import Block, ReadOnly
 from ._layout import Layout
 from ._region import Region
 
@@ -16,7 +18,7 @@ from ._region import Region
 class DeviceArray:
     """An array on the GPU. Its memory is freed with its last view, after the work that uses it."""
 
-    __slots__ = ("__weakref__", "_layout", "_lease", "_ptr", "_region")
+    __slots__ = ("__weakref__", "_guard", "_layout", "_lease", "_ptr", "_region")
 
     def __init__(
         self, lease: "Lease[Block]", layout: Layout, ptr: int, region: Region | None = None
@@ -106,14 +108,63 @@ class DeviceArray:
             raise ValueError(f"{caller}: {self!r} was already freed; make a new array.")
         return block
 
-    def _block_on(self, owner: object, caller: str) -> Block:
+    def _block_on(self, owner: object, caller: str, writes: int = False) -> Block:
         block = self._lease.item
         if block is not None and block.owner is owner:
             return block
-        self._live_block(caller)
-        raise ValueError(
-            f"{caller}: {self!r} belongs to another Device; download it there and upload it here."
-        )
+        block = self._live_block(caller)
+        if block.owner != ReadOnly(owner):
+            raise ValueError(
+                f"{caller}: {self!r} belongs to another Device; download it, and upload it here."
+            )
+        if writes:
+            raise ValueError(
+                f"{caller}: {self!r} is read-only, and would be written; pass gpu.copy() of it, or "
+                "make the kernel's parameter const."
+            )
+        return block
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._exporting()[0].device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Export with no copy. `BufferError` unless all work on the array has been awaited."""
+        exports, block = self._exporting()
+        if copy or (dl_device is not None and tuple(dl_device) != exports.device):
+            raise BufferError("An export never copies; use gpu.copy() or gpu.download() for that.")
+        versioned = max_version is not None and max_version[0] >= 1
+        return exports.capsule(block, self._layout, self._ptr, self._region, stream, versioned)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        exports, block = self._exporting()
+        if exports.device[0] != CUDA:
+            raise AttributeError("The simulator's arrays are in host memory; use DLPack.")
+        self._guard = exports.guard(block, self._region)
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "descr": self.dtype.descr,
+            "data": (self._ptr if self.size else 0, False),
+            "strides": None if self._layout.contiguous else self.strides,
+            "stream": None,  # Its work is over.
+        }
+
+    def _exporting(self) -> tuple[Exports, Block]:
+        block = self._live_block("Exporting")
+        if isinstance(block.owner, ReadOnly):
+            raise BufferError(f"{self!r} is another library's read-only array; pass the original.")
+        self._note_whole(block)  # It may come back as a foreign view of a part.
+        exports: Exports = block.owner.exports  # type: ignore[attr-defined]
+        return exports, block
 
     def __array__(self, *args: object, **kwargs: object) -> Any:
         raise TypeError(f"{self!r} is in device memory; use `await gpu.download(x)` to read it.")

@@ -12,12 +12,12 @@ from ._array import DeviceArray
 from ._edges import OVERWRITE, READ
 from ._engine import address, flat_address
 from ._errors import BufferOverflowError
-from ._host_array import as_host_array, check_writable
+from ._foreign import Foreign
+from ._host_array import as_host_array, check_writable, is_cpu_tensor
 from ._index import Index, Rows
-from ._layout import Layout, new_layout
+from ._layout import Layout, dense_like, new_layout
 from ._memory.device import DevicePool
 from ._memory.results import Results
-from ._op import Op
 from ._region import Region
 from ._region_index import RegionIndex
 from ._routes import Route, Router
@@ -40,6 +40,7 @@ class Batch:
         pool: DevicePool,
         results: Results,
         router: Router,
+        foreign: Foreign,
         index: Index | None,
         padding: tuple[int | None, int],
     ) -> None:
@@ -49,6 +50,7 @@ class Batch:
         self._pool = pool
         self._results = results
         self._router = router
+        self._foreign = foreign
         self._index = index
         self._src_rows = index.src if index else None
         self._out_rows = index.out if index else None
@@ -57,7 +59,9 @@ class Batch:
 
     def upload(self, src: object, out: object) -> DeviceArray:
         host = as_host_array(src, "the source")
-        target = self._device_target(out, host.shape, host.dtype)
+        keeps_strides = is_cpu_tensor(src) and self._index is None and self._padding[0] is None
+        strides = host.strides if keeps_strides else None
+        target = self._device_target(out, host.shape, host.dtype, strides)
         self.route.keep.append(host)
         if self._index is None:
             self._router.across(self.route, target, host, up=True, new=out is None)
@@ -108,7 +112,10 @@ class Batch:
             layout, is_plain = new_layout(0, _BYTES), False
             for position, host in enumerate(sources):
                 if type(host) is not np.ndarray:
-                    continue
+                    if not is_cpu_tensor(host):
+                        continue
+                    host = as_host_array(host, "the source")
+                    self.route.keep.append(host)
                 if host.shape != layout.shape or host.dtype is not layout.dtype:
                     if host.dtype.hasobject:
                         continue
@@ -131,23 +138,26 @@ class Batch:
         return positions, partial(self._pool.split, pack, layouts)
 
     def _device_source(self, src: object) -> DeviceArray:
-        if type(src) is not DeviceArray:
-            raise not_on_device(src, "the source")
+        src = self._foreign.array(src, "the source")
         self._moved_shape(src.shape, src)
         self._access(src, self._src_rows, READ, "the source")
         return src
 
     def _device_target(
-        self, out: object, shape: tuple[int, ...], dtype: np.dtype[Any]
+        self,
+        out: object,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        strides: tuple[int, ...] | None = None,
     ) -> DeviceArray:
         shape, is_given = self._moved_shape(shape, out), out is not None
         if out is None:
-            out = self._pool.new_array(new_layout(shape, dtype, *self._padding))
-        elif type(out) is not DeviceArray:
-            raise not_on_device(out, "out")
+            layout = new_layout(shape, dtype, *self._padding)
+            out = self._pool.new_array(dense_like(layout, strides) if strides else layout)
         elif self._padding[0] is not None:
             raise ValueError("out already has its layout, so leave out row_align.")
         else:
+            out = self._foreign.array(out, "out")
             self._check_out(shape, dtype, out)
         region = self._access(out, self._out_rows, OVERWRITE, "out")
         if is_given:
@@ -171,7 +181,7 @@ class Batch:
             _check_match(new_layout(shape, dtype), new_layout(out_shape, out.dtype))
 
     def _access(self, array: DeviceArray, rows: Rows | None, mode: int, what: str) -> Region | None:
-        block, region = array._block_on(self._scheduler, what), array._region
+        block, region = array._block_on(self._scheduler, what, mode != READ), array._region
         if rows is not None:
             array._note_whole(block)
             region = _device_region(array, rows)
@@ -199,11 +209,6 @@ def _region(start: int, itemsize: int, axes: list[tuple[int, int]], rows: Rows |
     if rows is None:
         return Region(start, itemsize, axes)
     return Region(start, itemsize, axes[1:]).repeated_at(rows.offsets(axes[0][1]))
-
-
-def not_on_device(value: object, what: str) -> TypeError:
-    advice = "await it to get its array" if isinstance(value, Op) else "gpu.upload() makes one"
-    return TypeError(f"{what} must be a DeviceArray, not {type(value).__name__}; {advice}.")
 
 
 def _check_match(src: Layout, out: Layout) -> None:

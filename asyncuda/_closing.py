@@ -1,5 +1,6 @@
 """Closing a device: in order if there is time, and safely if there is not."""
 
+import threading
 import weakref
 
 import anyio
@@ -13,6 +14,7 @@ from ._resources import Resources
 from ._scheduler import Scheduler
 
 _PATIENCE = 0.5  # Seconds that an interrupted close still gives running kernels.
+_TEST_PATIENCE = 30.0
 
 
 class Closer:
@@ -21,6 +23,7 @@ class Closer:
         self._portal = portal
         self._resources = resources
         self._waiters: list[Waiter] = []
+        self._over = threading.Event()
         self._started = self._released = False
         self._release_error: CudaError | None = None
         # For a device that is dropped unclosed, after its loop has gone.
@@ -45,6 +48,15 @@ class Closer:
                 self._detach()
         self._report(cause)
 
+    def close_without_loop(self) -> None:
+        """Block until closed. For when the loop has stopped, as it has after a test."""
+        self._start()
+        if not self._over.wait(_TEST_PATIENCE) and self.scheduler:
+            self.scheduler.withdraw_all()
+            self._over.wait(_TEST_PATIENCE)
+        self._detach()
+        self._report(None)
+
     def _start(self) -> None:
         if self._started:
             return
@@ -59,6 +71,7 @@ class Closer:
         try:
             self._release_error = self._resources.release()
         finally:
+            self._over.set()
             self._portal.post(self._on_released)
 
     def _on_released(self) -> None:

@@ -6,10 +6,13 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, overload
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ._array import DeviceArray
 from ._closing import Closer
+from ._foreign import Foreign
+from ._host_array import as_host_array, is_cpu_tensor
 from ._kernels.kernel import Kernel
 from ._kernels.loading import KernelLoader
 from ._layout import layout_like, new_layout
@@ -57,8 +60,9 @@ class Device:
         self._closer = closer
         self._pool = DevicePool(scheduler, resources)
         self._pinned = PinnedPool(scheduler, resources)
-        self._transfers = Transfers(scheduler, self._pool, self._pinned, resources)
-        self._kernels = KernelLoader(scheduler, resources)
+        self._foreign = Foreign(scheduler, resources)
+        self._transfers = Transfers(scheduler, self._pool, self._pinned, self._foreign, resources)
+        self._kernels = KernelLoader(scheduler, resources, self._foreign)
 
     @property
     def ordinal(self) -> int:
@@ -121,15 +125,34 @@ class Device:
         """
         return self._transfers.download(src, out, index)
 
+    @overload
     def copy(
         self,
-        src: _T,
+        src: DeviceArray,
         *,
-        out: _T | None = None,
         row_align: int | None = None,
         row_axis: int = -1,
         index: Index | None = None,
-    ) -> Op[_T]:
+    ) -> Op[DeviceArray]: ...
+    @overload
+    def copy(
+        self,
+        src: object,
+        *,
+        out: object = None,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        index: Index | None = None,
+    ) -> Op[Any]: ...
+    def copy(
+        self,
+        src: object,
+        *,
+        out: object = None,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        index: Index | None = None,
+    ) -> Op[Any]:
         """Copy on the device. A new array is tight unless `row_align` is given.
 
         If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
@@ -156,7 +179,7 @@ class Device:
         self, like: Any, *, row_align: int | None = None, row_axis: int = -1
     ) -> DeviceArray:
         """`empty` with the shape and dtype of a device or host array, but not its padding."""
-        return self._pool.empty(layout_like(like, row_align, row_axis))
+        return self._pool.empty(layout_like(_typed(like, self._foreign), row_align, row_axis))
 
     async def allocate(
         self, shape: Shape, dtype: DTypeLike, *, row_align: int | None = None, row_axis: int = -1
@@ -192,9 +215,20 @@ class Device:
         """
         return await self._kernels.load(source, name, signature, options, cpu)
 
-    def wait(self, *things: DeviceArray) -> Op[None]:
-        """Done when this task's work so far is, and all work on the given arrays."""
-        return self._transfers.wait(things)
+    def asarray(self, array: object) -> DeviceArray:
+        """A view of another library's device array, ordered after its current stream as of now.
+
+        Before using what that library writes to it later, call `wait` on its stream or an event.
+        """
+        self._scheduler.enter()
+        return self._foreign.array(array, "gpu.asarray(): the array")
+
+    def wait(self, *things: object) -> Op[None]:
+        """Done when this task's work so far is, and that on the given arrays, streams and events.
+
+        The task's later work follows it, whether or not it is awaited.
+        """
+        return self._foreign.wait(things)
 
     def priority(self, level: Literal["high", "normal", "low"]) -> AbstractContextManager[None]:
         """Give what is called inside, and in tasks started inside, that share of the GPU.
@@ -273,3 +307,11 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<asyncuda.Device {self.ordinal}: {self._resources.info.name}>"
+
+
+def _typed(like: Any, foreign: Foreign) -> Any:
+    """A tensor's dtype is not NumPy's, but that of a view of it is."""
+    if isinstance(getattr(like, "dtype", None), np.dtype) or not hasattr(like, "__dlpack__"):
+        return like
+    what = "gpu.empty_like(): the array"
+    return as_host_array(like, what) if is_cpu_tensor(like) else foreign.array(like, what)

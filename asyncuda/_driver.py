@@ -157,6 +157,9 @@ class Driver:
         flags = int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
         return int(self._call("cuStreamCreateWithPriority", flags, priority))
 
+    def synchronize(self, stream: int) -> None:
+        self._call("cuStreamSynchronize", stream)
+
     def destroy_stream(self, stream: int) -> None:
         self._call("cuStreamDestroy", stream)
 

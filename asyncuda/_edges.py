@@ -27,7 +27,7 @@ class Lane:
 
 
 class Edges:
-    __slots__ = ("after", "id", "lane", "needs", "spoiled_by", "unfinished")
+    __slots__ = ("after", "id", "lane", "needs", "spoiled_by", "streams", "unfinished")
 
     def __init__(self, id: int, lane: Lane, unfinished: Container[int]) -> None:
         self.id = id
@@ -36,3 +36,4 @@ class Edges:
         self.after: list[int] = []
         self.needs: list[int] = []  # If one of these fails, so does the operation.
         self.spoiled_by: Failure | None = None  # One that has failed already.
+        self.streams: frozenset[int] | None = None  # Other libraries' streams.

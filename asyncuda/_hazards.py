@@ -5,12 +5,32 @@ a ledger, until the next write to all of it.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from ._account import Account
+from ._awaited import Record, all_awaited
 from ._edges import FEWEST_TO_PRUNE, READ, Edges, Lane
 from ._failure import Failure
 from ._ledger import Ledger
 from ._region import Region
+
+_MOST_WAITS = 64
+
+
+class Exposure:
+    """Of a block that has been exported."""
+
+    def __init__(self) -> None:
+        self.count = 0  # Exports that are still held.
+        self.streams: frozenset[int] = frozenset()
+        self.is_dropped = False
+
+
+@dataclass
+class ReadOnly:
+    """Stands in for a block's owner, so that the usual check of the owner catches a write."""
+
+    owner: object
 
 
 class Block:
@@ -20,6 +40,7 @@ class Block:
         "account",
         "address",
         "broken",
+        "exposure",
         "gates",
         "ledger",
         "on_idle",
@@ -29,8 +50,10 @@ class Block:
         "size",
         "spoiled",
         "uses",
+        "waits",
         "whole",
         "writer",
+        "writer_lane",
     )
 
     def __init__(self, owner: object, address: int, size: int) -> None:
@@ -43,7 +66,10 @@ class Block:
         self.gates: list[int] | None = None  # Its pages are not usable before these.
         self.broken: Failure | None = None  # Its pages could not be mapped.
         self.whole: Region | None = None  # Its elements; known once there is a view of a part.
+        self.exposure: Exposure | None = None
+        self.waits: list[Record] | None = None  # The latest gpu.wait() calls on it.
         self.writer = 0
+        self.writer_lane: Lane | None = None
         self.spoiled: Failure | None = None  # How `writer` failed.
         self.readers: dict[Lane, int] | None = None  # The last of each lane, since `writer`.
         self.prune_at = FEWEST_TO_PRUNE
@@ -51,7 +77,7 @@ class Block:
 
     def access(self, edges: Edges, region: Region | None, mode: int) -> None:
         """Add what this access must follow to `edges`, and record it. No region means all."""
-        if self.gates:
+        if self.gates or self.exposure is not None:
             self._follow_gates(edges)
         if (region is not None or self.ledger is not None) and self._use_ledger(
             edges, region, mode
@@ -68,7 +94,7 @@ class Block:
         if mode != READ:
             if readers:
                 edges.after += readers.values()
-            self.writer = edges.id
+            self.writer, self.writer_lane = edges.id, edges.lane
             self.readers = self.spoiled = None
         elif readers is None:
             self.readers = {edges.lane: edges.id}
@@ -81,7 +107,7 @@ class Block:
     def follow(self, edges: Edges, region: Region | None, *, strict: bool) -> None:
         """Add all work on the region to `edges`. If `strict`, a failed write fails it."""
         edges.after += self.gates or ()
-        if strict and self.gates:
+        if strict:
             self._follow_gates(edges)
         if region is not None and not region.run:
             return
@@ -92,6 +118,18 @@ class Block:
         if strict:
             edges.needs.append(self.writer)
             edges.spoiled_by = edges.spoiled_by or self.spoiled
+
+    def note_wait(self, wait: Record) -> None:
+        self.waits = [*(self.waits or [])[-_MOST_WAITS:], wait]
+
+    def records(self, region: Region | None) -> list[Record]:
+        if self.ledger is not None:
+            return self.ledger.records(region or self._whole())
+        reads = [Record(id, lane, None, False) for lane, id in list((self.readers or {}).items())]
+        return [Record(self.writer, self.writer_lane, None, True), *reads]
+
+    def was_awaited(self, region: Region | None) -> bool:
+        return all_awaited(self.records(region), self.waits or [])
 
     def spoil(self, id: int, failure: Failure) -> None:
         """Mark what that operation should have written."""
@@ -106,7 +144,7 @@ class Block:
             return True
         if self.ledger is None:
             self.ledger = Ledger({self.writer: self.spoiled} if self.spoiled else {})
-            self.ledger.note(self.writer, None, self._whole(), writes=True)
+            self.ledger.note(self.writer, self.writer_lane, self._whole(), writes=True)
             for lane, id in (self.readers or {}).items():
                 self.ledger.note(id, lane, self._whole(), writes=False)
             self.writer, self.readers, self.spoiled = 0, None, None
@@ -122,6 +160,8 @@ class Block:
         return self.whole
 
     def _follow_gates(self, edges: Edges) -> None:
+        if self.exposure is not None:
+            edges.streams = self.exposure.streams.union(edges.streams or ())
         if self.broken:
             edges.spoiled_by = self.broken
         else:

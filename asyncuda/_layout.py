@@ -87,6 +87,37 @@ def tight_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def may_overlap_itself(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    reach = itemsize
+    for stride, count in sorted(zip(map(abs, strides), shape, strict=True)):
+        if count > 1 and stride < reach:
+            return 0 not in shape
+        reach += (count - 1) * stride
+    return False
+
+
+def dense_like(layout: Layout, strides: tuple[int, ...]) -> Layout:
+    """With these strides, if they only reorder the axes, as channels_last does."""
+    shape, itemsize = layout.shape, layout.dtype.itemsize
+    reach = itemsize + sum(
+        (count - 1) * stride for count, stride in zip(shape, strides, strict=True)
+    )
+    if (
+        reach != layout.nbytes
+        or min(strides, default=0) < 0
+        or may_overlap_itself(shape, strides, itemsize)
+    ):
+        return layout
+    dense = Layout(
+        shape,
+        layout.dtype,
+        strides,
+        layout.row_axis,
+        strides[-2] if len(shape) > 1 else layout.pitch,
+    )
+    return layout if dense.contiguous else dense
+
+
 def _padded_strides(
     shape: tuple[int, ...], itemsize: int, row_axis: int, pitch: int
 ) -> tuple[int, ...]:

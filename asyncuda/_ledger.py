@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+from ._awaited import Record
 from ._edges import FEWEST_TO_PRUNE, READ, Edges, Lane
 from ._failure import Failure
 from ._region import Region, is_covered
@@ -62,6 +63,10 @@ class Ledger:
             elif entry.writes or writes:
                 edges.after.append(entry.id)
         return met
+
+    def records(self, region: Region) -> list[Record]:
+        met = self._entries.overlapping(region)
+        return [Record(entry.id, entry.lane, entry.region, entry.writes) for entry in met]
 
     def _is_hidden(self, write: _Entry, region: Region, met: list[_Entry]) -> bool:
         """Whether later writes replaced all that it wrote in the region."""

@@ -10,6 +10,7 @@ import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from typing import Any, Protocol
 
 import anyio
@@ -151,8 +152,42 @@ class _TrioLoop(Loop):
         self._trio.lowlevel.spawn_system_task(read, name="asyncuda")
 
     def unwatch(self, fd: int) -> None:
-        self._watching.cancel()
-        self._trio.lowlevel.notify_closing(fd)
+        try:
+            self.current_task()
+        except RuntimeError:  # From outside, between two steps of a test.
+            with suppress(self._trio.RunFinishedError):
+                self._token.run_sync_soon(self._watching.cancel)
+        else:
+            self._watching.cancel()
+            self._trio.lowlevel.notify_closing(fd)
+
+
+class LateLoop(Loop):
+    """Becomes the first loop that uses it. For a device that is opened before any is running."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._loop: Loop | None = None
+        self._watched: tuple[int, Callable[[], None]] | None = None
+
+    def current_task(self) -> object:
+        if self._loop is None:
+            self._loop = running_loop()
+            self.waiter = self._loop.waiter
+            if self._watched is not None:
+                self._loop.watch(*self._watched)
+        return self._loop.current_task()
+
+    def checkpoint(self) -> Generator[Any, Any, None]:
+        return (self._loop or running_loop()).checkpoint()
+
+    def watch(self, fd: int, callback: Callable[[], None]) -> None:
+        self._watched = fd, callback
+
+    def unwatch(self, fd: int) -> None:
+        self._watched = None
+        if self._loop is not None:
+            self._loop.unwatch(fd)
 
 
 def running_loop() -> Loop:

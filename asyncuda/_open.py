@@ -11,7 +11,7 @@ from ._closing import Closer
 from ._device import Device
 from ._driver import REAL_DRIVER
 from ._errors import DeviceLostError
-from ._loop import running_loop
+from ._loop import LateLoop, Loop, running_loop
 from ._portal import Portal
 from ._resources import Resources
 from ._scheduler import Scheduler
@@ -89,19 +89,39 @@ class Opening:
             await self._closer.close(error)
 
     async def _open(self) -> Device:
-        portal = Portal(running_loop())
-        if isinstance(self._device, Simulator):
-            resources = Resources(self._device._driver, 0, self._device, portal.bell)
-        else:
-            resources = Resources(REAL_DRIVER, self._device, None, portal.bell)
-        closer = Closer(portal, resources)
+        portal, resources, closer = _prepare(self._device, running_loop())
         try:
             await portal.run(resources.loader.submit, partial(resources.acquire, *self._options))
-            closer.scheduler = Scheduler(portal, resources.engine, partial(_on_fault, resources))
-            return Device(closer.scheduler, resources, closer)
+            return _assemble(portal, resources, closer)
         except BaseException as error:
             await closer.close(error)
             raise
+
+
+def open_without_loop(device: int | Simulator) -> Device:
+    """Block until it is open. It joins the first loop that uses it."""
+    portal, resources, closer = _prepare(device, LateLoop())
+    try:
+        resources.loader.call(partial(resources.acquire, None, None, None))
+    except BaseException:
+        closer.close_without_loop()
+        raise
+    return _assemble(portal, resources, closer)
+
+
+def _prepare(device: int | Simulator, loop: Loop) -> tuple[Portal, Resources, Closer]:
+    portal = Portal(loop)
+    if isinstance(device, Simulator):
+        resources = Resources(device._driver, 0, device, portal.bell)
+    else:
+        resources = Resources(REAL_DRIVER, device, None, portal.bell)
+    return portal, resources, Closer(portal, resources)
+
+
+def _assemble(portal: Portal, resources: Resources, closer: Closer) -> Device:
+    on_fault = partial(_on_fault, resources)
+    closer.scheduler = Scheduler(portal, resources.engine, resources.exports, on_fault)
+    return Device(closer.scheduler, resources, closer)
 
 
 def _on_fault(resources: Resources, error: DeviceLostError) -> None:

@@ -28,7 +28,7 @@ class Region:
     With `offsets`, that pattern is repeated at each of them.
     """
 
-    __slots__ = ("_stand_in", "axes", "offsets", "run", "start", "stop")
+    __slots__ = ("__weakref__", "_stand_in", "axes", "offsets", "run", "start", "stop")
 
     def __init__(self, address: int, run: int, axes: Iterable[tuple[int, int]] = ()) -> None:
         ascending = []

@@ -46,13 +46,15 @@ class RegionIndex(Generic[_T]):
         """Those whose first-to-last spans meet the region's."""
         start, stop = region.start, region.stop
         found = []
-        for level, grid in self._grids.items():
+        for level, grid in list(
+            self._grids.items()
+        ):  # Copies, since an export may look from any thread.
             cells = range((region.start >> level) - 1, (region.stop >> level) + 1)
-            for cell in cells if len(cells) < len(grid) else grid:
-                if cell in grid and cell in cells:
+            for cell in cells if len(cells) < len(grid) else list(grid):
+                if cell in cells and (things := grid.get(cell)):
                     found += [
                         thing
-                        for thing, at in grid[cell].items()
+                        for thing, at in list(things.items())
                         if at.start < stop and start < at.stop
                     ]
         return found

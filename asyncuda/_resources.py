@@ -11,12 +11,15 @@ from contextlib import contextmanager
 from functools import partial
 
 from . import _tuning
+from ._dlpack import CPU, CUDA
 from ._driver import Driver
 from ._engine import Bell, Engine
 from ._errors import CudaError
+from ._exports import Exports
 from ._failure import Failure
 from ._memory.address_space import AddressSpace
 from ._memory.host import Mapping
+from ._region import Region
 from ._sim import Simulator
 from ._worker import Worker
 
@@ -36,6 +39,10 @@ class Resources:
         self.simulator = simulator
         self._bell = bell
         self._cleanups: list[Callable[[], object]] = []
+        self.exports = Exports(bell, (CUDA, ordinal) if simulator is None else (CPU, 0))
+        self.exported: list[Region] = []  # What other libraries still hold at release.
+        self._exported_streams: set[int] = set()
+        self._last_cleanups: list[Callable[[], object]] = []  # For when they have let go.
         self._threads: list[threading.Thread] = []
         self.pinned: set[Mapping] = set()  # All that may be pinned, kept mapped until it is not.
         self.loader = Worker("asyncuda-loader")
@@ -54,10 +61,11 @@ class Resources:
         self.tuning = _tuning.tune(self.pinned_limit, copy_threads, self.simulator is not None)
 
         context = driver.retain_context(ordinal)
-        self.at_release(partial(driver.release_context, ordinal))
+        self.after_exports(partial(driver.release_context, ordinal))
         driver.enter_context(context)
         self.context = context
-        self.space = AddressSpace(driver, ordinal, self.device_limit, self.at_release)
+        self.space = AddressSpace(driver, ordinal, self.device_limit)
+        self.after_exports(self.space.unreserve)
         self.at_release(self._unpin_all)
         self.compilers = ThreadPoolExecutor(_tuning.usable_cpus(), "asyncuda-compiler")
         self.at_release(partial(self.compilers.shutdown, wait=False, cancel_futures=True))
@@ -87,7 +95,8 @@ class Resources:
         )
         if self.simulator is not None:
             self.at_release(self.simulator._attach(self.engine))
-        self.at_release(partial(self.space.release_pages, self.engine))
+        self.at_release(self._release_pages)
+        self.handover_streams = self._streams(_OTHER_STREAMS, least)
         _running.add(self)
         engine = self.engine
         for name, serve in (
@@ -129,6 +138,22 @@ class Resources:
     def at_release(self, cleanup: Callable[[], object]) -> None:
         self._cleanups.append(cleanup)
 
+    def after_exports(self, cleanup: Callable[[], object]) -> None:
+        self._last_cleanups.append(cleanup)
+
+    def release_memory(self, start: int, size: int, *cleanups: Callable[[], object]) -> None:
+        """Each is a cleanup of its own, so that one refusal does not leak the rest."""
+        is_held = any(each.start < start + size and start < each.stop for each in self.exported)
+        (self._last_cleanups if is_held else self._cleanups).extend(cleanups)
+
+    def _release_pages(self) -> None:
+        pages: list[tuple[int, int]] = []
+        self.engine.list_pages(pages)
+        size = self.space.page_bytes
+        for address, handle in pages:
+            unmap = [partial(self.driver.unmap, address, size)] if address else []
+            self.release_memory(address, size, partial(self.driver.release_page, handle), *unmap)
+
     def release(self) -> CudaError | None:
         """Wait for the engine's work, then give everything back. Return the first error."""
         if self in _running:
@@ -136,14 +161,34 @@ class Resources:
             for thread in self._threads:
                 thread.join()
             _running.discard(self)
-        first_error = None
-        while self._cleanups and not _exiting.is_set():
-            try:
-                self._cleanups.pop()()
-            except CudaError as error:
-                first_error = first_error or error
+        self.exported, self._exported_streams = self.exports.close()
+        self._wait_for_consumers()
+        error = _clean_up(self._cleanups)
+        if self.exported:
+            self.loader.submit(self._release_exported)
+        else:
+            last_error = _clean_up(self._last_cleanups)
+            error = error or last_error
         self.loader.stop()
-        return first_error
+        return error
+
+    def _release_exported(self) -> None:
+        self.exports.wait_until_returned()
+        self._wait_for_consumers()
+        _clean_up(self._last_cleanups)
+
+    def _wait_for_consumers(self) -> None:
+        _clean_up([partial(self.driver.synchronize, each) for each in self._exported_streams])
+
+
+def _clean_up(cleanups: list[Callable[[], object]]) -> CudaError | None:
+    first_error = None
+    while cleanups and not _exiting.is_set():
+        try:
+            cleanups.pop()()
+        except CudaError as error:
+            first_error = first_error or error
+    return first_error
 
 
 _running: set[Resources] = set()

@@ -80,7 +80,12 @@ class Router:
             return
         if layout.is_flat and host.dtype is layout.dtype and (flat := flat_address(host)):
             # The tail of its block lets a download of neighbouring arrays go as one copy.
-            is_whole = device._region is None and not up and not layout.alignment
+            is_whole = (
+                device._region is None
+                and device._live_block("A copy").size
+                and not up
+                and not layout.alignment
+            )
             link.append(
                 (
                     device._ptr,

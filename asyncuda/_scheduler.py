@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from ._account import Account
+from ._awaited import Record
 from ._edges import READ, Edges, Lane
-from ._engine import ABORTED, FAILED, HIGH, LOST, LOW, NORMAL, WITHDRAWN, Engine, Step
+from ._engine import ABORTED, FAILED, HIGH, LOST, LOW, NORMAL, STREAM_FENCE, WITHDRAWN, Engine, Step
 from ._errors import AbortedError, ClosedError, DeviceLostError, code_name, cuda_error
+from ._exports import Exports
 from ._failure import Failure
 from ._hazards import Access, Block
 from ._op import DEVICE_ONLY, INTERNAL, KINDS, Op
@@ -26,9 +28,14 @@ _PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
 
 class Scheduler:
     def __init__(
-        self, portal: Portal, engine: Engine, on_fault: Callable[[DeviceLostError], None]
+        self,
+        portal: Portal,
+        engine: Engine,
+        exports: Exports,
+        on_fault: Callable[[DeviceLostError], None],
     ) -> None:
         self.portal = portal
+        self.exports = exports
         self.loop = portal.loop
         self.priority = ContextVar("asyncuda.priority", default=NORMAL)
         self.account = ContextVar[Account | None]("asyncuda.account", default=None)
@@ -46,7 +53,7 @@ class Scheduler:
         self._completions: deque[Any] = deque()
         self._lost: Failure | None = None
         self._errors: list[Failure] = []  # To raise at close, unless someone sees them first.
-        portal.listeners.append(self.reap)
+        portal.listeners += [self.reap, exports.collect]
         portal.stay_awake = engine.stay_awake
 
     def enter(self) -> Lane:
@@ -91,19 +98,32 @@ class Scheduler:
         """Work of asyncuda's own, which cannot be cancelled."""
         return self.submit(lane, name, INTERNAL, (step,), (), None, keep)
 
+    def fence(self, step: Step, keep: object = None) -> int:
+        """In a lane of its own, so that it marks the foreign stream now and not later."""
+        return self.chore(Lane(), "Waiting for another library's work", step, keep)._id
+
     def follow(
-        self, lane: Lane, work: Iterable[tuple[Block, Region | None]], *, kind: int = DEVICE_ONLY
+        self,
+        lane: Lane,
+        work: Iterable[tuple[Block, Region | None]],
+        *,
+        kind: int = DEVICE_ONLY,
+        needs: Iterable[int] = (),
     ) -> Op[None]:
         """An operation that does nothing, after the task's work and that on the given bytes."""
         self._last_id = op_id = self._last_id + 1
         edges = Edges(op_id, lane, self.ops)
         for block, region in work:
             block.follow(edges, region, strict=kind != INTERNAL)
+            block.note_wait(Record(op_id, lane, region, True))
+        edges.needs += needs
         op = Op(self, op_id, "gpu.wait()", kind, lane, (), None, None)
         self._send(op, edges, ())
         return op
 
     def _send(self, op: Op[Any], edges: Edges, steps: Sequence[Step]) -> None:
+        if edges.streams:
+            edges.after += [self.fence((STREAM_FENCE, stream)) for stream in edges.streams]
         self.ops[op._id] = op
         self.in_flight[op._kind] += 1
         spoiled_by = edges.spoiled_by

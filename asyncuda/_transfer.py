@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 
 from ._array import DeviceArray
-from ._batch import Batch, not_on_device
+from ._batch import Batch
 from ._edges import OVERWRITE, READ, Lane
 from ._engine import DOWNLOAD, UPLOAD, flat_address
+from ._foreign import Foreign
 from ._hazards import Access
-from ._host_array import is_host_array_type
+from ._host_array import is_host_array
 from ._index import Index
 from ._layout import new_layout
 from ._memory.device import DevicePool
 from ._memory.host import SLOW_TO_FREE, releaser
 from ._memory.pinned import PinnedPool
 from ._memory.results import Results
-from ._op import BORROWING, DEVICE_ONLY, Op
+from ._op import BORROWING, Op
 from ._resources import Resources
 from ._routes import Route, Router
 from ._scheduler import Scheduler
@@ -32,10 +33,16 @@ _UPLOAD, _DOWNLOAD, _COPY = "gpu.upload()", "gpu.download()", "gpu.copy()"
 
 class Transfers:
     def __init__(
-        self, scheduler: Scheduler, pool: DevicePool, pinned: PinnedPool, resources: Resources
+        self,
+        scheduler: Scheduler,
+        pool: DevicePool,
+        pinned: PinnedPool,
+        foreign: Foreign,
+        resources: Resources,
     ) -> None:
         self._scheduler = scheduler
         self._pool = pool
+        self._foreign = foreign
         self._janitor = resources.loader
         self._results = Results(pinned, scheduler.portal, resources.loader)
         self._router = Router(scheduler, pool, pinned, resources.tuning.slot_bytes)
@@ -55,7 +62,7 @@ class Transfers:
             ):
                 if out is None:
                     out = self._pool.new_array(layout)
-                access = (out._block_on(scheduler, _UPLOAD), out._region, OVERWRITE)
+                access = (out._block_on(scheduler, _UPLOAD, True), out._region, OVERWRITE)
                 if layout.is_flat:
                     steps = ((UPLOAD, ((out._ptr, address, layout.nbytes),)),)
                     op = scheduler.submit(lane, _UPLOAD, BORROWING, steps, (access,), out, src)
@@ -77,7 +84,7 @@ class Transfers:
     ) -> Op[Any]:
         if convert is not None and not callable(convert):
             raise TypeError(f"{_UPLOAD}: convert must be a function, not {convert!r}.")
-        tree = Tree(src, is_host_array_type, f"{_UPLOAD}: the source")
+        tree = Tree(src, np.ndarray, is_host_array, f"{_UPLOAD}: the source")
         batch = self._batch(index, padding, _UPLOAD)
         packed, unpack = batch.pack(tree.leaves) if out is None else ([], list)
         arrays = _route_each(batch.upload, tree, out, _UPLOAD, packed)
@@ -109,25 +116,17 @@ class Transfers:
                 return scheduler.submit(
                     lane, _DOWNLOAD, BORROWING, steps, (access,), host, None, after
                 )
-        tree = Tree(src, _is_device_array_type, f"{_DOWNLOAD}: the source")
+        tree = Tree(src, DeviceArray, self._foreign.is_array, f"{_DOWNLOAD}: the source")
         batch = self._batch(index, _TIGHT, _DOWNLOAD)
         arrays = _route_each(batch.download, tree, out, _DOWNLOAD)
         return self._submit(lane, _DOWNLOAD, BORROWING, batch, tree, arrays, out)
 
     def copy(self, src: Any, out: Any, padding: Padding, index: object) -> Op[Any]:
         lane = self._scheduler.enter()
-        tree = Tree(src, _is_device_array_type, f"{_COPY}: the source")
+        tree = Tree(src, DeviceArray, self._foreign.is_array, f"{_COPY}: the source")
         batch = self._batch(index, padding, _COPY)
         arrays = _route_each(batch.copy, tree, out, _COPY)
-        return self._submit(lane, _COPY, DEVICE_ONLY, batch, tree, arrays, out)
-
-    def wait(self, things: tuple[DeviceArray, ...]) -> Op[None]:
-        name, scheduler = "gpu.wait()", self._scheduler
-        lane = scheduler.enter()
-        for thing in things:
-            if type(thing) is not DeviceArray:
-                raise not_on_device(thing, f"{name}: each argument")
-        return scheduler.follow(lane, [(x._block_on(scheduler, name), x._region) for x in things])
+        return self._submit(lane, _COPY, BORROWING, batch, tree, arrays, out)
 
     def _submit_routed(
         self,
@@ -148,7 +147,9 @@ class Transfers:
 
     def _batch(self, index: object, padding: Padding, name: str) -> Batch:
         rows = None if index is None else Index(index, name)
-        return Batch(self._scheduler, self._pool, self._results, self._router, rows, padding)
+        return Batch(
+            self._scheduler, self._pool, self._results, self._router, self._foreign, rows, padding
+        )
 
     def _submit(
         self,
@@ -170,10 +171,6 @@ class Transfers:
         return op
 
 
-def _is_device_array_type(kind: type) -> bool:
-    return kind is DeviceArray
-
-
 def _route_each(
     route: Callable[[Any, Any], Any],
     tree: Tree,
@@ -191,7 +188,7 @@ def _route_each(
             if out is not None and outs[position] is None:
                 raise TypeError("out has None in the place of an array.")
             arrays[position] = route(leaves[position], outs[position])
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, BufferError) as error:
             path = tree.path_of(position)
             error.args = (f"{name}{path and ' at '}{path}: {error}",)
             raise

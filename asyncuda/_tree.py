@@ -37,9 +37,12 @@ class Tree:
     `leaves` are its arrays, in order. A value that is no container is a tree of one leaf.
     """
 
-    def __init__(self, value: object, is_array: Callable[[type], bool], what: str) -> None:
+    def __init__(
+        self, value: object, usual: type, is_array: Callable[[Any], bool], what: str
+    ) -> None:
         self.leaves: list[Any] = []
         self._what = what
+        self._usual = {usual}
         self._is_array = is_array
         self._root: _Node | None = None
         if is_container(value):
@@ -54,12 +57,12 @@ class Tree:
             raise ValueError(f"{self._what} is nested more than {MOST_DEPTH} deep; flatten it.")
         keys, values = _open(container)
         node = _Node(container, path, keys)
-        if all(map(self._is_array, set(map(type, values)))):  # The usual case, without a loop.
+        if set(map(type, values)) == self._usual:  # The usual case, without a loop.
             self.leaves += values
             return node
         node.children = []
         for key, value in zip(keys, values, strict=True):
-            if self._is_array(type(value)):
+            if self._is_array(value):
                 self.leaves.append(value)
                 value = _LEAF
             elif is_container(value):

@@ -37,9 +37,9 @@ def blur_twin(src: Pixels, src_pitch: int, dst: Pixels, *sizes: int) -> None:
     dst[...] = blur_in_numpy(src)
 
 
-async def load_kernels(gpu: asyncuda.Device) -> dict[str, asyncuda.Kernel]:
+async def load_kernels(gpu: asyncuda.Device, source: Path | str) -> dict[str, asyncuda.Kernel]:
     return {
-        dtype: await gpu.kernel(KERNEL, f"blur<{pixel}>", cpu=blur_twin)
+        dtype: await gpu.kernel(source, f"blur<{pixel}>", cpu=blur_twin)
         for dtype, pixel in PIXEL_TYPES.items()
     }
 
@@ -110,6 +110,12 @@ class Tally:
     pixels: int = 0
     worst_stall: float = 0.0
 
+    def report(self, out: Path) -> int:
+        """Returns the exit status."""
+        right = self.saved - self.wrong
+        print(f"Saved {self.saved} to {out}: {right} match NumPy exactly. Skipped {self.skipped}.")
+        return 1 if self.wrong or not self.saved else 0
+
 
 async def watch_the_loop(tally: Tally) -> None:
     while True:
@@ -134,7 +140,7 @@ async def blur_files(gpu: asyncuda.Device, jobs: list[tuple[Path, Path]], tally:
         tally.pixels += image.shape[0] * image.shape[1]
         return None if is_right else f"WRONG: {target} differs from NumPy's result"
 
-    kernels = await load_kernels(gpu)
+    kernels = await load_kernels(gpu, KERNEL)
     Image.init()  # Imports every codec, which would otherwise hold the GIL in mid-run.
     with tqdm(total=len(jobs), unit="photo") as progress:
         started, watcher = time.perf_counter(), asyncio.create_task(watch_the_loop(tally))
@@ -152,7 +158,7 @@ async def blur_files(gpu: asyncuda.Device, jobs: list[tuple[Path, Path]], tally:
     )
 
 
-def parse_arguments(description: str | None) -> argparse.ArgumentParser:
+def argument_parser(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("inputs", nargs="*", type=Path, help="by default, scikit-image's samples")
     parser.add_argument("--out", type=Path, default=Path("out/photos"))
@@ -160,18 +166,14 @@ def parse_arguments(description: str | None) -> argparse.ArgumentParser:
 
 
 async def main() -> int:
-    arguments = parse_arguments("Blur photographs on the GPU.").parse_args()
+    arguments = argument_parser("Blur photographs on the GPU.").parse_args()
     jobs = list_jobs(arguments.inputs or sample_photographs(), arguments.out)
     arguments.out.mkdir(parents=True, exist_ok=True)
     tally = Tally()
     async with any_device() as gpu:
         print(f"Blurring {len(jobs)} files on {gpu}")
         await blur_files(gpu, jobs, tally)
-    print(
-        f"Saved {tally.saved} to {arguments.out}: {tally.saved - tally.wrong} match NumPy exactly. "
-        f"Skipped {tally.skipped}."
-    )
-    return 1 if tally.wrong or not tally.saved else 0
+    return tally.report(arguments.out)
 
 
 if __name__ == "__main__":

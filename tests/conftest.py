@@ -14,11 +14,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_GPU:
-        pytest.skip("needs a real GPU")
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _kernel_cache(tmp_path_factory):
     os.environ["ASYNCUDA_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
@@ -51,11 +46,11 @@ def sim(device):
 
 
 @pytest.fixture
-async def gpu(device, anyio_backend):
-    async with asyncuda.open(device) as gpu:
-        yield gpu
+def asyncuda_device(device):
+    """So the plugin's gpu fixture opens each device in turn."""
+    return device
 
 
 @pytest.fixture
-async def kernels(gpu):
+async def kernels(gpu, anyio_backend):
     return await Kernels.load(gpu)

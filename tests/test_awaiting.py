@@ -4,19 +4,11 @@ import asyncio
 
 import numpy as np
 import pytest
-import pytest_asyncio
 from support import Kernels, MiB, assert_same, noise, only_simulated
 
 import asyncuda
 
 pytestmark = pytest.mark.asyncio
-
-
-@pytest_asyncio.fixture
-async def gpu(device):
-    gpu = await asyncuda.open(device)
-    yield gpu
-    await gpu.aclose()
 
 
 async def test_an_op_works_wherever_an_awaitable_or_a_coroutine_does(gpu):

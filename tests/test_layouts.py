@@ -16,6 +16,7 @@ from support import (
     noise,
     only_simulated,
     random_bytes,
+    until,
 )
 
 import asyncuda
@@ -212,6 +213,7 @@ async def test_spoiled_bytes_are_cleared_piece_by_piece(gpu, kernels, known_at_t
         gpu.upload(a[:, 1::2], out=x[:, 1::2])
         whole = gpu.download(x)
         withdrawn.cancel()
+        await until(withdrawn.done)
     assert_same(await clean, a[1:, 2])
     with pytest.raises(asyncuda.AbortedError):
         await spoiled

@@ -3,7 +3,16 @@ import threading
 import anyio
 import numpy as np
 import pytest
-from support import Kernels, MiB, assert_same, every_loop, noise, only_simulated, run_child
+from support import (
+    Kernels,
+    MiB,
+    assert_same,
+    every_loop,
+    noise,
+    only_simulated,
+    run_child,
+    run_python,
+)
 
 import asyncuda
 from asyncuda import _tuning
@@ -74,6 +83,7 @@ async def test_another_thread_or_loop_is_refused(gpu):
     async def use():
         gpu.wait()
 
+    await use()
     for call in (gpu.wait, gpu.statistics, lambda: anyio.run(use)):
         with pytest.raises(RuntimeError, match="another loop or thread"):
             await anyio.to_thread.run_sync(call)
@@ -155,7 +165,7 @@ def test_exit_with_work_in_flight(device, ending, status, closing):
 
 
 def test_the_public_names():
-    public = {name for name in vars(asyncuda) if not name.startswith("_")}
+    public = {name for name in vars(asyncuda) if name[0].isalpha()}
     assert public - {"dask", "pytest_plugin"} == set(asyncuda.__all__)
 
 
@@ -167,3 +177,10 @@ def test_limits_follow_the_cgroup(tmp_path, monkeypatch):
     tuning = _tuning.tune(100 * MiB, None, simulated=False)
     assert (tuning.copy_threads, tuning.spin_us) == (1, 0)
     assert tuning.ring_bytes <= 25 * MiB
+
+
+def test_the_command_line_reports_the_link_or_what_is_missing():
+    child = run_python("sim", "-m", "asyncuda")
+    assert "NVRTC 13" in child.stdout
+    expected = (0, "GB/s up") if asyncuda.devices() else (1, "No GPU is usable")
+    assert (child.returncode, expected[1] in child.stdout) == (expected[0], True), child.stdout

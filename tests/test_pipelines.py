@@ -108,6 +108,7 @@ async def test_a_failure_in_the_source_comes_after_the_items_before_it(gpu, sour
 @any_source
 @pytest.mark.parametrize("how", ["break", "raise", "cancel"])
 async def test_leaving_early_ends_every_task_and_returns_all_memory(gpu, source, how):
+    await gpu.wait()
     tasks, items = len(anyio.get_running_tasks()), source(noise(MiB) for _ in itertools.count())
 
     async def step(a):

@@ -19,11 +19,13 @@ from typing import Any, Final
 
 from ._native import Bell as Bell
 from ._native import Engine as Engine
+from ._native import Exporter as Exporter
 from ._native import Lease as Lease
 from ._native import address as address
 from ._native import advise as advise
 from ._native import demangle as demangle
 from ._native import flat_address as flat_address
+from ._native import read_capsule as read_capsule
 
 Step = tuple[Any, ...]
 Segment = tuple[Any, ...]

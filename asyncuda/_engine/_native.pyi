@@ -54,6 +54,32 @@ class Bell:
         That rings the bell if `loud`, or while it is `listening`.
         """
 
+@final
+class Exporter:
+    def __init__(self, bell: int, /) -> None: ...
+    def capsule(
+        self,
+        token: int,
+        versioned: bool,
+        address: int,
+        device: tuple[int, int],
+        code_and_bits: tuple[int, int],
+        shape: tuple[int, ...],
+        strides_in_items: tuple[int, ...],
+        /,
+    ) -> object:
+        """A DLPack capsule whose deleter hands `token` back, and rings the bell."""
+    def take(self, into: list[int], /) -> None: ...
+    def wait(self) -> None:
+        """Block, without the GIL, until there is a token to take."""
+    def detach(self) -> None:
+        """Ring the bell no more."""
+
+def read_capsule(
+    capsule: object, /
+) -> tuple[int, tuple[int, int, int], tuple[int, ...], tuple[int, ...] | None, bool]:
+    """The address, (code, bits, lanes), shape, strides in items, and whether it is read-only."""
+
 def address(buffer: object, /) -> int: ...
 def flat_address(buffer: object, /) -> int:
     """The address of a C-contiguous buffer, and 0 for any other."""

@@ -39,6 +39,12 @@ inline std::int64_t integer(PyObject* object) {
   return value;
 }
 
+inline void append(PyObject* list, PyObject* new_item) {
+  bool added = new_item && PyList_Append(list, new_item) == 0;
+  Py_XDECREF(new_item);
+  if (!added) throw PythonError{};
+}
+
 template <class Function>
 PyCFunction method(Function* function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
@@ -66,6 +72,10 @@ inline PyTypeObject* add_type(PyObject* module, PyType_Spec& spec) {
 std::unique_ptr<Operation> read_operation(PyObject* const* args, Py_ssize_t count,
                                           std::int64_t slot_bytes);
 Settings read_settings(PyObject* keywords);
+
+// dlpack.cpp
+PyObject* read_capsule(PyObject* module, PyObject* capsule);
+bool add_exporter_type(PyObject* module);
 
 // bell.cpp
 bool add_bell_types(PyObject* module);

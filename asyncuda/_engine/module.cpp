@@ -45,12 +45,6 @@ PyObject* engine_serve(EngineObject* self, PyObject*) {
   Py_RETURN_NONE;
 }
 
-void append(PyObject* list, PyObject* new_item) {
-  bool added = new_item && PyList_Append(list, new_item) == 0;
-  Py_XDECREF(new_item);
-  if (!added) throw PythonError{};
-}
-
 PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
   return guarded([&] {
     self->engine->submit(read_operation(args, count, self->engine->slot_bytes()));
@@ -168,11 +162,10 @@ PyType_Slot engine_slots[] = {{Py_tp_new, slot(engine_new)},
 PyType_Spec engine_spec = {"asyncuda._engine.Engine", sizeof(EngineObject), 0, Py_TPFLAGS_DEFAULT,
                            engine_slots};
 
-PyMethodDef functions[] = {{"address", address, METH_O, nullptr},
-                           {"flat_address", flat_address, METH_O, nullptr},
-                           {"demangle", demangle, METH_O, nullptr},
-                           {"advise", advise, METH_VARARGS, nullptr},
-                           {}};
+PyMethodDef functions[] = {
+    {"address", address, METH_O, nullptr},     {"flat_address", flat_address, METH_O, nullptr},
+    {"demangle", demangle, METH_O, nullptr},   {"read_capsule", read_capsule, METH_O, nullptr},
+    {"advise", advise, METH_VARARGS, nullptr}, {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT,
                           "asyncuda._engine._native",
                           nullptr,
@@ -189,6 +182,8 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT,
 PyMODINIT_FUNC PyInit__native() {
   using namespace asyncuda;
   PyObject* module = PyModule_Create(&definition);
-  if (module && !(add_type(module, engine_spec) && add_bell_types(module))) Py_CLEAR(module);
+  if (module &&
+      !(add_type(module, engine_spec) && add_bell_types(module) && add_exporter_type(module)))
+    Py_CLEAR(module);
   return module;
 }

@@ -9,9 +9,9 @@ import numpy as np
 
 from .._array import DeviceArray
 from .._checks import whole_number
-from .._edges import READ, UPDATE
+from .._edges import OVERWRITE, READ, UPDATE
+from .._foreign import Foreign
 from .._hazards import Access
-from .._op import Op
 from .signature import Parameter
 
 _STRUCT_CODES = {
@@ -33,11 +33,17 @@ _OTHER_DTYPES = {"char": ("int8", "uint8", "bytes8"), "pointer": ("uint64", "int
 
 class Binder:
     def __init__(
-        self, name: str, parameters: Sequence[Parameter], offsets: Sequence[int], owner: object
+        self,
+        name: str,
+        parameters: Sequence[Parameter],
+        offsets: Sequence[int],
+        owner: object,
+        foreign: Foreign,
     ) -> None:
         self._name = name
         self._parameters = parameters
         self._owner = owner
+        self._foreign = foreign
         # For each pointer, with the dtypes that it has been seen to accept.
         self._pointers: list[tuple[int, int, int, set[np.dtype[Any]]]] = []
         self._packed_apart: list[int] = []
@@ -56,7 +62,8 @@ class Binder:
             end = offset + parameter.passed_size
         self._pack = struct.Struct(layout).pack
 
-    def bind(self, args: tuple[Any, ...]) -> tuple[bytes, list[Access]]:
+    def bind(self, args: list[Any]) -> tuple[bytes, list[Access]]:
+        """Foreign arrays in `args` are replaced by views of them."""
         if len(args) != len(self._parameters):
             raise TypeError(
                 f"{self._name} takes {len(self._parameters)} arguments "
@@ -69,15 +76,18 @@ class Binder:
             if array is None:
                 values[index] = 0
                 continue
+            if type(array) is not DeviceArray:
+                array = args[index] = self._foreign.array(array, self._describe(index))
             if (
-                array.__class__ is not DeviceArray
-                or array._layout.dtype not in accepted
+                array._layout.dtype not in accepted
                 or not array._layout.launchable
                 or array._ptr % alignment
             ):
                 self._check_array(index, array)
                 accepted.add(array.dtype)
-            accesses.append((array._block_on(self._owner, self._name), array._region, mode))
+            accesses.append(
+                (array._block_on(self._owner, self._name, mode & OVERWRITE), array._region, mode)
+            )
             values[index] = array._ptr
         for index in self._packed_apart:
             values[index] = self._pack_value(index, args[index])
@@ -92,16 +102,8 @@ class Binder:
     def _describe(self, index: int) -> str:
         return f"{self._name}: argument {index} ({self._parameters[index]})"
 
-    def _check_array(self, index: int, array: object) -> None:
+    def _check_array(self, index: int, array: DeviceArray) -> None:
         what, parameter = self._describe(index), self._parameters[index]
-        if isinstance(array, Op):
-            raise TypeError(f"{what} is an operation; await it to get its array.")
-        if isinstance(array, np.ndarray):
-            raise TypeError(
-                f"{what} is in host memory; pass the result of `await gpu.upload(...)`."
-            )
-        if not isinstance(array, DeviceArray):
-            raise TypeError(f"{what} must be a DeviceArray or None, not {array!r}.")
         if not _holds(array.dtype, parameter):
             raise TypeError(
                 f"{what} was given an array of {array.dtype}; convert it before uploading, "
@@ -110,7 +112,7 @@ class Binder:
         if not array._layout.launchable:
             raise ValueError(
                 f"{what} is not C-contiguous: its strides are {array.strides}. Pass gpu.copy() of "
-                "it, or view.strided if the kernel is told its strides."
+                "it, or view.strided if the kernel takes strides (gpu.asarray() makes a view)."
             )
         if array._ptr % parameter.alignment:
             raise ValueError(

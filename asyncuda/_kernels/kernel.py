@@ -14,7 +14,7 @@ from .._scheduler import Scheduler
 from .arguments import Binder
 
 # On the simulator: takes a launch's arguments, and gives bytes to append and an object to keep.
-StageTwin = Callable[[tuple[Any, ...], list[Access]], tuple[bytes, object]]
+StageTwin = Callable[[list[Any], list[Access]], tuple[bytes, object]]
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,11 @@ class Kernel:
             shape = (grid, 1, 1, block, 1, 1, shared)
         else:
             shape = self._checked_shape(grid, block, shared)
-        packed, accesses = self._binder.bind(args)
+        bound = [*args]
+        packed, accesses = self._binder.bind(bound)
         keep = None
         if self._stage_twin is not None:
-            token, keep = self._stage_twin(args, accesses)
+            token, keep = self._stage_twin(bound, accesses)
             packed += token
         steps = ((LAUNCH, function.handle, shape, packed),)
         return scheduler.submit(lane, self._label, KERNEL, steps, accesses, None, keep)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from .._errors import CompileError, CudaError, DeviceLostError, OutOfMemoryError
+from .._foreign import Foreign
 from .._images import is_image, kernels_in, plain_name
 from .._resources import Resources
 from .._scheduler import Scheduler
@@ -19,7 +20,8 @@ _SUFFIXES = (".cu", ".ptx", ".cubin", ".fatbin")
 
 
 class KernelLoader:
-    def __init__(self, scheduler: Scheduler, resources: Resources) -> None:
+    def __init__(self, scheduler: Scheduler, resources: Resources, foreign: Foreign) -> None:
+        self._foreign = foreign
         self._scheduler = scheduler
         self._resources = resources
         # Loading waits for running kernels, so nothing is loaded twice.
@@ -51,7 +53,7 @@ class KernelLoader:
                 f"signature ({', '.join(map(str, compiled.parameters))})."
             )
         offsets = [offset for offset, _ in function.places]
-        binder = Binder(f"{name}.launch()", compiled.parameters, offsets, scheduler)
+        binder = Binder(f"{name}.launch()", compiled.parameters, offsets, scheduler, self._foreign)
         simulator = resources.simulator
         twin = None if simulator is None else partial(stage_twin, simulator, name, cpu)
         return Kernel(name, function, binder, scheduler, twin)

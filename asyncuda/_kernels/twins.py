@@ -16,7 +16,7 @@ def stage_twin(
     simulator: Simulator,
     name: str,
     twin: Callable[..., object] | None,
-    args: tuple[Any, ...],
+    args: list[Any],
     accesses: list[Access],
 ) -> tuple[bytes, object]:
     if twin is None:

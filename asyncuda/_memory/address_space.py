@@ -1,11 +1,7 @@
 """The address range that device pages are mapped into. For the loader thread."""
 
-from collections.abc import Callable
-from functools import partial
-
 from .._checks import round_up
 from .._driver import Driver
-from .._engine import Engine
 from .._tuning import MiB
 
 # Small pages waste less beside arrays, but mapping costs per page, not per byte.
@@ -18,15 +14,8 @@ _MOST_ADDRESSES = 2 << 40
 class AddressSpace:
     """Empty on a device that has no virtual memory."""
 
-    def __init__(
-        self,
-        driver: Driver,
-        ordinal: int,
-        limit: int,
-        at_release: Callable[[Callable[[], object]], None],
-    ) -> None:
+    def __init__(self, driver: Driver, ordinal: int, limit: int) -> None:
         self._driver = driver
-        self._at_release = at_release
         self.start, self.size, self.page_bytes = 0, 0, 2 * MiB
         if not driver.has_virtual_memory(ordinal):
             return
@@ -36,13 +25,7 @@ class AddressSpace:
         limit = round_up(limit, self.page_bytes)
         self.size = max(4 * limit, min(limit * _ADDRESSES_PER_BYTE, _MOST_ADDRESSES))
         self.start = driver.reserve(self.size, self.page_bytes)
-        at_release(partial(driver.unreserve, self.start, self.size))
 
-    def release_pages(self, engine: Engine) -> None:
-        """Each is a cleanup of its own, so that one refusal does not leak the rest."""
-        pages: list[tuple[int, int]] = []
-        engine.list_pages(pages)
-        for address, handle in pages:
-            self._at_release(partial(self._driver.release_page, handle))
-            if address:
-                self._at_release(partial(self._driver.unmap, address, self.page_bytes))
+    def unreserve(self) -> None:
+        if self.size:
+            self._driver.unreserve(self.start, self.size)

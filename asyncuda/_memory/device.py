@@ -3,9 +3,10 @@
 from functools import partial
 
 from .._array import DeviceArray
+from .._awaited import SETTLED
 from .._checks import round_up
 from .._edges import OVERWRITE, Lane
-from .._engine import ZERO
+from .._engine import STREAM_FENCE, ZERO
 from .._errors import OutOfMemoryError
 from .._failure import Failure
 from .._hazards import Block
@@ -48,6 +49,7 @@ class DevicePool:
             self._backing = PlainBacking(
                 scheduler, resources, self._free, lambda: not self._barrier
             )
+        scheduler.exports.on_unexported = self._dropped.append
         scheduler.portal.listeners.append(self._collect_some)
 
     @property
@@ -68,16 +70,17 @@ class DevicePool:
         array = await self._turns.take(partial(self.try_new_array, layout), layout.block_bytes)
         block = array._live_block("gpu.allocate()")
         try:
-            # In a lane of its own, to wait for the pages and not for the task's other work.
-            await self._scheduler.follow(Lane(), [(block, None)], kind=INTERNAL)
-            lane = self._scheduler.enter()
+            # In a lane of its own, to wait for the memory and not for the task's other work.
+            lane = Lane()
+            if layout.padded:
+                self._zero(lane, array)
+            await self._scheduler.follow(lane, [(block, None)], kind=INTERNAL)
+            self._scheduler.enter()
             if block.broken:
                 raise block.broken.error()
         except BaseException:
             array.free()
             raise
-        if layout.padded:
-            self._zero(lane, array)
         return array
 
     def _zero(self, lane: Lane, array: DeviceArray) -> None:
@@ -121,7 +124,7 @@ class DevicePool:
         whole.size = 0
         for layout in layouts:
             block = Block(owner, address, layout.block_bytes)
-            block.account = whole.account
+            block.account, block.writer_lane = whole.account, SETTLED
             arrays.append(DeviceArray(lease(block, dropped, False), layout, address))
             address += layout.block_bytes
         return arrays
@@ -141,6 +144,8 @@ class DevicePool:
     def _find_room(self, size: int, reclaim: bool) -> int | None:
         """Cheapest first: a free range, then what is cached or dropped, then more pages."""
         address = self._take(size)
+        if address is None:
+            self._scheduler.exports.collect()
         while address is None and (self._cached or self._dropped):
             self._collect(_BATCH)
             self._flush_cache()
@@ -190,6 +195,7 @@ class DevicePool:
         self._turns.wake_first()
 
     def collect(self) -> None:
+        self._scheduler.exports.collect()
         self._collect(len(self._dropped))
 
     def _collect_some(self) -> None:
@@ -208,6 +214,9 @@ class DevicePool:
             size = block.size
             if block.account is not None:
                 block.account.held[self] -= size
+                block.account = None
+            if block.exposure is not None and not self._retire_export(block):
+                continue
             if block.uses:
                 self._drain(block)
             elif not is_bulk:
@@ -227,6 +236,17 @@ class DevicePool:
             self._free.add(start, stop - start)
         if self._turns.waiting:
             self._turns.wake_first()
+
+    def _retire_export(self, block: Block) -> bool:
+        """Whether no other library holds it. If so, its reuse follows their streams."""
+        streams = self._scheduler.exports.retire(block)
+        if streams and self._scheduler.refusal is None:
+            name, steps = (
+                "Waiting for another library's work",
+                [(STREAM_FENCE, each) for each in streams],
+            )
+            self._scheduler.submit(Lane(), name, INTERNAL, steps, [(block, None, OVERWRITE)], None)
+        return streams is not None
 
     def _drain(self, block: Block) -> None:
         if block.size:
@@ -252,6 +272,7 @@ class DevicePool:
             return self._uncache(block)
         block.writer = 0
         block.readers = block.spoiled = block.ledger = block.whole = None
+        block.writer_lane = block.waits = None
         self._cached += 1
         cached = self._cache.get(size)
         if cached is None:

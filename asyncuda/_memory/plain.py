@@ -32,7 +32,7 @@ class PlainBacking:
         self._granule = resources.space.page_bytes
         self._most = round_up(resources.device_limit, self._granule)
         self._sizes: dict[int, int] = {}
-        self._allocated: set[int] = set()  # The loader's.
+        self._allocated: dict[int, int] = {}  # The loader's.
         resources.loader.submit(partial(resources.at_release, self._free_all))
 
     def grow(self, size: int) -> bool:
@@ -68,15 +68,17 @@ class PlainBacking:
     def _allocate(self, size: int) -> int:
         # The extra bytes keep allocations from touching, so free ranges never merge across them.
         address = self._resources.driver.allocate(size + ALIGNMENT)
-        self._allocated.add(address)
+        self._allocated[address] = size
         return address
 
     def _release(self, addresses: list[int]) -> None:
         with self._resources.exclusive():
             for address in addresses:
                 self._resources.driver.free(address)
-                self._allocated.remove(address)
+                del self._allocated[address]
 
     def _free_all(self) -> None:
-        for address in self._allocated:
-            self._resources.at_release(partial(self._resources.driver.free, address))
+        for address, size in self._allocated.items():
+            self._resources.release_memory(
+                address, size, partial(self._resources.driver.free, address)
+            )

@@ -7,6 +7,7 @@ from typing import Literal
 from .._checks import whole_number
 from .._driver import Driver
 from .._engine import Engine
+from .._region import Region
 from .._tuning import GiB
 from . import refusal
 from .api import SimulatedDriver
@@ -90,6 +91,13 @@ class Simulator:
         self, run: Callable[[], object], touches: list[Touch]
     ) -> tuple[bytes, object]:
         return self._api.issuer.stage(run, touches)
+
+    def _admit(self, region: Region) -> object:
+        """Count a CPU tensor as device memory, for as long as the result is kept."""
+        admitted = Region(region.start, region.stop - region.start)
+        with self._api.streams.changed:
+            self._api.memory.foreign.add(admitted)
+        return admitted
 
     def _explain(self, error: Exception) -> None:
         """Add what the simulator knows of a fault, which a GPU could not tell."""

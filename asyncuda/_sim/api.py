@@ -276,9 +276,7 @@ class SimulatedDriver:
         for *addresses, size in reversed(
             list(zip(dst, src, sizes, strict=True))
         ):  # In no set order.
-            to, of = (
-                Side(at, size, not self.memory.reserved.holds(at, at + 1)) for at in addresses
-            )
+            to, of = (Side(at, size, self.memory.pinned.holds(at, at + 1)) for at in addresses)
             self.issuer.copy(to, of, size, 1, stream)
 
     @_call

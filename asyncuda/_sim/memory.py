@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import mmap
 from bisect import bisect_right, insort
+from weakref import WeakSet
 
 from .._checks import round_up
 from .._engine import address, advise
@@ -58,6 +59,7 @@ class Memory:
         self.reserved = Ranges()
         self.mapped = Ranges()
         self.pages: dict[int, int] = {}  # Sizes, by handle.
+        self.foreign: WeakSet[Region] = WeakSet()  # CPU tensors, while they are borrowed.
         self.used = 0
         self._accessible = Ranges()
         self._backing: dict[int, mmap.mmap] = {}
@@ -139,7 +141,9 @@ class Memory:
         self.release(self._plain.pop(start))
 
     def is_on_device(self, region: Region) -> bool:
-        return self._accessible.covers(region.start, region.stop)
+        return self._accessible.covers(region.start, region.stop) or any(
+            each.start <= region.start and region.stop <= each.stop for each in self.foreign
+        )
 
     def pin(self, start: int, size: int) -> None:
         require(start and size)

@@ -2,7 +2,17 @@ from collections.abc import Awaitable, Callable
 
 from ..context import Context
 from ..results import Row
-from . import allocation, bandwidth, footprint, many, padding, responsiveness, scheduling, small
+from . import (
+    allocation,
+    bandwidth,
+    footprint,
+    many,
+    padding,
+    responsiveness,
+    scheduling,
+    small,
+    weights,
+)
 
 ROWS: dict[str, Callable[[Context], Awaitable[Row]]] = {
     "pinned": bandwidth.pinned,
@@ -19,5 +29,6 @@ ROWS: dict[str, Callable[[Context], Awaitable[Row]]] = {
     "urgent": scheduling.urgent,
     "batch": many.batch,
     "scatter": many.scatter,
+    "weights": weights.weights,
     "memory": footprint.memory,
 }

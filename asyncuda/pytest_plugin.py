@@ -1,0 +1,171 @@
+"""The `gpu` and `sim` fixtures and the `gpu` marker. pytest loads this by itself."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+from ._device import Device
+from ._driver import REAL_DRIVER
+from ._errors import CudaError
+from ._open import open_without_loop
+from ._sim import Simulator
+
+_LIST_GPUS = "import asyncuda, json; print(json.dumps([each.name for each in asyncuda.devices()]))"
+_PATIENCE = 2.0  # Seconds for a test's unawaited work to finish; later errors fail its teardown.
+
+
+@dataclass
+class _Choice:
+    gpus: list[str]
+    ordinal: int | None  # None for the simulator.
+    culprits: dict[int, str] = field(default_factory=dict)  # The test that lost each GPU.
+
+
+_CHOICE = pytest.StashKey[_Choice]()
+_DEVICE = pytest.StashKey[Device]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("asyncuda")
+    group.addoption(
+        "--asyncuda-device",
+        default=os.environ.get("ASYNCUDA_DEVICE") or "auto",
+        help="for the gpu fixture: an ordinal, sim, or auto (a GPU if there is one)",
+    )
+    group.addoption(
+        "--require-gpu", action="store_true", help="fail, rather than skip or simulate, with no GPU"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "gpu: needs a real GPU; skipped without one")
+    wanted, worker = config.getoption("asyncuda_device"), getattr(config, "workerinput", {})
+    if wanted not in ("auto", "sim") and not wanted.isdecimal():
+        raise pytest.UsageError(f"--asyncuda-device is an ordinal, sim or auto, not {wanted!r}")
+    gpus = [] if wanted == "sim" else worker["asyncuda_gpus"] if worker else _list_gpus()
+    ordinal = None
+    if wanted.isdecimal():
+        ordinal = int(wanted)
+        if ordinal >= len(gpus):
+            raise pytest.UsageError(f"There is no GPU {ordinal}: {len(gpus)} were found.")
+    elif gpus:
+        ordinal = int(worker.get("workerid", "gw0").removeprefix("gw")) % len(gpus)
+    config.stash[_CHOICE] = _Choice(gpus, ordinal)
+
+
+def _list_gpus() -> list[str]:
+    """In another process, since starting CUDA in this one would break tests that fork."""
+    try:
+        REAL_DRIVER.version()
+    except CudaError:
+        return []
+    listing = subprocess.run([sys.executable, "-c", _LIST_GPUS], capture_output=True, text=True)
+    return list(json.loads(listing.stdout.splitlines()[-1])) if listing.returncode == 0 else []
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput["asyncuda_gpus"] = node.config.stash[_CHOICE].gpus
+
+
+def pytest_report_header(config: pytest.Config) -> str:
+    choice = config.stash[_CHOICE]
+    if choice.ordinal is None:
+        return "asyncuda: the gpu fixture is the simulator"
+    return f"asyncuda: the gpu fixture is GPU {choice.ordinal}, {choice.gpus[choice.ordinal]}"
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and item.config.stash[_CHOICE].ordinal is None:
+        _check_not_required(item.config)
+        pytest.skip("needs a real GPU")
+
+
+def _check_not_required(config: pytest.Config) -> None:
+    if config.getoption("require_gpu"):
+        pytest.fail("--require-gpu was given, but no real GPU is in use.", pytrace=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    yield
+    if _DEVICE in item.stash:
+        scheduler, give_up = item.stash[_DEVICE]._scheduler, time.monotonic() + _PATIENCE
+        # Operations with waiters belong to tasks that are still running, in a fixture perhaps.
+        while scheduler.ops and time.monotonic() < give_up:
+            if any(op._waiters for op in scheduler.ops.values()):
+                break
+            scheduler.reap()
+            if not any(scheduler.in_flight):
+                break
+            time.sleep(0.001)
+        for failure in scheduler.unseen_errors():
+            error = failure.error()
+            error.add_note("The test never saw this error.")
+            raise error
+
+
+@pytest.fixture
+def sim() -> Simulator:
+    """The simulator's controls. A test that asks for both gets this simulator as its `gpu`."""
+    return Simulator()
+
+
+@pytest.fixture
+def asyncuda_device(request: pytest.FixtureRequest) -> int | Simulator:
+    """What `gpu` opens. Override it, with parameters, to run each test on several devices."""
+    ordinal = request.config.stash[_CHOICE].ordinal
+    if "sim" not in request.fixturenames:
+        if ordinal is not None:
+            return ordinal
+        _check_not_required(request.config)
+    simulator: Simulator = request.getfixturevalue("sim")
+    return simulator
+
+
+@pytest.fixture(scope="session")
+def _asyncuda_contexts() -> Iterator[set[int]]:
+    """Kept alive between tests, since making one takes a good part of a second."""
+    retained: set[int] = set()
+    yield retained
+    for ordinal in retained:
+        with suppress(CudaError):
+            REAL_DRIVER.release_context(ordinal)
+
+
+@pytest.fixture
+def gpu(
+    request: pytest.FixtureRequest, asyncuda_device: int | Simulator, _asyncuda_contexts: set[int]
+) -> Iterator[Device]:
+    """An open device, which joins the first event loop that uses it."""
+    # Synchronous, because no async fixture works under both pytest-asyncio and anyio's plugin.
+    culprits = request.config.stash[_CHOICE].culprits
+    if isinstance(asyncuda_device, int):
+        if asyncuda_device in culprits:
+            cause = REAL_DRIVER.faults[asyncuda_device]
+            pytest.fail(f"{culprits[asyncuda_device]} lost the GPU: {cause}", pytrace=False)
+        if asyncuda_device not in _asyncuda_contexts:
+            REAL_DRIVER.find(asyncuda_device)
+            REAL_DRIVER.retain_context(asyncuda_device)
+            _asyncuda_contexts.add(asyncuda_device)
+    device = request.node.stash[_DEVICE] = open_without_loop(asyncuda_device)
+    yield device
+    del request.node.stash[_DEVICE]
+    device._closer.close_without_loop()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
+    try:
+        yield
+    finally:
+        for ordinal in REAL_DRIVER.faults:
+            item.config.stash[_CHOICE].culprits.setdefault(ordinal, item.nodeid)
