@@ -91,7 +91,7 @@ class Batch:
 
     def copy(self, src: object, out: object) -> DeviceArray:
         source = self._device_source(src)
-        if out is not None:
+        if out is not None and _has_memory(source):
             self._claim(_device_region(source, self._src_rows), writes=False)
         target = self._device_target(out, source.shape, source.dtype)
         if self._index is None:
@@ -160,7 +160,7 @@ class Batch:
             out = self._foreign.array(out, "out")
             self._check_out(shape, dtype, out)
         region = self._access(out, self._out_rows, OVERWRITE, "out")
-        if is_given:
+        if is_given and _has_memory(out):
             self._claim(region or _device_region(out, None), writes=True)
         return out
 
@@ -196,6 +196,11 @@ class Batch:
                     "out overlaps the source, or another out; copy to a new array first."
                 )
             self._touched.add((len(self._touched), writes), region)
+
+
+def _has_memory(array: DeviceArray) -> bool:
+    """If its pages could not be mapped, its addresses may since have gone to another."""
+    return array._live_block("A copy").broken is None
 
 
 def _device_region(array: DeviceArray, rows: Rows | None) -> Region:

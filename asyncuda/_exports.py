@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from . import _dlpack
@@ -18,7 +17,6 @@ from ._region_index import RegionIndex
 class Exports:
     def __init__(self, bell: Bell, device: tuple[int, int]) -> None:
         self.device = device  # As DLPack names it.
-        self.on_unexported: Callable[[Block], None] | None = None  # For a block that was dropped.
         self._bell = bell  # Kept open for as long as the exporter may ring it.
         self._exporter = Exporter(bell.fd)
         self._lock = threading.Lock()
@@ -95,12 +93,9 @@ class Exports:
                 self._exposed.remove(block)
             return exposure.streams
 
-    def collect(self) -> None:
-        if not self._held or self._closed:
-            return
-        for block in self._take_returned():
-            if self.on_unexported is not None:
-                self.on_unexported(block)
+    def collect(self) -> list[Block]:
+        """Dropped blocks whose last export has ended."""
+        return self._take_returned() if self._held and not self._closed else []
 
     def _take_returned(self) -> list[Block]:
         """Those that are now held by no one at all."""
@@ -119,7 +114,6 @@ class Exports:
         """The memory that is still held, and the streams that may be using any that was lent."""
         with self._lock:
             self._closed = True
-            self.on_unexported = None
             self._exporter.detach()
         self._take_returned()
         held = [Region(block.address, block.size) for block in self._held.values() if block.size]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 from ._account import Account
 from ._awaited import Record
@@ -48,12 +48,12 @@ class Scheduler:
         self._engine = engine
         self._on_fault = on_fault
         self._last_id = 0
-        self._lanes: WeakKeyDictionary[object, Lane] = WeakKeyDictionary()
+        self._lanes: dict[ref[Any], Lane] = {}
         self._arrived: list[Any] = []
         self._completions: deque[Any] = deque()
         self._lost: Failure | None = None
         self._errors: list[Failure] = []  # To raise at close, unless someone sees them first.
-        portal.listeners += [self.reap, exports.collect]
+        portal.listeners.append(self.reap)
         portal.stay_awake = engine.stay_awake
 
     def enter(self) -> Lane:
@@ -64,12 +64,12 @@ class Scheduler:
             self._handle_completions()
         if self.refusal is not None:
             raise self.refusal.error()
-        try:
-            return self._lanes[task]
-        except KeyError:
-            lane = self._lanes[task] = Lane()
+        lane = self._lanes.get(ref(task))
+        if lane is None:
+            # Not a WeakKeyDictionary, whose callback is Python code, which swallows Ctrl-C.
+            lane = self._lanes[ref(task, self._lanes.pop)] = Lane()
             lane.account = self.account.get()
-            return lane
+        return lane
 
     def submit(
         self,
@@ -86,12 +86,19 @@ class Scheduler:
         self._last_id = op_id = self._last_id + 1
         edges = Edges(op_id, lane, self.ops)
         op = Op(self, op_id, name, kind, lane, accesses, result, keep)
-        for block, region, mode in accesses:
-            block.uses += 1
-            block.access(edges, region, mode)
-        if after:
-            edges.after += after
-        self._send(op, edges, steps)
+        for access in accesses:
+            access[0].uses += 1
+        try:
+            for block, region, mode in accesses:
+                block.access(edges, region, mode)
+            if after:
+                edges.after += after
+            self._send(op, edges, steps)
+        except BaseException:
+            if op_id not in self.ops:  # Later work may already be set to follow it.
+                edges.spoiled_by = Failure(AbortedError(f"{name} was interrupted."))
+                self._send(op, edges, ())
+            raise
         return op
 
     def chore(self, lane: Lane, name: str, step: Step, keep: object = None) -> Op[None]:
@@ -124,8 +131,6 @@ class Scheduler:
     def _send(self, op: Op[Any], edges: Edges, steps: Sequence[Step]) -> None:
         if edges.streams:
             edges.after += [self.fence((STREAM_FENCE, stream)) for stream in edges.streams]
-        self.ops[op._id] = op
-        self.in_flight[op._kind] += 1
         spoiled_by = edges.spoiled_by
         if spoiled_by is not None:
             # It fails now, but still takes its place, since later work follows it.
@@ -134,7 +139,10 @@ class Scheduler:
         priority = self.priority.get()
         if self.tracer is not None:
             self.tracer.submitted(op, steps)
-        self._engine.submit(op._id, edges.lane.id, priority, edges.after, edges.needs, steps)
+        self._engine.submit(
+            op._id, edges.lane.id, priority, edges.after, edges.needs, steps, self.ops, op
+        )
+        self.in_flight[op._kind] += 1
         if spoiled_by is not None:
             self._finish(op, self._consequence(op, spoiled_by))
 

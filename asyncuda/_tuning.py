@@ -21,7 +21,7 @@ class Tuning:
     crowded: bool  # Too few CPUs to spin without yielding.
     spin_us: int  # How long the engine polls flat out after anything moved.
     worker_spin_us: int
-    inline_bytes: int = 64 * KiB  # Up to this, waking a copy thread costs more than the copy.
+    inline_bytes: int  # Up to this, waking a copy thread costs more than the copy.
     lone_chunk_bytes: int = 32 * MiB
     shared_chunk_bytes: int = 4 * MiB
 
@@ -42,6 +42,7 @@ def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning
         slots=per_direction // slot_bytes,
         slot_bytes=slot_bytes,
         part_bytes=min(256 * KiB, slot_bytes),
+        inline_bytes=min(64 * KiB, slot_bytes // 2),
         crowded=simulated or cpus < 8,
         spin_us=400 if spins else 0,
         worker_spin_us=(1000 if cpus >= 8 else 200) if spins else 0,

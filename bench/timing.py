@@ -64,7 +64,7 @@ async def race(
     for _ in range(rounds):
         for who, run in contestants.items():
             timing = timings[who]
-            if timing.wall > budget and len(timing.samples) >= 2:
+            if timing.wall > budget and timing.samples:
                 continue
             time.sleep(_SETTLE)
             cpu, start, runs = time.process_time(), time.perf_counter(), 0

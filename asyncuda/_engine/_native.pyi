@@ -20,8 +20,11 @@ class Engine:
         after: Sequence[int],
         needs: Sequence[int],
         steps: Sequence[tuple[Any, ...]],
+        ops: dict[int, _T],
+        op: _T,
         /,
-    ) -> None: ...
+    ) -> None:
+        """Also sets `ops[id] = op`, so that Ctrl-C cannot come between the two."""
     def cancel(self, id: int, /) -> None: ...
     def hold(self, on: bool, /) -> None:
         """While held, the engine issues nothing and only queries. Holds nest."""

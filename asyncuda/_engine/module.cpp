@@ -47,7 +47,9 @@ PyObject* engine_serve(EngineObject* self, PyObject*) {
 
 PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
   return guarded([&] {
-    self->engine->submit(read_operation(args, count, self->engine->slot_bytes()));
+    auto op = read_operation(args, count, self->engine->slot_bytes());
+    if (PyDict_SetItem(args[6], args[0], args[7]) < 0) throw PythonError{};
+    self->engine->submit(std::move(op));
     Py_RETURN_NONE;
   });
 }

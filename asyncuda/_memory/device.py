@@ -49,7 +49,6 @@ class DevicePool:
             self._backing = PlainBacking(
                 scheduler, resources, self._free, lambda: not self._barrier
             )
-        scheduler.exports.on_unexported = self._dropped.append
         scheduler.portal.listeners.append(self._collect_some)
 
     @property
@@ -145,7 +144,7 @@ class DevicePool:
         """Cheapest first: a free range, then what is cached or dropped, then more pages."""
         address = self._take(size)
         if address is None:
-            self._scheduler.exports.collect()
+            self._dropped += self._scheduler.exports.collect()
         while address is None and (self._cached or self._dropped):
             self._collect(_BATCH)
             self._flush_cache()
@@ -195,10 +194,11 @@ class DevicePool:
         self._turns.wake_first()
 
     def collect(self) -> None:
-        self._scheduler.exports.collect()
+        self._dropped += self._scheduler.exports.collect()
         self._collect(len(self._dropped))
 
     def _collect_some(self) -> None:
+        self._dropped += self._scheduler.exports.collect()
         if self._dropped:
             self._collect(_BATCH)
             if self._dropped:

@@ -5,7 +5,10 @@ from operator import methodcaller
 
 import numpy as np
 
-from ..context import Context, GiB, MiB, noise, size_name
+import asyncuda
+
+from ..context import Context, GiB, KiB, MiB, noise, size_name
+from ..peers import Array
 from ..results import Row
 from ..timing import OURS, Contestant, race
 
@@ -56,4 +59,33 @@ async def download(bench: Context) -> Row:
         timings.report_speed(row, case, a.nbytes)
         if bench.link:
             row.at_least(f"{case}, share of the link", timings.share_of_link(), target)
+    return row
+
+
+async def sweep(bench: Context) -> Row:
+    row, gpu = Row("NumPy to the device and back to a new NumPy array"), bench.gpu
+    data = noise(bench.scaled(GiB))
+
+    async def ours(a: Array, x: asyncuda.DeviceArray) -> Array:
+        gpu.upload(a, out=x)
+        return await gpu.download(x)
+
+    for nbytes in (4 * KiB << 2 * step for step in range(10)):
+        if nbytes > data.nbytes:
+            break
+        a, case = data[: nbytes // 4], size_name(nbytes)
+        rivals = bench.rivals(methodcaller("trip", a, kernel=False))
+        if nbytes >= 256 * MiB:  # Here the way of waiting no longer shows, and each run is long.
+            rivals = {
+                who: run
+                for who, run in rivals.items()
+                if "to_thread" in who or "PyTorch pinned" in who
+            }
+        contestants: dict[str, Contestant] = {OURS: partial(ours, a, gpu.empty_like(a)), **rivals}
+        timings = await race(contestants, partial(bench.check, a), rounds=3, budget=0.15)
+        timings.report(row, case, "µs", lambda seconds: seconds * 1e6)
+        if speedup := timings.speedup("to_thread"):
+            row.at_least(f"{case}, times the best to_thread peer", speedup, 1)
+        if nbytes >= 16 * MiB and (speedup := timings.speedup()):
+            row.at_least(f"{case}, times the best peer", speedup, 0.95)
     return row

@@ -6,10 +6,13 @@ import time
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ..context import Context, KiB, noise
 from ..peers import Array
 from ..results import Figure, Row
 from ..timing import OURS, Contestant, race
+from .footprint import resident
 
 _DATA = noise(4 * KiB)
 
@@ -86,4 +89,25 @@ async def tasks(bench: Context) -> Row:
         row.at_least("times the best polling peer", speedup, 1)
     kept = many / crowded[OURS].seconds / (few / timings[OURS].seconds)
     row.at_least(f"share of that rate kept with {many:,} tasks", kept, 0.7)
+    return row
+
+
+async def queue(bench: Context) -> Row:
+    row, gpu = (
+        Row("Operations queued behind a held device, each on its own slice of one array"),
+        bench.gpu,
+    )
+    costs = []
+    for count in (bench.scaled(10_000), bench.scaled(100_000)):
+        x, a = await gpu.allocate((count, 4), np.float32), _DATA[:4]
+        before, start = resident("VmRSS"), time.perf_counter()
+        with gpu._resources.exclusive():
+            for n in range(count):
+                gpu.upload(a, out=x[n])
+            grown = resident("VmRSS") - before
+        await bench.check(np.tile(a, (count, 1)), OURS, x)
+        costs.append((time.perf_counter() - start) / count * 1e6)
+        row.figures.append(Figure(f"{count:,} queued", OURS, costs[-1], "µs each"))
+        row.figures.append(Figure(f"{count:,} queued, memory", OURS, grown / count, "bytes each"))
+    row.at_most("time for each of 100,000 over that for each of 10,000", costs[1] / costs[0], 2)
     return row

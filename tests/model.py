@@ -1,0 +1,209 @@
+"""Random programs of many tasks, compared with a sequential NumPy model.
+
+    python tests/model.py FIRST_SEED COUNT [ordinal]
+
+A program logs its operations in call order. Afterwards the model replays them one at a time,
+given only which were cancelled or failed, and must arrive at the same values and errors.
+"""
+
+import gc
+import random
+import sys
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+
+import anyio
+import numpy as np
+from support import SOURCE, KiB, add_twin
+
+import asyncuda
+
+LIMITS = {"pinned_limit": 64 * KiB, "device_limit": 320 * KiB, "copy_threads": 2}
+ROWS, SLOTS = 6, 3
+GARBAGE = np.nan  # In the model, it spreads just as a failure does.
+
+
+@dataclass
+class Entry:
+    op: asyncuda.Op
+    reads: list  # Pairs of a model array and a key.
+    write: tuple | None
+    value: object  # A function of the values read.
+    is_download: bool = False
+    cancelled: bool = False
+
+
+@dataclass
+class Program:
+    gpu: asyncuda.Device
+    sim: asyncuda.Simulator | None
+    add: asyncuda.Kernel
+    random: random.Random
+    slots: list = field(default_factory=list)  # Pairs of a device array and its model.
+    log: list = field(default_factory=list)
+    injected: bool = False
+
+    async def run(self):
+        self.columns = self.random.choice([4, 5, 700, 3000])
+        self.slots = [self.new_array() for _ in range(SLOTS)]
+        async with anyio.create_task_group() as tasks:
+            for _ in range(self.random.randint(1, 5)):
+                tasks.start_soon(self.task)
+        for x, model in self.slots:
+            self.note(self.gpu.download(x), [(model, ...)], None, lambda a: a, is_download=True)
+        self.slots.clear()
+        for entry in self.log:
+            await self.replay(entry)
+
+    def new_array(self):
+        align = self.random.choice([None, None, 16, 64])
+        x = self.gpu.zeros((ROWS, self.columns), np.float32, row_align=align)
+        return x, np.zeros(x.shape, np.float32)
+
+    async def task(self):
+        calls = [self.upload, self.download, self.copy, self.launch, self.scatter, self.wait]
+        for _ in range(self.random.randint(1, 8)):
+            dice = self.random.random()
+            if dice < 0.1:
+                self.replace()
+            elif dice < 0.13 and self.sim:
+                self.injected = True
+                self.sim.fail_next(self.random.choice(["copy", "launch", "allocate"]))
+            elif dice < 0.15:
+                await self.gpu.trim()
+            with self.gpu.priority(self.random.choice(["high", "normal", "normal", "low"])):
+                self.random.choice(calls)()
+            await self.interfere()
+
+    async def interfere(self):
+        dice = self.random.random()
+        entry = self.random.choice(self.log[-3:])
+        if dice < 0.04:
+            entry.cancelled = True
+            entry.op.cancel()
+        elif dice < 0.1:
+            entry.cancelled = True
+            with self.sim.paused() if self.sim and dice < 0.07 else nullcontext():
+                with (
+                    anyio.move_on_after(self.random.random() / 2000),
+                    suppress(asyncuda.AsyncudaError),
+                ):
+                    await entry.op
+        elif dice < 0.3:
+            with suppress(asyncuda.AsyncudaError):
+                await entry.op
+        elif dice < 0.6:
+            await anyio.sleep(0)
+
+    def replace(self):
+        position = self.random.randrange(SLOTS)
+        self.slots[position][0].free()
+        self.slots[position] = self.new_array()
+
+    def view(self):
+        rows = self.random.choice(
+            [np.s_[:], np.s_[:], np.s_[:3], np.s_[3:], np.s_[::2], np.s_[::-2]]
+        )
+        columns = self.random.choice([np.s_[:], np.s_[:], np.s_[:], np.s_[:2], np.s_[2:]])
+        return *self.random.choice(self.slots), (rows, columns)
+
+    def fresh_values(self, shape):
+        return (np.arange(np.prod(shape)) + self.random.randrange(9999)).astype("f4").reshape(shape)
+
+    def note(self, *args, **kwargs):
+        self.log.append(Entry(*args, **kwargs))
+
+    def upload(self):
+        x, model, key = self.view()
+        a = self.fresh_values(model[key].shape)
+        self.note(self.gpu.upload(a, out=x[key]), [], (model, key), lambda: a)
+
+    def scatter(self):
+        x, model = self.random.choice(self.slots)
+        rows = self.random.sample(range(ROWS), 2)
+        a = self.fresh_values((2, self.columns))
+        self.note(self.gpu.upload(a, out=x, index=(None, rows)), [], (model, rows), lambda: a)
+
+    def download(self):
+        x, model, key = self.view()
+        self.note(self.gpu.download(x[key]), [(model, key)], None, lambda a: a, is_download=True)
+
+    def wait(self):
+        x, model, key = self.view()
+        self.note(self.gpu.wait(x[key]), [(model, key)], None, lambda a: a)
+
+    def copy(self):
+        (x, source), (y, target) = self.random.sample(self.slots, 2)
+        key = self.view()[2]
+        self.note(self.gpu.copy(x[key], out=y[key]), [(source, key)], (target, key), lambda a: a)
+
+    def launch(self):
+        (x, source), (y, target) = (self.random.choice(self.slots) for _ in range(2))
+        is_tight = x.pitch == y.pitch == 4 * self.columns
+        key = self.random.choice([..., np.s_[:3]]) if is_tight else self.random.randrange(ROWS)
+        op = self.add.launch(x[key], y[key], y[key].size, 1, grid=4, block=64)
+        self.note(op, [(source, key), (target, key)], (target, key), lambda a, _: a + 1)
+
+    async def replay(self, entry):
+        inputs = [model[key] for model, key in entry.reads]
+        reads_garbage = any(np.isnan(each).any() for each in inputs)
+        value = GARBAGE
+        try:
+            result = await entry.op
+        except asyncuda.DeviceLostError:
+            raise
+        except asyncuda.AbortedError as error:
+            is_unmapped = self.injected and isinstance(error.__cause__, asyncuda.OutOfMemoryError)
+            assert reads_garbage or entry.cancelled or is_unmapped, error
+        except asyncuda.CudaError as error:
+            assert self.injected, error
+        else:
+            assert not reads_garbage, f"{entry.op} read garbage"
+            value = entry.value(*inputs)
+            if entry.is_download:
+                np.testing.assert_array_equal(result, value)
+        if entry.write:
+            model, key = entry.write
+            model[key] = value
+
+
+async def check_programs(device, seeds):
+    sim = device if isinstance(device, asyncuda.Simulator) else None
+    async with asyncuda.open(device, **LIMITS) as gpu:
+        add = await gpu.kernel(SOURCE, "add", cpu=add_twin)
+        for seed in seeds:
+            try:
+                with anyio.fail_after(60):
+                    await Program(gpu, sim, add, random.Random(seed)).run()
+                    await check_pools_are_empty(gpu, sim)
+            except BaseException as error:
+                error.add_note(f"In the program of seed {seed}")
+                raise
+
+
+async def check_pools_are_empty(gpu, sim):
+    if sim:
+        sim._api.saboteurs.clear()
+    while gpu._scheduler.ops:
+        await anyio.sleep(0.0002)
+    if gpu.statistics().device_in_use:
+        gc.collect()  # Tracebacks hold frames, and they arrays.
+    now = gpu.statistics()
+    assert (now.device_in_use, now.pinned_in_use, now.ops_in_flight) == (0, 0, 0), now
+    for (
+        failure
+    ) in gpu._scheduler.unseen_errors():  # Only a fill, which gives no operation to await.
+        assert isinstance(failure.error(), asyncuda.OutOfMemoryError)
+
+
+def small_simulator(seed):
+    return asyncuda.Simulator(LIMITS["device_limit"], seed=seed)
+
+
+if __name__ == "__main__":
+    first, count, *ordinal = map(int, sys.argv[1:])
+    gc.freeze()
+    for start in range(first, first + count, 1000):
+        seeds = range(start, min(start + 1000, first + count))
+        anyio.run(check_programs, ordinal[0] if ordinal else small_simulator(start), seeds)
+        print(f"Seeds {first} to {seeds[-1]} agree with the model.", flush=True)

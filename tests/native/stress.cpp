@@ -1,0 +1,209 @@
+// Drives the engine against a tiny driver of its own, so that sanitizers can watch it with no
+// Python in the way. .ci/sanitize builds and runs it.
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <random>
+
+#include "engine.h"
+
+using namespace asyncuda;
+
+namespace {
+
+void check(bool condition, const char* what) {
+  if (condition) return;
+  std::fprintf(stderr, "FAILED: %s\n", what);
+  std::abort();
+}
+
+char* at(Address address) { return reinterpret_cast<char*>(address); }
+Address address_of(const std::vector<char>& bytes) {
+  return reinterpret_cast<Address>(bytes.data());
+}
+
+struct FakeStream {
+  Mailbox<std::function<void()>> queue;
+  std::thread thread{[this] {
+    for (std::vector<std::function<void()>> taken;;) {
+      queue.sleep();
+      queue.take(taken);
+      for (auto& work : taken) {
+        if (!work) return;
+        work();
+      }
+    }
+  }};
+  ~FakeStream() {
+    queue.post(nullptr);
+    thread.join();
+  }
+};
+
+using FakeEvent = std::atomic<bool>;
+std::vector<char> pinned(1 << 20);
+
+int enqueue(Handle stream, std::function<void()> work) {
+  static_cast<FakeStream*>(stream)->queue.post(std::move(work));
+  return 0;
+}
+
+int copy(Address dst, Address src, std::size_t size, Handle stream) {
+  return enqueue(stream, [=] { std::memcpy(at(dst), at(src), size); });
+}
+
+EntryPoints fake_driver() {
+  EntryPoints api{};
+  api.cuCtxSetCurrent = [](Handle) { return 0; };
+  api.cuThreadExchangeStreamCaptureMode = [](int*) { return 0; };
+  api.cuMemcpyHtoDAsync = api.cuMemcpyDtoHAsync = api.cuMemcpyDtoDAsync = copy;
+  api.cuMemcpyBatchAsync = [](auto...) { return kNotSupported; };
+  api.cuMemcpy2DAsync = [](const Memcpy2D* box, Handle stream) {
+    for (std::size_t row = 0; row < box->rows; ++row) {
+      copy(box->dst.host + box->dst.device + row * box->dst.pitch,
+           box->src.host + box->src.device + row * box->src.pitch, box->width, stream);
+    }
+    return 0;
+  };
+  api.cuLaunchKernel = [](Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                          unsigned, Handle stream, void**,
+                          void**) { return enqueue(stream, [] {}); };
+  api.cuEventCreate = [](Handle* event, unsigned) { return *event = new FakeEvent(true), 0; };
+  api.cuEventDestroy = [](Handle event) { return delete static_cast<FakeEvent*>(event), 0; };
+  api.cuEventRecord = [](Handle event, Handle stream) {
+    *static_cast<FakeEvent*>(event) = false;
+    return enqueue(stream, [event] { *static_cast<FakeEvent*>(event) = true; });
+  };
+  api.cuEventQuery = [](Handle event) { return *static_cast<FakeEvent*>(event) ? 0 : kNotReady; };
+  api.cuPointerGetAttributes = [](unsigned, int*, void** values, Address) {
+    *static_cast<unsigned*>(values[0]) = kHostMemory;
+    *static_cast<Address*>(values[1]) = address_of(pinned);
+    *static_cast<std::size_t*>(values[2]) = pinned.size();
+    return 0;
+  };
+  return api;
+}
+
+// An upload, two kernels and a download, across two lanes, with any of them cancelled.
+struct Trip {
+  std::vector<char> source, device, scratch, result;
+  Id download;
+};
+
+class Client {
+ public:
+  explicit Client(Engine& engine) : engine_(engine) {}
+
+  void start(Trip& trip, std::int64_t pinned_offset) {
+    std::int64_t row = 1 + random_() % 300, pitch = row + random_() % 3 * 8,
+                 rows = 1 + random_() % 400;
+    trip.source.resize(row * rows);
+    for (char& byte : trip.source) byte = random_();
+    trip.device.assign(pitch * rows, 0);
+    trip.scratch.assign(row * rows, 0);
+    trip.result.assign(row * rows, 0);
+    Address source = address_of(trip.source);
+    if (random_() % 2) {
+      source = address_of(pinned) + pinned_offset;
+      std::memcpy(at(source), trip.source.data(), trip.source.size());
+    }
+    Id lane = 1 + random_() % 5;
+    Id upload = submit(lane, 0, transfer(StepKind::kUpload, trip, source, row, pitch));
+    Step launch{};
+    launch.kind = StepKind::kLaunch;
+    submit(lane, upload, launch);
+    Id kernel = submit(lane, upload, launch);
+    Step down = transfer(StepKind::kDownload, trip, address_of(trip.result), row, pitch);
+    trip.download = submit(1 + random_() % 5, kernel, down);
+    if (random_() % 4 == 0) engine_.cancel(upload + random_() % 4);
+  }
+
+  Id last_id = 0;
+
+ private:
+  Step transfer(StepKind kind, Trip& trip, Address host, std::int64_t row, std::int64_t pitch) {
+    Segment segment;
+    segment.bytes = trip.source.size();
+    segment.other = Strided::flat(host, segment.bytes);
+    segment.device = {address_of(trip.device), row, {{segment.bytes / row, pitch}}, nullptr};
+    if (int way = random_() % 3; way == 0) {
+      segment.behind_scratch = segment.device;
+      segment.device = Strided::flat(address_of(trip.scratch), segment.bytes);
+    } else if (way == 1) {
+      segment.direct = false, segment.row = row, segment.pitch = pitch;
+      segment.bytes = trip.device.size();
+      segment.device = Strided::flat(address_of(trip.device), segment.bytes);
+    }
+    Step step{};
+    step.kind = kind;
+    step.segments = {segment};
+    return step;
+  }
+
+  Id submit(Id lane, Id needs, const Step& step) {
+    auto op = std::make_unique<Operation>();
+    op->id = ++last_id, op->lane_id = lane, op->priority = random_() % kPriorities;
+    op->needs = {needs};
+    op->steps = {step};
+    engine_.submit(std::move(op));
+    return last_id;
+  }
+
+  Engine& engine_;
+  std::mt19937 random_{1};
+};
+
+}  // namespace
+
+int main() {
+  std::vector<FakeStream> streams(9);
+  std::vector<char> ring(2 * 4 * 16384);
+  Settings settings{};
+  settings.api = fake_driver();
+  settings.bell = eventfd(0, EFD_NONBLOCK);
+  settings.link_streams = {&streams[0], &streams[1], &streams[2], &streams[3]};
+  for (int i = 0; i < kPriorities; ++i) settings.kernel_streams[i] = {&streams[4 + i]};
+  settings.utility_streams = {&streams[7], &streams[8]};
+  settings.ring = address_of(ring);
+  settings.slots = 4, settings.slot_bytes = 16384,
+  settings.part_bytes = settings.inline_bytes = 2048;
+  settings.lone_chunk_bytes = settings.shared_chunk_bytes = 8192;
+  settings.copy_threads = 3;
+  settings.spin = settings.worker_spin = Microseconds(20);
+
+  Engine engine(settings);
+  std::thread dispatcher([&] { engine.run(); }), pinner([&] { engine.run_pinner(); });
+  Client client(engine);
+  std::map<Id, Outcome> outcomes;
+  int arrived = 0;
+  for (int round = 0; round < 100; ++round) {
+    std::vector<Trip> trips(8);
+    if (round % 3 == 0) engine.hold(true);
+    for (std::size_t i = 0; i < trips.size(); ++i)
+      client.start(trips[i], i * pinned.size() / trips.size());
+    if (round % 3 == 0) engine.hold(false);
+    for (std::vector<Completion> completions; outcomes.size() < client.last_id;) {
+      pollfd bell{settings.bell, POLLIN, 0};
+      check(poll(&bell, 1, 30'000) == 1, "the engine rings within 30 s");
+      eventfd_t count;
+      eventfd_read(settings.bell, &count);
+      engine.reap(completions);
+      for (const Completion& each : completions) outcomes.emplace(each.id, each.outcome);
+    }
+    for (const Trip& trip : trips) {
+      if (outcomes[trip.download] != Outcome::kDone) continue;
+      check(trip.result == trip.source, "the bytes come back");
+      ++arrived;
+    }
+  }
+  engine.stop(false);
+  dispatcher.join();
+  pinner.join();
+  check(arrived > 500, "most trips arrive");
+  std::printf("%d trips arrived intact\n", arrived);
+}

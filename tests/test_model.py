@@ -1,0 +1,9 @@
+import pytest
+from model import check_programs, small_simulator
+from support import every_loop
+
+
+@pytest.mark.anyio
+@every_loop
+async def test_random_programs_agree_with_the_model(device):
+    await check_programs(small_simulator(0) if device else device, range(60))
