@@ -30,7 +30,8 @@ from ._scheduler import Scheduler
 from ._tuning import KiB
 
 _SMALL = 256 * KiB  # Below this, a second step costs more than a slow copy.
-_WIDE_ROW = 16 * KiB  # From here, a 2D copy across the link is as fast as a flat one.
+# From these, a 2D copy across the link is about as fast as a flat one.
+_WIDE_ROW_UP, _WIDE_ROW_DOWN = 2 * KiB, 16 * KiB
 _FAIR_ROW = 512  # From here, it reads gappy host rows as fast as the copy threads do.
 _NARROW_ROW = 128  # Below this, it is slower than staging.
 _FAIR_BLOCK = 32 * KiB  # From here, a copy of its own costs a block little.
@@ -97,7 +98,7 @@ class Router:
             return
         period, words = self._plan_swap(host)
         plan = _plan_across(device, host)
-        crossing = self._choose(device, plan, period, self._pinned.holds(address(host)), new)
+        crossing = self._choose(device, plan, period, self._pinned.holds(address(host)), up, new)
         if crossing is Crossing.WITH_PADDING:
             padding = (layout.row_bytes, layout.pitch)
             link.append((device._ptr, plan.other, layout.span, 0, False, *padding, period, words))
@@ -152,7 +153,7 @@ class Router:
         return period, words
 
     def _choose(
-        self, device: DeviceArray, plan: Plan, period: int, is_pinned: bool, new: bool
+        self, device: DeviceArray, plan: Plan, period: int, is_pinned: bool, up: bool, new: bool
     ) -> Crossing:
         layout, width = device._layout, plan.device.run
         is_small = layout.span < _SMALL
@@ -164,7 +165,7 @@ class Router:
         )
         if may_carry_padding and (is_small or not is_pinned):
             return Crossing.WITH_PADDING
-        if is_small or not plan.device.axes or width >= _WIDE_ROW:
+        if is_small or not plan.device.axes or width >= (_WIDE_ROW_UP if up else _WIDE_ROW_DOWN):
             return Crossing.AS_2D
         if plan.copies == 1 and not self._may_wait_for_sms(device):
             return Crossing.TIGHT

@@ -1,5 +1,6 @@
-"""The bare link: single driver calls on memory that the driver pinned itself."""
+"""The bare link: single driver calls on pinned memory."""
 
+import copy
 import ctypes
 from typing import Any
 
@@ -31,6 +32,12 @@ class Link:
         if status:
             raise RuntimeError(f"{name} failed with {status!r}")
         return outputs[0] if outputs else None
+
+    def between(self, host: NDArray[Any], device: int) -> "Link":
+        """The same link, on these buffers: its speed depends on where in the host they lie."""
+        other = copy.copy(self)
+        other.host, other.device = host.ctypes.data, device
+        return other
 
     def start(self, up: bool, nbytes: int, stream: int = 0) -> None:
         host, device = self.host, self.device

@@ -18,9 +18,13 @@ struct Part {
   Address staged;
 };
 
+// Whether the CPU writes through its caches, or past them.
+enum class CopyStyle { kCached, kStreaming };
+
 struct Chunk {
   Operation* op = nullptr;
   bool upload = false;
+  CopyStyle style = CopyStyle::kCached;
   Address slot = 0;  // Zero if it goes direct.
   std::int64_t bytes = 0;
   std::vector<Box> boxes;         // What CUDA copies.

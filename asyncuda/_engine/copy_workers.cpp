@@ -87,7 +87,7 @@ bool CopyWorkers::take(Share& share) {
 void CopyWorkers::run(const Share& share) const {
   for (std::size_t i = share.first; i < share.end; ++i) {
     const Part& part = share.chunk->parts[i];
-    share.chunk->upload ? fill_slot(part) : empty_slot(part);
+    (share.chunk->upload ? fill_slot : empty_slot)(part, share.chunk->style);
   }
 }
 

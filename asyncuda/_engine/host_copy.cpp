@@ -10,10 +10,6 @@
 namespace asyncuda {
 namespace {
 
-// Slots are written through the cache, where the link reads them fastest. Users' arrays are
-// written past it, which saves reading them first.
-enum class CopyStyle { kCached, kStreaming };
-
 char* bytes_at(Address address) { return reinterpret_cast<char*>(address); }
 
 #if defined(__x86_64__)
@@ -98,7 +94,7 @@ void swap_bytes(const Part& part) {
   }
 }
 
-void copy_part(const Part& part, bool into_slot) {
+void copy_part(const Part& part, bool into_slot, CopyStyle style) {
   const Segment& segment = *part.segment;
   Strided slot = Strided::flat(part.staged, part.bytes);
   std::int64_t offset = part.offset, bytes = part.bytes;
@@ -112,27 +108,27 @@ void copy_part(const Part& part, bool into_slot) {
     Box box = into_slot
                   ? next_box(slot, done, segment.other, offset + done, bytes - done, Mover::kCpu)
                   : next_box(segment.other, offset + done, slot, done, bytes - done, Mover::kCpu);
-    copy_box(box, into_slot ? CopyStyle::kCached : CopyStyle::kStreaming);
+    copy_box(box, style);
     done += box.bytes();
   }
 }
 
 }  // namespace
 
-void fill_slot(const Part& part) {
+void fill_slot(const Part& part, CopyStyle style) {
   std::int64_t row = part.segment->row, pitch = part.segment->pitch;
   bool is_wide = row >= 128;
   if (pitch && !is_wide) std::memset(bytes_at(part.staged), 0, part.bytes);
-  copy_part(part, true);
+  copy_part(part, true, style);
   for (std::int64_t at = row; is_wide && at < part.bytes; at += pitch) {
     std::memset(bytes_at(part.staged + at), 0, pitch - row);
   }
   swap_bytes(part);
 }
 
-void empty_slot(const Part& part) {
+void empty_slot(const Part& part, CopyStyle style) {
   swap_bytes(part);
-  copy_part(part, false);
+  copy_part(part, false, style);
 }
 
 }  // namespace asyncuda

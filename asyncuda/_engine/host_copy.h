@@ -5,7 +5,7 @@
 
 namespace asyncuda {
 
-void fill_slot(const Part& part);
-void empty_slot(const Part& part);
+void fill_slot(const Part& part, CopyStyle style);
+void empty_slot(const Part& part, CopyStyle style);
 
 }  // namespace asyncuda

@@ -10,8 +10,7 @@ constexpr std::int64_t kSmallestDirect = 32 * 1024;
 constexpr std::size_t kMaxBoxesInFlight = 256;
 constexpr std::int64_t kChunksPerTransfer = 8;
 constexpr std::size_t kSlotsKeptForUrgent = 1;
-// The first or the last copy on the device overlaps nothing, so it should be short.
-constexpr std::int64_t kScratchChunk = 8 << 20;
+constexpr std::int64_t kScratchChunk = 2 << 20;
 constexpr int kScratchChunksAhead = 4;
 constexpr std::int64_t kSlowBytesPerMicrosecond = 20'000;
 constexpr auto kLinkLatency = Microseconds(50);
@@ -135,11 +134,34 @@ bool Link::stage() {
                                   2 * settings_.part_bytes);
     cut_staged(*chunk, std::min(limit, settings_.slot_bytes), settings_.part_bytes);
     op->staged_bytes += chunk->bytes;
+    chunk->style = style_of(*chunk);
     if (!chunk->upload || workers_.copy(chunk)) op->sendable.push_back(chunk);
     review(op);
     moved = true;
   }
   return moved;
+}
+
+// Users' arrays are written past the caches, which saves reading them first. Slots fill faster
+// through them, but the link reads a core's own cache slowly. Later chunks push earlier ones out
+// of it; nothing would push out the last.
+CopyStyle Link::style_of(const Chunk& chunk) const {
+  std::int64_t left = chunk.op->step_bytes - chunk.op->staged_bytes;
+  bool is_last = want_slot_.empty() && left < settings_.uncached_tail_bytes;
+  return !chunk.upload || is_last ? CopyStyle::kStreaming : CopyStyle::kCached;
+}
+
+// How much of the operation's segment its next direct chunk takes.
+std::int64_t Link::direct_bytes(Operation& op, std::int64_t limit) const {
+  std::int64_t left = op.segment().bytes - op.offset;
+  const auto& real = op.segment().behind_scratch;
+  if (real) {
+    // One copy on the device overlaps nothing: a download's first, an upload's last. It is short,
+    // and the chunks double away from it.
+    std::int64_t doubling = direction_ == StepKind::kUpload ? left / 2 : op.offset + kScratchChunk;
+    limit = std::min(limit, std::max(doubling, kScratchChunk) / real->run * real->run);
+  }
+  return left <= limit + limit / 8 ? std::max(left, limit) : limit;  // No chunk for a sliver.
 }
 
 bool Link::send() {
@@ -153,9 +175,7 @@ bool Link::send() {
     if (!op) break;
     if (op->sendable.empty()) {
       op->sendable.push_back(new_chunk(op));
-      const auto& real = op->segment().behind_scratch;
-      std::int64_t whole_rows = real ? kScratchChunk / real->run * real->run : limit;
-      cut_direct(*op->sendable.back(), std::min(limit, whole_rows));
+      cut_direct(*op->sendable.back(), direct_bytes(*op, limit));
     }
     Chunk* chunk = op->sendable.front();
     op->sendable.pop_front();

@@ -41,6 +41,8 @@ class Link {
   bool is_pinned(const Strided& host);
   void sort_segments(Operation* op);
   bool stage();
+  CopyStyle style_of(const Chunk& chunk) const;
+  std::int64_t direct_bytes(Operation& op, std::int64_t limit) const;
   bool send();
   void send_chunk(Chunk* chunk);
   void copy_on_device(Chunk* chunk);

@@ -49,7 +49,7 @@ async def idle(bench: Context) -> Row:
     return row
 
 
-def resident(field: str) -> int:
+def _resident(field: str) -> int:
     [kibibytes] = re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
     return int(kibibytes) * 1024
 
@@ -59,12 +59,12 @@ async def memory(bench: Context) -> Row:
     a = noise(bench.scaled(4 * GiB))
     expected = a[::1021].copy()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = resident("VmRSS")
+    before = _resident("VmRSS")
     async with bench.open_another(pinned_limit=256 * MiB) as gpu:
         x = await gpu.upload(a)
         a[::1021] = -1
         await gpu.download(x, out=a)
-    extra = (resident("VmHWM") - before) / MiB
+    extra = (_resident("VmHWM") - before) / MiB
     await bench.check(expected, OURS, np.array(a[::1021]))
     row.figures.append(Figure("peak extra resident memory", OURS, extra, "MiB"))
     row.at_most("extra resident MiB", extra, 256 + 64)

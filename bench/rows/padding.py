@@ -57,9 +57,9 @@ async def depad(bench: Context) -> Row:
                     contestants: dict[str, Contestant] = {OURS: ours, **bench.bare(up, a.nbytes)}
                     if bench.link:
                         contestants[_DIRECT] = partial(
-                            bench.link.copy_2d, up, len(a), width, x.pitch
+                            bench.link.between(host, x.ptr).copy_2d, up, len(a), width, x.pitch
                         )
-                    timings = await race(contestants, partial(bench.check, a), rounds=3)
+                    timings = await race(contestants, partial(bench.check, a), rounds=5)
                     case = f"{width} B {'up' if up else 'down'}{', GPU full' * filled}"
                     timings.report_speed(row, case, a.nbytes)
                     if bench.link and not filled:

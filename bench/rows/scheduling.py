@@ -12,7 +12,7 @@ from ..context import Context, GiB, KiB, MiB, noise
 from ..link import Link
 from ..peers import Array
 from ..results import Figure, Row
-from ..timing import OURS, Contestant, percentile, race
+from ..timing import LINK, OURS, Contestant, percentile, race
 
 _BATCHES, _DISTINCT, _DEPTH = 64, 16, 6
 _COPIES = f"{OURS}, both copies alone"
@@ -87,37 +87,35 @@ async def urgent(bench: Context) -> Row:
     big[:], small[:] = 1, noise(small.nbytes)
     x, y, waits = gpu.empty_like(big), gpu.empty_like(small), []
 
-    async def interrupt() -> None:
+    async def interrupt(bulk: asyncio.Task[Any]) -> None:
         with gpu.priority("high"):
-            while True:
+            while not bulk.done():
                 start = time.perf_counter()
                 await gpu.upload(small, out=y)
                 waits.append(time.perf_counter() - start)
-                await asyncio.sleep(0.001)
+                await asyncio.wait([bulk], timeout=0.001)
 
-    async def bulk() -> float:
-        start, count = time.perf_counter(), bench.scaled(40)
-        for _ in range(count):
-            await gpu.upload(big, out=x)
-        return count * big.nbytes / (time.perf_counter() - start) / 1e9
+    async def interrupted() -> Any:
+        bulk = asyncio.create_task(gpu.upload(big, out=x))
+        await asyncio.create_task(interrupt(bulk))
+        return y
+
+    async def check(who: str, result: Any) -> None:
+        await bench.check(small, who, result)
+        waits.clear()  # Those of the warm-up.
 
     await gpu.wait(x, y)
-    interrupter = asyncio.create_task(interrupt())
-    speed = await bulk()
-    await bench.check(small, OURS, y)
-    interrupter.cancel()
-    await asyncio.wait([interrupter])
+    link = bench.link and bench.link.between(big, x.ptr)
+    bare: dict[str, Contestant] = {LINK: partial(link.copy, True, big.nbytes)} if link else {}
+    timings = await race({OURS: interrupted, **bare}, check, rounds=bench.scaled(40), budget=2)
+    timings.report_speed(row, "bulk", big.nbytes)
 
     all_waits = {OURS: waits}
-    row.figures.append(Figure("bulk", OURS, speed, "GB/s"))
-    if bench.link:
-        all_waits["plain CUDA streams"] = plain = _plain_waits(bench.link, big.nbytes, small.nbytes)
-        link = await race(bench.bare(True, big.nbytes), partial(bench.check, big))
-        link.report_speed(row, "bulk", big.nbytes)
+    if link:
+        all_waits["plain CUDA streams"] = plain = _plain_waits(link, big.nbytes, small.nbytes)
         ratio = percentile(plain, 0.99) / percentile(waits, 0.99)
         row.at_least("plain streams' p99 over ours", ratio, 50)
-        [bare] = link.values()
-        row.at_least("bulk's share of the link", speed * 1e9 * bare.seconds / big.nbytes, 0.90)
+        row.at_least("bulk's share of the link", timings.share_of_link(), 0.90)
     for case, share in (("median wait", 0.5), ("p99 wait", 0.99)):
         for who, each in all_waits.items():
             row.figures.append(Figure(case, who, percentile(each, share) * 1e6, "µs"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import statistics
+import sys
 import time
 from functools import partial
 from typing import Any
@@ -12,7 +13,6 @@ from ..context import Context, KiB, noise
 from ..peers import Array
 from ..results import Figure, Row
 from ..timing import OURS, Contestant, race
-from .footprint import resident
 
 _DATA = noise(4 * KiB)
 
@@ -100,14 +100,16 @@ async def queue(bench: Context) -> Row:
     costs = []
     for count in (bench.scaled(10_000), bench.scaled(100_000)):
         x, a = await gpu.allocate((count, 4), np.float32), _DATA[:4]
-        before, start = resident("VmRSS"), time.perf_counter()
+        before, start = sys.getallocatedblocks(), time.perf_counter()
         with gpu._resources.exclusive():
             for n in range(count):
                 gpu.upload(a, out=x[n])
-            grown = resident("VmRSS") - before
+            grown = sys.getallocatedblocks() - before
         await bench.check(np.tile(a, (count, 1)), OURS, x)
         costs.append((time.perf_counter() - start) / count * 1e6)
         row.figures.append(Figure(f"{count:,} queued", OURS, costs[-1], "µs each"))
-        row.figures.append(Figure(f"{count:,} queued, memory", OURS, grown / count, "bytes each"))
+        row.figures.append(
+            Figure(f"{count:,} queued, memory", OURS, grown / count, "Python objects each")
+        )
     row.at_most("time for each of 100,000 over that for each of 10,000", costs[1] / costs[0], 2)
     return row
