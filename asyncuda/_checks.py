@@ -6,9 +6,12 @@ from typing import Any
 
 def whole_number(value: Any, what: str, least: int, most: int | None = None) -> int:
     """`value` as an int, or an error that calls it `what`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
         raise TypeError(f"{what} must be an integer, not {value!r}")
-    number = operator.index(value)
     if number < least or (most is not None and number > most):
         allowed = f"at least {least:,}" if most is None else f"from {least:,} to {most:,}"
         raise ValueError(f"{what} must be {allowed}, not {number:,}")

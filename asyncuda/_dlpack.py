@@ -59,9 +59,9 @@ def describe(array: Any, stream: int | None = None) -> Description:
     if getattr(array, "is_neg", bool)():
         raise ValueError("the tensor is negated lazily; pass tensor.resolve_neg().")
     try:
-        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:  # From before DLPack 1.
-        capsule = array.__dlpack__(stream=stream)
+        capsule = _export(array, stream)
+    except BufferError as error:
+        raise TypeError(f"this {type(array).__name__} cannot share its memory: {error}") from None
     address, kind, shape, steps, read_only = read_capsule(capsule)
     dtype = _dtype(kind)
     if steps is None:
@@ -69,6 +69,13 @@ def describe(array: Any, stream: int | None = None) -> Description:
     else:
         strides = tuple(step * dtype.itemsize for step in steps)
     return Description(address, shape, strides, dtype, read_only, capsule)
+
+
+def _export(array: Any, stream: int | None) -> object:
+    try:
+        return array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # From before DLPack 1.
+        return array.__dlpack__(stream=stream)
 
 
 def _dtype(kind: tuple[int, int, int]) -> np.dtype[Any]:

@@ -35,6 +35,7 @@ class _Pipeline:
     def __init__(
         self, scheduler: Scheduler, fn: Callable[[Any], Any], depth: int, name: str, eager: bool
     ) -> None:
+        self.closing_error: Exception | None = None
         self._scheduler = scheduler
         self._fn = fn
         self._name = name
@@ -66,7 +67,11 @@ class _Pipeline:
             self._ended = True
             self._notify()
             with anyio.CancelScope(shield=True):
-                await source.close()
+                try:
+                    await source.close()
+                except Exception as error:
+                    self.closing_error = error
+                    raise
 
     async def _read(self, source: Source, item: _Item) -> Any:
         self._reading = True
@@ -74,12 +79,17 @@ class _Pipeline:
         try:
             return await source.read()
         except Exception as error:
-            if not self._ended:
-                item.error, item.started, item.done = error, True, True
-                self._items.append(item)
-            return END
+            self._fail_source(item, error)
+        except anyio.get_cancelled_exc_class():
+            self._fail_source(item, AbortedError(f"{self._name}: the source was cancelled."))
         finally:
             self._reading = False
+        return END
+
+    def _fail_source(self, item: _Item, error: Exception) -> None:
+        if not self._ended:
+            item.error, item.started, item.done = error, True, True
+            self._items.append(item)
 
     async def _work(self, item: _Item, box: list[Any]) -> None:
         """The box lets go of the input as soon as `fn` does."""
@@ -95,11 +105,15 @@ class _Pipeline:
                         f"returned {type(item.result).__name__}."
                     )
                 item.result = await item.result
+        except StopAsyncIteration as error:  # Raised as itself, it would end the results quietly.
+            failure = RuntimeError(f"{self._name}: fn raised StopAsyncIteration.")
+            failure.__cause__ = error
+            self._fail(item, failure)
         except Exception as error:
             self._fail(item, error)
         except anyio.get_cancelled_exc_class():
+            # Not raised again: the task group would take it for its own, and end the user's block.
             self._fail(item, AbortedError(f"{self._name}: item {item.number} was cancelled."))
-            raise
         finally:
             item.done = True
             self._notify()
@@ -138,6 +152,8 @@ class _Pipeline:
         if self._items:
             item = self._items[0]
             await self._wait_for(item)
+            if item.error is not None:  # If all are being cancelled, that is what to raise.
+                await anyio.lowlevel.checkpoint_if_cancelled()
             self._allowed = item.number + 1 + self._depth
             self._notify()
             if self._eager and item.error is None:
@@ -233,9 +249,13 @@ async def _running(line: _Pipeline, source: Source) -> AsyncIterator[AsyncIterat
             finally:
                 line.close()
     except BaseExceptionGroup as group:
+        # Besides the block's own error, there can only be one from closing the source.
+        error = next(
+            (each for each in group.exceptions if each is not line.closing_error),
+            group.exceptions[0],
+        )
         if len(group.exceptions) > 1:
-            raise
-        error = group.exceptions[0]
+            error.add_note(f"Closing the source also failed: {line.closing_error!r}")
     else:
         return
     raise error  # As itself, and outside the handler, so that the group is not its context.

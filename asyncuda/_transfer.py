@@ -92,7 +92,7 @@ class Transfers:
         op = self._submit(lane, _UPLOAD, BORROWING, batch, tree, arrays, out)
         if packed or convert is not None:
             op._result = arrays
-            op._make = partial(_assemble, tree, packed, unpack, convert)
+            op._make = partial(_assemble, tree, packed, unpack, convert, [])
         op._on_done = releaser(big, self._janitor)
         return op
 
@@ -188,7 +188,7 @@ def _route_each(
             if out is not None and outs[position] is None:
                 raise TypeError("out has None in the place of an array.")
             arrays[position] = route(leaves[position], outs[position])
-        except (TypeError, ValueError, BufferError) as error:
+        except (TypeError, ValueError) as error:
             path = tree.path_of(position)
             error.args = (f"{name}{path and ' at '}{path}: {error}",)
             raise
@@ -200,9 +200,10 @@ def _assemble(
     packed: list[int],
     unpack: Callable[[], list[DeviceArray]],
     convert: Convert | None,
+    converted: list[object],
     arrays: list[Any],
 ) -> Any:
-    """If `convert` raises, the next waiter comes here again."""
+    """If `convert` raises, the next waiter goes on from there."""
     if packed:
         parted = unpack()
         if len(parted) == len(arrays):
@@ -211,4 +212,8 @@ def _assemble(
             for position, array in zip(packed, parted, strict=True):
                 arrays[position] = array
         packed.clear()
-    return tree.rebuild(arrays if convert is None else [convert(array) for array in arrays])
+    if convert is None:
+        return tree.rebuild(arrays)
+    for array in arrays[len(converted) :]:
+        converted.append(convert(array))
+    return tree.rebuild(converted)

@@ -82,6 +82,14 @@ class Tree:
         return self._root.rebuild(iter(leaves)) if self._root else leaves[0]
 
 
+def _shallow_copy(container: Any) -> Any:
+    """`copy.copy` of a hand-written mapping would share the dict inside it with the original."""
+    if isinstance(container, dict) or not isinstance(container, MutableMapping):
+        return copy.copy(container)
+    kept = {id(each): each for pair in container.items() for each in pair}
+    return copy.deepcopy(container, kept)
+
+
 _LEAF = object()
 
 
@@ -95,7 +103,7 @@ class _Node:
         self.blank: Any = {} if self.kind is dict else []
         if isinstance(container, list | MutableMapping):
             if self.kind not in (dict, list):
-                self.blank = copy.copy(container)
+                self.blank = _shallow_copy(container)
                 for key in reversed(keys):
                     self.blank[key] = None
         elif not isinstance(container, tuple):
@@ -150,7 +158,7 @@ class _Node:
             return values
         if issubclass(self.kind, tuple):
             return getattr(self.kind, "_make", self.kind)(values)
-        rebuilt = copy.copy(self.blank)
+        rebuilt = _shallow_copy(self.blank)
         for key, value in zip(self.keys, values, strict=True):
             if isinstance(rebuilt, list | MutableMapping):
                 rebuilt[key] = value

@@ -22,7 +22,7 @@ class Tuning:
     spin_us: int  # How long the engine polls flat out after anything moved.
     worker_spin_us: int
     inline_bytes: int  # Up to this, waking a copy thread costs more than the copy.
-    uncached_tail_bytes: int = 16 * MiB  # The end of an upload, staged past the CPU's caches.
+    uncached_tail_bytes: int = 64 * MiB  # The end of an upload, staged past the CPU's caches.
     lone_chunk_bytes: int = 32 * MiB
     shared_chunk_bytes: int = 5 * MiB
 

@@ -42,9 +42,7 @@ async def test_each_driver_call_fails_in_turn():
     await typical_program(clean)
     baseline = resources_in_use()
     for call in dict.fromkeys(calls):
-        count = calls.count(call)
-        # Streams are made by the dozen and events polled without end: the first, middle and last.
-        for nth in range(1, count + 1) if count <= 12 else (1, 2, count // 2, count):
+        for nth in range(1, calls.count(call) + 1):
             sim = asyncuda.Simulator(MiB)
             api = sim._api
             api.saboteurs.append(

@@ -137,6 +137,8 @@ async def test_wrong_launches_raise_at_the_call(gpu):
         ((x, x, 2**40, 2.0), {}, ValueError, "argument 2.*1,099,511,627,776"),
         ((x, x, 8.0, 2.0), {}, TypeError, "argument 2.*integer, not 8.0"),
         ((x, x, 8, "2"), {}, TypeError, "argument 3.*real number"),
+        ((x, x, 8, np.complex64(1j)), {}, TypeError, "argument 3.*real number"),
+        (good, {"grid": np.array([2, 2])}, TypeError, "grid x must be an integer"),
         ((x, x, 8, 1e300), {}, ValueError, "argument 3.*cannot hold"),
         ((x, x, x, 2.0), {}, TypeError, "argument 2"),
         ((noise(8), x, 8, 2.0), {}, TypeError, "argument 0.*host memory"),

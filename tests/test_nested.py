@@ -1,5 +1,6 @@
 import weakref
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,6 +61,46 @@ async def test_all_three_copies_keep_the_structure(gpu, row_align):
     out = structure(2)
     assert await gpu.download(y, out=out) is out
     assert_same_structure(out, structure(1))
+
+
+class Wrapper(MutableMapping):
+    def __init__(self, **items):
+        self.inner = items
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
+async def test_a_hand_written_mapping_is_left_as_it_was(gpu):
+    a = noise(3)
+    source = Wrapper(x=a, name="name")
+    back = await gpu.download(await gpu.upload(source))
+    assert source["x"] is a and source["name"] == back["name"] == "name"
+    assert type(back) is Wrapper
+    assert_same(back["x"], a)
+
+
+async def test_a_convert_that_failed_goes_on_where_it_stopped(gpu):
+    seen = []
+    op = gpu.upload(
+        [noise(3), noise(4)], convert=lambda x: seen.append(len(x)) or 1 / (len(seen) - 2)
+    )
+    with pytest.raises(ZeroDivisionError):
+        await op
+    await op
+    assert seen == [3, 4, 4]
 
 
 async def test_convert_applies_to_each_array_once(gpu):

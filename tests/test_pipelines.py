@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import threading
 
@@ -192,6 +193,41 @@ async def test_the_oldest_item_may_wait_for_others_and_pass_later_ones(device):
                 await anext(results)
             outside.free()
             assert await anext(results) == 5 * MiB
+
+
+@pytest.mark.parametrize("where", ["fn", "source"])
+async def test_a_stray_cancellation_is_an_error_at_its_place(gpu, where):
+    async def step(n, place="fn"):
+        if n == 2 and place == where:
+            raise asyncio.CancelledError
+        return n
+
+    async with gpu.map(step, (await step(n, "source") for n in range(5))) as results:
+        got = [await anext(results), await anext(results)]
+        with pytest.raises(asyncuda.AbortedError, match="was cancelled"):
+            await anext(results)
+        got.append("the block went on")
+    assert got == [0, 1, "the block went on"]
+
+
+async def test_odd_errors_are_neither_swallowed_nor_wrapped(gpu):
+    async def source():
+        try:
+            while True:
+                yield 0
+        finally:
+            raise OSError("closing")
+
+    async def stop(_):
+        raise StopAsyncIteration
+
+    async def consume():
+        async with gpu.map(stop, source()) as results:
+            async for _ in results:
+                pass
+
+    with pytest.raises(RuntimeError, match="(?s)StopAsyncIteration.*closing"):
+        await consume()
 
 
 async def test_mistakes(gpu):

@@ -46,6 +46,7 @@ class Binder:
         self._foreign = foreign
         # For each pointer, with the dtypes that it has been seen to accept.
         self._pointers: list[tuple[int, int, int, set[np.dtype[Any]]]] = []
+        self._floats: list[int] = []
         self._packed_apart: list[int] = []
         layout, end = "<", 0
         for index, (parameter, offset) in enumerate(zip(parameters, offsets, strict=True)):
@@ -55,6 +56,8 @@ class Binder:
                 code = "Q"
             elif parameter.lanes == 1 and parameter.element in _STRUCT_CODES:
                 code = _STRUCT_CODES[parameter.element]
+                if "float" in parameter.element:
+                    self._floats.append(index)
             else:
                 self._packed_apart.append(index)
                 code = f"{parameter.size}s"
@@ -89,6 +92,9 @@ class Binder:
                 (array._block_on(self._owner, self._name, mode & OVERWRITE), array._region, mode)
             )
             values[index] = array._ptr
+        for index in self._floats:
+            if type(args[index]) is not float:  # struct would take anything that has __float__.
+                self._pack_value(index, args[index])
         for index in self._packed_apart:
             values[index] = self._pack_value(index, args[index])
         try:
@@ -126,7 +132,9 @@ class Binder:
             return _pack_record(value, parameter.size, what)
         if parameter.lanes == 1:
             return _pack_number(value, parameter.element, what)
-        if not isinstance(value, tuple | list | np.ndarray) or len(value) != parameter.lanes:
+        if not isinstance(value, tuple | list | np.ndarray) or np.shape(value) != (
+            parameter.lanes,
+        ):
             raise TypeError(f"{what} must be {parameter.lanes} numbers, not {value!r}.")
         return b"".join(_pack_number(each, parameter.element, what) for each in value)
 

@@ -299,7 +299,7 @@ class DevicePool:
 
     def _out_of_memory(self, size: int) -> OutOfMemoryError:
         live = self.live_bytes()
-        advice = "Free some arrays, or await gpu.allocate(), which waits for room."
+        advice = "Free some arrays, lower a pipeline's depth, or await gpu.allocate() to wait."
         return OutOfMemoryError(
             f"Cannot allocate {size:,} bytes on the device: {live:,} are live, "
             f"{self.held - live:,} are cached, and device_limit is {self.limit:,}. "

@@ -167,7 +167,9 @@ class PinnedPool:
 
     def _discard(self, arena: _Arena) -> None:
         self._forget(arena)
-        self._resources.pinned.discard(arena.mapping)
+        # When the device is lost or closed, a pin that is reported as failed may yet succeed.
+        if self._scheduler.refusal is None:
+            self._resources.pinned.discard(arena.mapping)
 
     def _make_room(self, size: int) -> None:
         idle = sorted((arena for arena in self._arenas if not arena.used), key=_arena_bytes)
@@ -185,7 +187,7 @@ class PinnedPool:
         return op
 
     def _unpinned(self, arena: _Arena, failure: Failure | None) -> None:
-        if failure is None or arena.failed:  # Otherwise closing tries again.
+        if failure is None:  # Otherwise closing tries again.
             self._resources.pinned.discard(arena.mapping)
             self._resources.loader.submit(arena.mapping.close)
 

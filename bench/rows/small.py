@@ -67,7 +67,7 @@ async def latency(bench: Context) -> Row:
 
 
 async def tasks(bench: Context) -> Row:
-    row = Row("Many tasks, each making that trip again and again")
+    row = Row("Many tasks, each sending 4 KiB up, through a kernel and down, again and again")
     few, many, count = bench.scaled(256), bench.scaled(10_000), 3
     each_task = [_trips(bench) for _ in range(few)]
     crowds: dict[str, Contestant] = {
