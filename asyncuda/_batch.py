@@ -139,7 +139,8 @@ class Batch:
 
     def _device_source(self, src: object) -> DeviceArray:
         src = self._foreign.array(src, "the source")
-        self._moved_shape(src.shape, src)
+        if self._index is not None:  # Before its rows are used to find its bytes.
+            self._index.moved_shape(src.shape, self._src_rows, "the source")
         self._access(src, self._src_rows, READ, "the source")
         return src
 

@@ -119,7 +119,7 @@ class Foreign:
         ):
             block.owner = ReadOnly(self._scheduler)
         if stream is not None:
-            fence = self._scheduler.fence((STREAM_FENCE, stream), found.owner)
+            fence = self._scheduler.fence((STREAM_FENCE, stream), keep=found.owner)
             block.gates = [fence]
             if stream in self._handovers:
                 del self._handovers[stream]
@@ -158,7 +158,7 @@ class Foreign:
                 work.append((array._block_on(scheduler, name), array._region))
             else:
                 raise TypeError(f"{name} takes device arrays, streams and events, not {thing!r}.")
-        needs = [scheduler.fence(step, thing) for step, thing in fences if step[1]]
+        needs = [scheduler.fence(step, keep=thing) for step, thing in fences if step[1]]
         return scheduler.follow(lane, work, needs=needs)
 
 

@@ -57,6 +57,10 @@ class Route:
     keep: list[object] = field(default_factory=list)  # Until the operation is done.
     scratch: list[DeviceArray] = field(default_factory=list)  # Until it is submitted.
 
+    def zero_padding(self, array: DeviceArray) -> None:
+        if array._layout.padded:
+            self.zero.append((array._ptr, 0, array._layout.span))
+
     def steps(self) -> list[Step]:
         kinds = (ZERO, COPY, DOWNLOAD, UPLOAD)
         stages = (self.zero, self.within, self.down, self.up)
@@ -80,21 +84,7 @@ class Router:
         if not layout.nbytes:
             return
         if layout.is_flat and host.dtype is layout.dtype and (flat := flat_address(host)):
-            # The tail of its block lets a download of neighbouring arrays go as one copy.
-            is_whole = (
-                device._region is None
-                and device._live_block("A copy").size
-                and not up
-                and not layout.alignment
-            )
-            link.append(
-                (
-                    device._ptr,
-                    flat,
-                    layout.nbytes,
-                    layout.block_bytes - layout.nbytes if is_whole else 0,
-                )
-            )
+            link.append((device._ptr, flat, layout.nbytes, 0 if up else _unused_tail(device)))
             return
         period, words = self._plan_swap(host)
         plan = _plan_across(device, host)
@@ -103,8 +93,8 @@ class Router:
             padding = (layout.row_bytes, layout.pitch)
             link.append((device._ptr, plan.other, layout.span, 0, False, *padding, period, words))
             return
-        if new and layout.padded:
-            route.zero.append((device._ptr, 0, layout.span))
+        if new:
+            route.zero_padding(device)
         scratch = self._scratch(route, layout.nbytes) if crossing is Crossing.TIGHT else None
         if scratch is None:
             direct = not words and _suits_cuda(plan.other, plan.device.run)
@@ -198,9 +188,16 @@ class Router:
             self.across(route, src, host, up=False)
             self.across(route, out, host, up=True, new=new)
             return
-        if new and out._layout.padded:
-            route.zero.append((out._ptr, 0, out._layout.span))
+        if new:
+            route.zero_padding(out)
         route.within.append((plan.device, plan.other, src.nbytes))
+
+
+def _unused_tail(array: DeviceArray) -> int:
+    """The rest of its block, which lets a download of neighbouring arrays go as one copy."""
+    layout = array._layout
+    fills_own_block = array._region is None and array._live_block("A copy").size
+    return layout.block_bytes - layout.nbytes if fills_own_block and not layout.alignment else 0
 
 
 def _plan_rows(
@@ -217,8 +214,8 @@ def _plan_rows(
     if not nbytes:
         return None
     route.keep.append(index)
-    if new and device._layout.padded:
-        route.zero.append((device._ptr, 0, device._layout.span))
+    if new:
+        route.zero_padding(device)
     inner = [(start, strides[1:]) for start, strides, _ in sides]
     row = plan_copy(shape, itemsize, inner[0], inner[1], other_is_host=other_is_host)
     whole = (

@@ -101,13 +101,14 @@ class Scheduler:
             raise
         return op
 
-    def chore(self, lane: Lane, name: str, step: Step, keep: object = None) -> Op[None]:
+    def chore(self, lane: Lane, name: str, step: Step) -> Op[None]:
         """Work of asyncuda's own, which cannot be cancelled."""
-        return self.submit(lane, name, INTERNAL, (step,), (), None, keep)
+        return self.submit(lane, name, INTERNAL, (step,), (), None)
 
-    def fence(self, step: Step, keep: object = None) -> int:
+    def fence(self, *steps: Step, keep: object = None, accesses: Sequence[Access] = ()) -> int:
         """In a lane of its own, so that it marks the foreign stream now and not later."""
-        return self.chore(Lane(), "Waiting for another library's work", step, keep)._id
+        name = "Waiting for another library's work"
+        return self.submit(Lane(), name, INTERNAL, steps, accesses, None, keep)._id
 
     def follow(
         self,

@@ -89,7 +89,7 @@ class Transfers:
         packed, unpack = batch.pack(tree.leaves) if out is None else ([], list)
         arrays = _route_each(batch.upload, tree, out, _UPLOAD, packed)
         big = [host for host in batch.route.keep if getattr(host, "nbytes", 0) >= SLOW_TO_FREE]
-        op = self._submit(lane, _UPLOAD, BORROWING, batch, tree, arrays, out)
+        op = self._submit(lane, _UPLOAD, batch, tree, arrays, out)
         if packed or convert is not None:
             op._result = arrays
             op._make = partial(_assemble, tree, packed, unpack, convert, [])
@@ -119,14 +119,14 @@ class Transfers:
         tree = Tree(src, DeviceArray, self._foreign.is_array, f"{_DOWNLOAD}: the source")
         batch = self._batch(index, _TIGHT, _DOWNLOAD)
         arrays = _route_each(batch.download, tree, out, _DOWNLOAD)
-        return self._submit(lane, _DOWNLOAD, BORROWING, batch, tree, arrays, out)
+        return self._submit(lane, _DOWNLOAD, batch, tree, arrays, out)
 
     def copy(self, src: Any, out: Any, padding: Padding, index: object) -> Op[Any]:
         lane = self._scheduler.enter()
         tree = Tree(src, DeviceArray, self._foreign.is_array, f"{_COPY}: the source")
         batch = self._batch(index, padding, _COPY)
         arrays = _route_each(batch.copy, tree, out, _COPY)
-        return self._submit(lane, _COPY, BORROWING, batch, tree, arrays, out)
+        return self._submit(lane, _COPY, batch, tree, arrays, out)
 
     def _submit_routed(
         self,
@@ -155,7 +155,6 @@ class Transfers:
         self,
         lane: Lane,
         name: str,
-        kind: int,
         batch: Batch,
         tree: Tree,
         arrays: list[Any],
@@ -164,7 +163,7 @@ class Transfers:
         route = batch.route
         tree.leaves = []  # The result must not keep the source alive.
         op = self._scheduler.submit(
-            lane, name, kind, route.steps(), route.accesses, out, route.keep, batch.after
+            lane, name, BORROWING, route.steps(), route.accesses, out, route.keep, batch.after
         )
         if out is None:
             op._result, op._make = arrays, tree.rebuild

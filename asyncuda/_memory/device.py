@@ -241,11 +241,8 @@ class DevicePool:
         """Whether no other library holds it. If so, its reuse follows their streams."""
         streams = self._scheduler.exports.retire(block)
         if streams and self._scheduler.refusal is None:
-            name, steps = (
-                "Waiting for another library's work",
-                [(STREAM_FENCE, each) for each in streams],
-            )
-            self._scheduler.submit(Lane(), name, INTERNAL, steps, [(block, None, OVERWRITE)], None)
+            steps = [(STREAM_FENCE, each) for each in streams]
+            self._scheduler.fence(*steps, accesses=[(block, None, OVERWRITE)])
         return streams is not None
 
     def _drain(self, block: Block) -> None:
