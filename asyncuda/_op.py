@@ -8,6 +8,7 @@ from ._edges import Lane
 from ._failure import Failure
 from ._hazards import Access
 from ._loop import Loop, Waiter, wake
+from ._vigil import Vigil
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -21,6 +22,7 @@ KINDS = 4
 
 class _Owner(Protocol):
     loop: Loop
+    vigil: Vigil
 
     def withdraw(self, id: int) -> None: ...
     def refresh(self) -> None: ...
@@ -110,6 +112,8 @@ class Op(Coroutine[Any, Any, _T_co]):
             waiter = loop.waiter()
             self._waiters.append(waiter)
             try:
+                if self._owner.vigil.is_vacant:
+                    yield from self._owner.vigil.keep(waiter)
                 yield from waiter.__await__()
             except GeneratorExit:
                 raise

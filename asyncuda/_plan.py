@@ -22,6 +22,11 @@ class Side(NamedTuple):
     axes: tuple[tuple[int, int], ...] = ()
     rows: int = 0  # The address of int64 positions along the outermost axis, if it is indexed.
 
+    def moved(self, by: int) -> tuple[Any, ...]:
+        """As a plain tuple, which is several times quicker to make."""
+        address, run, axes, rows = self
+        return address + by, run, axes, rows
+
 
 class Plan(NamedTuple):
     device: Side

@@ -19,6 +19,7 @@ from ._op import DEVICE_ONLY, INTERNAL, KINDS, Op
 from ._portal import Portal
 from ._region import Region
 from ._trace import Trace, Tracer
+from ._vigil import Vigil
 
 _T = TypeVar("_T")
 _MOST_AT_ONCE = 512  # Completions handled before other tasks get a turn.
@@ -33,6 +34,7 @@ class Scheduler:
         engine: Engine,
         exports: Exports,
         on_fault: Callable[[DeviceLostError], None],
+        crowded: bool,
     ) -> None:
         self.portal = portal
         self.exports = exports
@@ -54,7 +56,8 @@ class Scheduler:
         self._lost: Failure | None = None
         self._errors: list[Failure] = []  # To raise at close, unless someone sees them first.
         portal.listeners.append(self.reap)
-        portal.stay_awake = engine.stay_awake
+        self.vigil = Vigil(self.loop, engine, self.reap, crowded)
+        portal.stay_awake = self.vigil.needs_bell
 
     def enter(self) -> Lane:
         """Begin a user's call: check that it may be made, and return its task's lane."""

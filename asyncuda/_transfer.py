@@ -138,7 +138,8 @@ class Transfers:
         up: bool,
         after: Iterable[int] = (),
     ) -> Op[Any]:
-        route = Route(accesses=[access])
+        route = Route()
+        route.accesses.append(access)
         self._router.across(route, device, host, up=up)
         name, result = (_UPLOAD, device) if up else (_DOWNLOAD, host)
         return self._scheduler.submit(

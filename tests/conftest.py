@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import zlib
 
@@ -6,6 +7,7 @@ from hypothesis import settings
 from support import Kernels
 
 import asyncuda
+from asyncuda import _tuning
 from asyncuda._driver import REAL_DRIVER
 
 HAS_GPU = bool(asyncuda.devices())
@@ -54,3 +56,22 @@ def asyncuda_device(device):
 @pytest.fixture
 async def kernels(gpu, anyio_backend):
     return await Kernels.load(gpu)
+
+
+@pytest.fixture
+def retune(monkeypatch):
+    """Changes the engine's settings for devices that open afterwards."""
+    tune = _tuning.tune
+
+    def change(**settings):
+        monkeypatch.setattr(
+            _tuning, "tune", lambda *given: dataclasses.replace(tune(*given), **settings)
+        )
+
+    return change
+
+
+@pytest.fixture(params=["sleeping", "awake"])
+def either_wait(request, retune):
+    """With enough CPUs, a waiter keeps the loop awake instead of waiting for the bell."""
+    retune(crowded=request.param == "sleeping")

@@ -8,7 +8,7 @@ from support import Kernels, MiB, assert_same, noise, only_simulated
 
 import asyncuda
 
-pytestmark = pytest.mark.asyncio
+pytestmark = [pytest.mark.asyncio, pytest.mark.usefixtures("either_wait")]
 
 
 async def test_an_op_works_wherever_an_awaitable_or_a_coroutine_does(gpu):
@@ -26,6 +26,17 @@ async def test_an_op_works_wherever_an_awaitable_or_a_coroutine_does(gpu):
 async def test_awaiting_always_yields(gpu):
     op = gpu.wait()
     await op
+    ran = []
+    asyncio.get_running_loop().call_soon(ran.append, True)
+    await op
+    assert ran
+
+
+async def test_awaiting_yields_even_if_the_work_is_over_but_not_reaped(gpu):
+    out = np.ones(8, np.float32)
+    op = gpu.download(await gpu.upload(np.zeros(8, np.float32)), out=out)
+    while out[-1]:
+        pass
     ran = []
     asyncio.get_running_loop().call_soon(ran.append, True)
     await op

@@ -14,7 +14,7 @@ from support import (
 
 import asyncuda
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("either_wait")]
 
 
 @every_loop

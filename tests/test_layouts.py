@@ -20,7 +20,8 @@ from support import (
 )
 
 import asyncuda
-from asyncuda._routes import Crossing, Router
+from asyncuda import _crossing, _routes
+from asyncuda._crossing import Way
 
 pytestmark = pytest.mark.anyio
 
@@ -110,13 +111,14 @@ async def test_a_kernel_sees_the_right_rows_and_zero_padding(gpu, kernels):
         await check_pitches(gpu, kernels, random_bytes((7, width)))
 
 
-@pytest.mark.parametrize("crossing", Crossing)
+@pytest.mark.parametrize("way", Way)
 @pytest.mark.parametrize("pinned", [False, True])
-async def test_each_way_across_the_link(gpu, kernels, monkeypatch, crossing, pinned):
-    def choose(self, device, *_):
-        return crossing if device._layout.padded else Crossing.AS_2D
+async def test_each_way_across_the_link(gpu, kernels, monkeypatch, way, pinned):
+    def choose(layout, *_):
+        return way if layout.padded else Way.AS_2D
 
-    monkeypatch.setattr(Router, "_choose", choose)
+    monkeypatch.setattr(_crossing, "_choose_way", choose)
+    monkeypatch.setattr(_routes, "plan_crossing", _crossing.plan_crossing.__wrapped__)
     for shape in ((800_003, 12), (1301, 4093)):
         a = await gpu.pinned(shape, np.uint8) if pinned else np.empty(shape, np.uint8)
         a[:] = random_bytes(shape)

@@ -4,6 +4,7 @@ from support import every_loop
 
 
 @pytest.mark.anyio
+@pytest.mark.usefixtures("either_wait")
 @every_loop
 async def test_random_programs_agree_with_the_model(device):
     await check_programs(small_simulator(0) if device else device, range(60))

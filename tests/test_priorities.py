@@ -1,21 +1,16 @@
 """Who gets the link next. Work is queued while the device is held still, then let go at once."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from support import KiB, MiB, in_task, only_simulated
-
-from asyncuda import _tuning
 
 pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture(autouse=True)
-def _small_chunks(monkeypatch):
+def _small_chunks(retune):
     """So that a few MiB are many chunks."""
-    tune, sizes = _tuning.tune, {"lone_chunk_bytes": 64 * KiB, "shared_chunk_bytes": 64 * KiB}
-    monkeypatch.setattr(_tuning, "tune", lambda *given: dataclasses.replace(tune(*given), **sizes))
+    retune(lone_chunk_bytes=64 * KiB, shared_chunk_bytes=64 * KiB)
 
 
 class Race:

@@ -32,8 +32,11 @@ class Engine:
         """Time the operations that are submitted while it is on. Traces nest."""
     def stop(self, abandon: bool, /) -> None:
         """End `run` when all work is over, or, if `abandon`, when the copy workers have stopped."""
-    def stay_awake(self) -> bool:
-        """Whether a completion is near. On an idle loop, it waits up to 100 µs for it."""
+    def stay_awake(self, for_waiter: bool, /) -> bool:
+        """Whether a completion is near. On an idle loop, it waits up to 100 µs for it.
+
+        For a waiter, work that was submitted a moment ago counts as near too.
+        """
     def reap(self, into: list[Any], /) -> None: ...
 
 @final

@@ -11,12 +11,13 @@ namespace asyncuda {
 namespace {
 
 constexpr auto kIdleTurn = Microseconds(30), kLinger = Microseconds(100);
+constexpr auto kEngineWaking = Microseconds(200);
 
 struct EngineObject {
   PyObject ob_base;
   Engine* engine;
   pid_t owner;
-  Clock::time_point last_asked;
+  Clock::time_point last_asked, last_submitted;
 };
 
 PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
@@ -26,7 +27,7 @@ PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
     if (!self) return nullptr;
     self->engine = engine.release();
     self->owner = getpid();
-    self->last_asked = {};
+    self->last_asked = self->last_submitted = {};
     return &self->ob_base;
   });
 }
@@ -50,6 +51,7 @@ PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t co
     auto op = read_operation(args, count, self->engine->slot_bytes());
     if (PyDict_SetItem(args[6], args[0], args[7]) < 0) throw PythonError{};
     self->engine->submit(std::move(op));
+    self->last_submitted = Clock::now();
     Py_RETURN_NONE;
   });
 }
@@ -99,9 +101,13 @@ PyObject* engine_reap(EngineObject* self, PyObject* list) {
   });
 }
 
-PyObject* engine_stay_awake(EngineObject* self, PyObject*) {
+PyObject* engine_stay_awake(EngineObject* self, PyObject* for_waiter) {
   const Outbox& outbox = self->engine->outbox();
-  if (!outbox.is_expecting()) Py_RETURN_FALSE;
+  auto is_near = [&] {
+    return outbox.is_expecting() ||
+           (for_waiter == Py_True && Clock::now() - self->last_submitted < kEngineWaking);
+  };
+  if (!is_near()) Py_RETURN_FALSE;
   // Back so soon, the loop is idle. Turning it flat out would starve other threads of the GIL.
   if (!outbox.has_completions() && Clock::now() - self->last_asked < kIdleTurn) {
     PyThreadState* state = PyEval_SaveThread();
@@ -109,7 +115,7 @@ PyObject* engine_stay_awake(EngineObject* self, PyObject*) {
     PyEval_RestoreThread(state);
   }
   self->last_asked = Clock::now();
-  return PyBool_FromLong(outbox.is_expecting());
+  return PyBool_FromLong(is_near());
 }
 
 // Asking for no format lets this work for datetimes and bfloat16 too.
@@ -154,7 +160,7 @@ PyMethodDef engine_methods[] = {
     {"hold", method(engine_switch<&Engine::hold>), METH_O, nullptr},
     {"trace", method(engine_switch<&Engine::trace>), METH_O, nullptr},
     {"stop", method(engine_switch<&Engine::stop>), METH_O, nullptr},
-    {"stay_awake", method(engine_stay_awake), METH_NOARGS, nullptr},
+    {"stay_awake", method(engine_stay_awake), METH_O, nullptr},
     {"reap", method(engine_reap), METH_O, nullptr},
     {}};
 PyType_Slot engine_slots[] = {{Py_tp_new, slot(engine_new)},
