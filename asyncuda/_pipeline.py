@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import anyio
 from anyio.abc import TaskGroup
@@ -236,7 +236,27 @@ def pipeline(
         raise TypeError(f"{name}: fn must be an async function, not {fn!r}.")
     depth = whole_number(depth, f"{name}: depth", 1)
     items = open_source(source, scheduler.portal, name)
-    return _running(_Pipeline(scheduler, fn, depth, name, eager), items)
+    return _Block(_running(_Pipeline(scheduler, fn, depth, name, eager), items), name)
+
+
+class _Block(AbstractAsyncContextManager[AsyncIterator[Any]]):
+    """Says what to do when it is iterated without being entered."""
+
+    def __init__(self, running: AbstractAsyncContextManager[AsyncIterator[Any]], name: str) -> None:
+        self._running = running
+        self._name = name
+
+    async def __aenter__(self) -> AsyncIterator[Any]:
+        return await self._running.__aenter__()
+
+    async def __aexit__(self, *error: Any) -> bool | None:
+        return await self._running.__aexit__(*error)
+
+    def __aiter__(self) -> NoReturn:
+        raise TypeError(
+            f"{self._name} runs tasks, which need a block to end with; write "
+            f"`async with {self._name[:-1]}...) as results:` and iterate over results."
+        )
 
 
 @asynccontextmanager

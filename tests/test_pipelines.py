@@ -238,3 +238,9 @@ async def test_mistakes(gpu):
     async with gpu.map(len, [[]]) as results:
         with pytest.raises(TypeError, match="must be async"):
             await anext(results)
+
+
+async def test_iterating_without_entering_says_to_use_async_with(gpu):
+    with pytest.raises(TypeError, match=r"async with gpu.prefetch\(...\) as results"):
+        async for _ in gpu.prefetch([]):
+            pass
