@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from ._array import DeviceArray
 from ._edges import OVERWRITE, READ
-from ._engine import address, flat_address
+from ._engine import address, pack
 from ._errors import BufferOverflowError
 from ._foreign import Foreign
 from ._host_array import as_host_array, check_writable, is_cpu_tensor
@@ -25,7 +24,6 @@ from ._scheduler import Scheduler
 from ._tuning import MiB
 
 _LARGEST_PACKED = MiB
-_BYTES = np.dtype(np.uint8)
 
 
 class Batch:
@@ -105,37 +103,18 @@ class Batch:
 
         Returns their positions, and a function that parts them once the copy is done.
         """
-        positions: list[int] = []
-        layouts: list[Layout] = []
-        addresses: list[int] = []
-        if self._index is None and self._padding == (None, -1):
-            layout, is_plain = new_layout(0, _BYTES), False
-            for position, host in enumerate(sources):
-                if type(host) is not np.ndarray:
-                    if not is_cpu_tensor(host):
-                        continue
-                    host = as_host_array(host, "the source")
-                    self.route.keep.append(host)
-                if host.shape != layout.shape or host.dtype is not layout.dtype:
-                    if host.dtype.hasobject:
-                        continue
-                    layout = new_layout(host.shape, host.dtype)
-                    is_plain = 0 < layout.nbytes <= _LARGEST_PACKED
-                if is_plain and host.dtype is layout.dtype and (host_address := flat_address(host)):
-                    positions.append(position)
-                    layouts.append(layout)
-                    addresses.append(host_address)
-        total = sum(map(attrgetter("block_bytes"), layouts))
-        pack = self._pool.try_new_array(new_layout(total, _BYTES)) if len(layouts) > 1 else None
-        if pack is None:
+        if len(sources) < 2 or self._index is not None or self._padding != (None, -1):
             return [], list
-        self.route.accesses.append((pack._live_block("Packing"), None, OVERWRITE))
+        if set(map(type, sources)) != {np.ndarray}:
+            sources = list(map(_plain_array, sources))
+        positions, layouts, table, nbytes, span = pack(sources, _packed_layout)
+        whole = self._pool.try_new_array(new_layout(span, np.uint8)) if len(layouts) > 1 else None
+        if whole is None:
+            return [], list
+        self.route.accesses.append((whole._live_block("Packing"), None, OVERWRITE))
         self.route.keep.append(sources)
-        at, append = pack._ptr, self.route.up.append
-        for layout, host_address in zip(layouts, addresses, strict=True):
-            append((at, host_address, layout.nbytes, layout.block_bytes - layout.nbytes))
-            at += layout.block_bytes
-        return positions, partial(self._pool.split, pack, layouts)
+        self.route.up.append((whole._ptr, table, nbytes))
+        return positions, partial(self._pool.split, whole, layouts)
 
     def _device_source(self, src: object) -> DeviceArray:
         src = self._foreign.array(src, "the source")
@@ -197,6 +176,19 @@ class Batch:
                     "out overlaps the source, or another out; copy to a new array first."
                 )
             self._touched.add((len(self._touched), writes), region)
+
+
+def _plain_array(leaf: object) -> NDArray[Any] | None:
+    if type(leaf) is np.ndarray:
+        return leaf
+    return as_host_array(leaf, "the source") if is_cpu_tensor(leaf) else None
+
+
+def _packed_layout(host: NDArray[Any]) -> Layout | None:
+    if host.dtype.hasobject or not 0 < host.nbytes <= _LARGEST_PACKED:
+        return None
+    layout = new_layout(host.shape, host.dtype)
+    return layout if layout.dtype == host.dtype else None
 
 
 def _has_memory(array: DeviceArray) -> bool:

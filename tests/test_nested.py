@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support import KiB, MiB, assert_same, in_task, let_device_work, noise, only_simulated
+from support import KiB, MiB, assert_same, in_task, let_device_work, noise, only_simulated, until
 
 import asyncuda
 
@@ -123,6 +123,28 @@ async def test_small_leaves_cross_as_one_but_are_aligned_and_freed_singly(gpu, d
     assert gpu.statistics().device_in_use == 512
     await gpu.upload([-source for source in sources])
     assert_same(await gpu.download(kept), sources[70])
+
+
+async def test_neighbours_of_one_size_keep_their_own_shape_dtype_and_order(gpu):
+    a, record = noise((2, 6)), np.dtype([("x", "f4"), ("y", "u1")])
+    sources = [a, a.view("i4"), a.reshape(3, 4), a.reshape(6, 2).T, a.astype(">f4"), a + 1, a[:0]]
+    sources += [a[0, :1].reshape(()), a[0, 1:2], np.ones(3, record), a.view("M8[s]"), a.ravel()]
+    for back, source in zip(await gpu.download(await gpu.upload(sources)), sources, strict=True):
+        assert_same(back, source.astype(source.dtype.newbyteorder("=")))
+
+
+@only_simulated
+async def test_a_batch_that_fails_at_the_call_keeps_no_memory(gpu, sim):
+    x = gpu.empty(64, np.float32)
+    with sim.paused():
+        withdrawn = gpu.upload(noise(64), out=x)
+        withdrawn.cancel()
+        await until(withdrawn.done)
+    op = gpu.copy([x, x])
+    await gpu.wait()
+    assert gpu.statistics().device_in_use == x.nbytes
+    with pytest.raises(asyncuda.AbortedError):
+        op.result()
 
 
 async def test_the_container_may_change_and_the_result_does_not_keep_the_source(gpu):

@@ -10,6 +10,7 @@ An operation is a sequence of steps, each a tuple:
 A segment is `(device, other, nbytes)`, then optionally `slack`, then `direct, row, pitch, swap
 period, swap fields`, then `behind_scratch`; operation.h says what each means. A side is an address,
 or `(address, run, ((count, stride), ...), address of an int64 index or 0)`, innermost axis first.
+`(device, a table from pack(), nbytes)` stands for a segment for each of its arrays.
 
 A completion is an id, or for a failure `(id, outcome, code, call, cause id, was running)`. While
 tracing, a list `[id, started, issued, crossed, ended]` of nanoseconds comes before it.
@@ -25,6 +26,7 @@ from ._native import address as address
 from ._native import advise as advise
 from ._native import demangle as demangle
 from ._native import flat_address as flat_address
+from ._native import pack as pack
 from ._native import read_capsule as read_capsule
 
 Step = tuple[Any, ...]

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, final
 
 _T = TypeVar("_T")
@@ -89,6 +89,15 @@ def read_capsule(
 def address(buffer: object, /) -> int: ...
 def flat_address(buffer: object, /) -> int:
     """The address of a C-contiguous buffer, and 0 for any other."""
+
+def pack(
+    arrays: list[Any], layout_of: Callable[[Any], _T | None], /
+) -> tuple[list[int], list[_T], bytes, int, int]:
+    """Of the contiguous arrays that have a layout: positions, layouts, a table, and two sizes.
+
+    The sizes are of their elements, and of their blocks. `layout_of` is asked only where the shape
+    or dtype changes. None in `arrays` is skipped.
+    """
 
 def advise(start: int, size: int, advice: int, /) -> bool:
     """madvise, without the GIL. Returns whether it worked."""

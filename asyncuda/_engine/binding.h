@@ -73,6 +73,13 @@ std::unique_ptr<Operation> read_operation(PyObject* const* args, Py_ssize_t coun
                                           std::int64_t slot_bytes);
 Settings read_settings(PyObject* keywords);
 
+// pack.cpp
+struct PackedArray {
+  Address host;
+  std::int64_t bytes, block_bytes;
+};
+PyObject* pack(PyObject* module, PyObject* const* args, Py_ssize_t count);
+
 // dlpack.cpp
 PyObject* read_capsule(PyObject* module, PyObject* capsule);
 bool add_exporter_type(PyObject* module);

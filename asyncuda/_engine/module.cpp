@@ -170,10 +170,13 @@ PyType_Slot engine_slots[] = {{Py_tp_new, slot(engine_new)},
 PyType_Spec engine_spec = {"asyncuda._engine.Engine", sizeof(EngineObject), 0, Py_TPFLAGS_DEFAULT,
                            engine_slots};
 
-PyMethodDef functions[] = {
-    {"address", address, METH_O, nullptr},     {"flat_address", flat_address, METH_O, nullptr},
-    {"demangle", demangle, METH_O, nullptr},   {"read_capsule", read_capsule, METH_O, nullptr},
-    {"advise", advise, METH_VARARGS, nullptr}, {}};
+PyMethodDef functions[] = {{"address", address, METH_O, nullptr},
+                           {"flat_address", flat_address, METH_O, nullptr},
+                           {"demangle", demangle, METH_O, nullptr},
+                           {"read_capsule", read_capsule, METH_O, nullptr},
+                           {"advise", advise, METH_VARARGS, nullptr},
+                           {"pack", method(pack), METH_FASTCALL, nullptr},
+                           {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT,
                           "asyncuda._engine._native",
                           nullptr,

@@ -57,8 +57,7 @@ Strided read_strided(PyObject* object, std::int64_t bytes) {
   return memory;
 }
 
-Segment read_segment(PyObject* object) {
-  Items items(object);
+Segment read_segment(const Items& items) {
   Segment segment;
   segment.bytes = integer(items[2]);
   if (items.size() > 3) segment.slack = integer(items[3]);
@@ -77,6 +76,36 @@ Segment read_segment(PyObject* object) {
   segment.other = read_strided(items[1], host_bytes);
   if (items.size() > 9) segment.behind_scratch = read_strided(items[9], segment.bytes);
   return segment;
+}
+
+void read_pack(const Items& items, std::vector<Segment>& segments) {
+  Address device = integer(items[0]);
+  char* table = nullptr;
+  Py_ssize_t size = 0;
+  if (PyBytes_AsStringAndSize(items[1], &table, &size) < 0) throw PythonError{};
+  std::size_t count = size / sizeof(PackedArray);
+  segments.reserve(segments.size() + count);
+  for (std::size_t i = 0; i < count; ++i) {
+    PackedArray array;
+    std::memcpy(&array, table + i * sizeof array, sizeof array);
+    require(array.bytes > 0 && array.bytes <= array.block_bytes, "packed array");
+    Segment& segment = segments.emplace_back();
+    segment.device = Strided::flat(device, array.bytes);
+    segment.other = Strided::flat(array.host, array.bytes);
+    segment.bytes = array.bytes;
+    segment.slack = array.block_bytes - array.bytes;
+    device += array.block_bytes;
+  }
+}
+
+std::vector<Segment> read_segments(const Items& all) {
+  std::vector<Segment> segments;
+  segments.reserve(all.size());
+  for (Py_ssize_t i = 0; i < all.size(); ++i) {
+    Items items(all[i]);
+    PyBytes_Check(items[1]) ? read_pack(items, segments) : segments.push_back(read_segment(items));
+  }
+  return segments;
 }
 
 void read_launch(const Items& items, Step& step) {
@@ -99,7 +128,7 @@ Step read_step(PyObject* object) {
   Step step{};
   step.kind = static_cast<StepKind>(kind);
   if (step.kind <= StepKind::kZero) {
-    step.segments = read_each(items[1], read_segment);
+    step.segments = read_segments(Items(items[1]));
     require(!step.segments.empty(), "no segments");
   } else if (step.kind < StepKind::kMap) {
     step.handle = read_handle(items[1]);

@@ -119,13 +119,16 @@ class DevicePool:
     def split(self, pack: DeviceArray, layouts: list[Layout]) -> list[DeviceArray]:
         """Cut an idle array into adjacent ones, each of which is freed by itself."""
         whole, arrays = pack._live_block("Unpacking"), []
-        owner, address, lease, dropped = whole.owner, whole.address, self._lease, self._dropped
+        owner, address, account = whole.owner, whole.address, whole.account
+        lease, dropped = self._lease, self._dropped
         whole.size = 0
         for layout in layouts:
-            block = Block(owner, address, layout.block_bytes)
-            block.account, block.writer_lane = whole.account, SETTLED
+            size = layout.block_bytes
+            block = Block(owner, address, size)
+            block.account = account
+            block.writer_lane = SETTLED
             arrays.append(DeviceArray(lease(block, dropped, False), layout, address))
-            address += layout.block_bytes
+            address += size
         return arrays
 
     def live_bytes(self) -> int:
