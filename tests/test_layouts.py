@@ -119,10 +119,27 @@ async def test_each_way_across_the_link(gpu, kernels, monkeypatch, way, pinned):
 
     monkeypatch.setattr(_crossing, "_choose_way", choose)
     monkeypatch.setattr(_routes, "plan_crossing", _crossing.plan_crossing.__wrapped__)
-    for shape in ((800_003, 12), (1301, 4093)):
+    for shape in ((800_003, 12), (1301, 4093), (301, 1021)):
         a = await gpu.pinned(shape, np.uint8) if pinned else np.empty(shape, np.uint8)
         a[:] = random_bytes(shape)
         await check_pitches(gpu, kernels, a)
+
+
+@pytest.mark.parametrize("chunk_bytes", [100_000, 32 * MiB])
+async def test_pinned_arrays_of_wide_and_narrow_rows_share_chunks(device, retune, chunk_bytes):
+    retune(lone_chunk_bytes=chunk_bytes)
+    async with asyncuda.open(device) as gpu:
+        shapes = (2500, 1021), (9001, 30), (400, 900), (300, 1024), (2500, 1021), (9001, 30)
+        hosts = [await gpu.pinned(shape, np.uint8) for shape in shapes]
+        for seed, host in enumerate(hosts):
+            host[:] = random_bytes(host.shape, seed=seed)
+        arrays = await gpu.upload(hosts, row_align=16)
+        for host in hosts:
+            host[:] = 0
+        await gpu.download(arrays, out=hosts)
+        for seed, (host, x) in enumerate(zip(hosts, arrays, strict=True)):
+            assert_same(host, random_bytes(host.shape, seed=seed))
+            assert_same(await gpu.download(await gpu.copy(x)), host)
 
 
 @only_simulated

@@ -8,10 +8,38 @@ namespace {
 // A stream blocks its caller at about a thousand queued items.
 constexpr std::size_t kMaxBoxes = 128;
 constexpr std::int64_t kCacheLine = 64;
+constexpr std::int64_t kScratchEdge = 2 << 20;
+constexpr std::int64_t kWideRow = 512;  // From here, rows cross nearly as fast as flat bytes.
 
-Box link_box(const Chunk& chunk, const Strided& host, std::int64_t host_offset,
-             std::int64_t limit) {
-  const Strided& device = chunk.op->segment().device;
+// The next bytes of a direct transfer that go as one chunk.
+struct Stretch {
+  std::int64_t bytes;
+  bool skips_scratch = false;
+};
+
+// One copy on the device would overlap nothing: a download's first, an upload's last. Wide rows do
+// without it, and cross as they lie. For narrow ones it is short, and chunks double away from it.
+Stretch next_stretch(const Chunk& chunk, std::int64_t limit) {
+  const Segment& segment = chunk.op->segment();
+  std::int64_t done = chunk.op->offset, left = segment.bytes - done;
+  auto is_last = [&] { return left <= limit + limit / 8; };  // No chunk for a sliver.
+  if (!segment.behind_scratch) return {is_last() ? std::max(left, limit) : limit};
+
+  std::int64_t row = segment.behind_scratch->run;
+  auto whole_rows = [row](std::int64_t bytes) { return std::max(bytes / row * row, row); };
+  std::int64_t edge = whole_rows(kScratchEdge);
+  if (row < kWideRow) {
+    limit = std::min(limit, whole_rows(std::max(chunk.upload ? left / 2 : done + edge, edge)));
+    return {is_last() ? std::max(left, limit) : limit};
+  }
+  bool at_edge = chunk.upload ? left <= edge : done < edge;
+  if (chunk.upload && !at_edge) left -= edge;
+  if (!chunk.upload && at_edge) left = std::min(left, edge - done);
+  return {is_last() ? left : whole_rows(limit), at_edge};
+}
+
+Box link_box(const Chunk& chunk, const Strided& device, const Strided& host,
+             std::int64_t host_offset, std::int64_t limit) {
   std::int64_t offset = chunk.op->offset;
   return chunk.upload ? next_box(device, offset, host, host_offset, limit, Mover::kCuda)
                       : next_box(host, host_offset, device, offset, limit, Mover::kCuda);
@@ -54,15 +82,17 @@ void add_parts(Chunk& chunk, Part whole, std::int64_t part_bytes) {
 
 void cut_direct(Chunk& chunk, std::int64_t limit) {
   Operation& op = *chunk.op;
+  auto [bytes, skips_scratch] = next_stretch(chunk, limit);
   while (op.has_segment() && op.segment().direct && chunk.boxes.size() < kMaxBoxes) {
     // A short remainder would split a row, and so cost two more copies.
-    std::int64_t room = limit - chunk.bytes;
+    std::int64_t room = bytes - chunk.bytes;
     if (!chunk.boxes.empty() && room < chunk.boxes.back().width) break;
-    Box box = link_box(chunk, op.segment().other, op.offset,
-                       std::min(room, op.segment().bytes - op.offset));
+    const Segment& segment = op.segment();
+    Box box = link_box(chunk, skips_scratch ? *segment.behind_scratch : segment.device,
+                       segment.other, op.offset, std::min(room, segment.bytes - op.offset));
     chunk.boxes.push_back(box);
     chunk.bytes += box.bytes();
-    take(chunk, box.bytes());
+    skips_scratch ? op.consume(box.bytes()) : take(chunk, box.bytes());
   }
 }
 
@@ -80,7 +110,7 @@ void cut_staged(Chunk& chunk, std::int64_t limit, std::int64_t part_bytes) {
     Strided staged = Strided::flat(chunk.slot + start, wanted);
     Part whole{&segment, op.offset, 0, staged.base};
     while (whole.bytes < wanted && chunk.boxes.size() < kMaxBoxes) {
-      Box box = link_box(chunk, staged, whole.bytes, wanted - whole.bytes);
+      Box box = link_box(chunk, segment.device, staged, whole.bytes, wanted - whole.bytes);
       if (gap >= 0) {
         chunk.boxes.back().width += gap + box.width;
       } else {

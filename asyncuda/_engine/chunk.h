@@ -34,7 +34,7 @@ struct Chunk {
   Stream::Ticket ticket = 0;
 };
 
-// Both take up to `limit` bytes from where the chunk's operation stands, and move it on.
+// Both take about `limit` bytes from where the chunk's operation stands, and move it on.
 void cut_direct(Chunk& chunk, std::int64_t limit);
 void cut_staged(Chunk& chunk, std::int64_t limit, std::int64_t part_bytes);
 

@@ -10,7 +10,6 @@ constexpr std::int64_t kSmallestDirect = 32 * 1024;
 constexpr std::size_t kMaxBoxesInFlight = 256;
 constexpr std::int64_t kChunksPerTransfer = 8;
 constexpr std::size_t kSlotsKeptForUrgent = 1;
-constexpr std::int64_t kScratchChunk = 2 << 20;
 constexpr int kScratchChunksAhead = 4;
 constexpr std::int64_t kSlowBytesPerMicrosecond = 20'000;
 constexpr auto kLinkLatency = Microseconds(50);
@@ -151,19 +150,6 @@ CopyStyle Link::style_of(const Chunk& chunk) const {
   return !chunk.upload || is_last ? CopyStyle::kStreaming : CopyStyle::kCached;
 }
 
-// How much of the operation's segment its next direct chunk takes.
-std::int64_t Link::direct_bytes(Operation& op, std::int64_t limit) const {
-  std::int64_t left = op.segment().bytes - op.offset;
-  const auto& real = op.segment().behind_scratch;
-  if (real) {
-    // One copy on the device overlaps nothing: a download's first, an upload's last. It is short,
-    // and the chunks double away from it.
-    std::int64_t doubling = direction_ == StepKind::kUpload ? left / 2 : op.offset + kScratchChunk;
-    limit = std::min(limit, std::max(doubling, kScratchChunk) / real->run * real->run);
-  }
-  return left <= limit + limit / 8 ? std::max(left, limit) : limit;  // No chunk for a sliver.
-}
-
 bool Link::send() {
   if (want_link_.empty()) return false;
   std::int64_t limit = chunk_bytes(), batched = 0;
@@ -175,7 +161,7 @@ bool Link::send() {
     if (!op) break;
     if (op->sendable.empty()) {
       op->sendable.push_back(new_chunk(op));
-      cut_direct(*op->sendable.back(), direct_bytes(*op, limit));
+      cut_direct(*op->sendable.back(), limit);
     }
     Chunk* chunk = op->sendable.front();
     op->sendable.pop_front();

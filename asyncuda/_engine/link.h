@@ -42,7 +42,6 @@ class Link {
   void sort_segments(Operation* op);
   bool stage();
   CopyStyle style_of(const Chunk& chunk) const;
-  std::int64_t direct_bytes(Operation& op, std::int64_t limit) const;
   bool send();
   void send_chunk(Chunk* chunk);
   void copy_on_device(Chunk* chunk);
