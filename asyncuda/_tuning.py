@@ -17,12 +17,13 @@ class Tuning:
     copy_threads: int
     slots: int  # Staging slots in each direction.
     slot_bytes: int
-    part_bytes: int  # What one copy thread takes at a time.
+    part_bytes: int  # The most that one copy thread takes at a time.
     crowded: bool  # Too few CPUs to spin without yielding.
     spin_us: int  # How long the engine polls flat out after anything moved.
     worker_spin_us: int
     inline_bytes: int  # Up to this, waking a copy thread costs more than the copy.
-    uncached_tail_bytes: int = 64 * MiB  # The end of an upload, staged past the CPU's caches.
+    caches_slots: bool  # It spares memory's bandwidth, but a thread copies more slowly.
+    tail_bytes: int = 24 * MiB  # The end of an upload, which is not left in the cores' own caches.
     lone_chunk_bytes: int = 32 * MiB
     shared_chunk_bytes: int = 5 * MiB
 
@@ -38,8 +39,10 @@ def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning
     slot_bytes = max(4 * KiB, 1 << (per_direction // 8).bit_length() - 1)
     # Polling the simulator takes the GIL, so spinning on it would only slow the loop.
     spins = not simulated and cpus > 1
+    threads = copy_threads or max(1, min(14, cpus * 7 // 8))
     return Tuning(
-        copy_threads=copy_threads or max(1, min(12, cpus * 7 // 8)),
+        copy_threads=threads,
+        caches_slots=threads >= 10,
         slots=per_direction // slot_bytes,
         slot_bytes=slot_bytes,
         part_bytes=min(256 * KiB, slot_bytes),

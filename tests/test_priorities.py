@@ -56,6 +56,14 @@ async def test_a_small_copy_does_not_wait_for_the_whole_of_a_big_one(gpu, up):
     assert await Race(gpu, up).run(*entries) == ["small", "half", "big"]
 
 
+@pytest.mark.parametrize("up", [True, False])
+async def test_like_copies_end_one_by_one_and_not_all_together(gpu, up):
+    """The rival is shorter, so it would end first if the first had only its own turns."""
+    sizes = {"first": 8 * MiB, "second": 8 * MiB, "rival": 6 * MiB}
+    entries = [[(name, "normal", size)] for name, size in sizes.items()]
+    assert await Race(gpu, up).run(*entries) == ["first", "rival", "second"]
+
+
 async def test_low_priority_is_not_starved(gpu):
     order = await Race(gpu).run([("flood", "high", 16 * MiB)], [("low", "low", 256 * KiB)])
     assert order == ["low", "flood"]

@@ -69,9 +69,9 @@ std::int64_t gap_to_bridge(const Chunk& chunk) {
   return flat && adjacent ? last.slack : -1;
 }
 
-void add_parts(Chunk& chunk, Part whole, std::int64_t part_bytes) {
+void add_parts(Chunk& chunk, Part whole) {
   std::int64_t grain = whole.segment->grain();
-  std::int64_t step = std::max(grain, part_bytes / grain * grain);
+  std::int64_t step = std::max(grain, chunk.part_bytes / grain * grain);
   for (std::int64_t done = 0; done < whole.bytes; done += step) {
     chunk.parts.push_back({whole.segment, whole.offset + done, std::min(step, whole.bytes - done),
                            whole.staged + done});
@@ -96,7 +96,7 @@ void cut_direct(Chunk& chunk, std::int64_t limit) {
   }
 }
 
-void cut_staged(Chunk& chunk, std::int64_t limit, std::int64_t part_bytes) {
+void cut_staged(Chunk& chunk, std::int64_t limit) {
   Operation& op = *chunk.op;
   while (op.has_segment() && !op.segment().direct && chunk.boxes.size() < kMaxBoxes) {
     const Segment& segment = op.segment();
@@ -119,7 +119,7 @@ void cut_staged(Chunk& chunk, std::int64_t limit, std::int64_t part_bytes) {
       whole.bytes += box.bytes();
       take(chunk, box.bytes());
     }
-    add_parts(chunk, whole, part_bytes);
+    add_parts(chunk, whole);
     chunk.bytes = start + whole.bytes;
     if (op.offset) break;  // The segment goes on in the next chunk.
   }

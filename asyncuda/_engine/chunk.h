@@ -18,8 +18,8 @@ struct Part {
   Address staged;
 };
 
-// Whether the CPU writes through its caches, or past them.
-enum class CopyStyle { kCached, kStreaming };
+// Where the CPU leaves what it writes: in the core's own cache, in the shared one, or in memory.
+enum class CopyStyle { kCached, kDemoted, kStreaming };
 
 struct Chunk {
   Operation* op = nullptr;
@@ -27,6 +27,7 @@ struct Chunk {
   CopyStyle style = CopyStyle::kCached;
   Address slot = 0;  // Zero if it goes direct.
   std::int64_t bytes = 0;
+  std::int64_t part_bytes = 0;    // What one copy thread takes at a time.
   std::vector<Box> boxes;         // What CUDA copies.
   std::vector<Box> device_boxes;  // Between scratch memory and the real array, until issued.
   std::vector<Part> parts;        // What the CPU copies.
@@ -36,6 +37,6 @@ struct Chunk {
 
 // Both take about `limit` bytes from where the chunk's operation stands, and move it on.
 void cut_direct(Chunk& chunk, std::int64_t limit);
-void cut_staged(Chunk& chunk, std::int64_t limit, std::int64_t part_bytes);
+void cut_staged(Chunk& chunk, std::int64_t limit);
 
 }  // namespace asyncuda

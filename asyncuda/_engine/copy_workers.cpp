@@ -33,7 +33,7 @@ bool CopyWorkers::copy(Chunk* chunk) {
   auto lock = lock_eagerly(mutex_);
   auto& line = chunk->op->priority == kHigh ? urgent_ : ordinary_;
   for (std::size_t first = 0, end = 0; first < parts.size(); first = end) {
-    for (std::int64_t bytes = 0; end < parts.size() && 2 * bytes <= settings_.part_bytes; ++end) {
+    for (std::int64_t bytes = 0; end < parts.size() && 2 * bytes <= chunk->part_bytes; ++end) {
       bytes += parts[end].bytes;
     }
     line.push_back({chunk, first, end});

@@ -1,6 +1,7 @@
 // Operations that wait for a resource: by priority, in turn within one, and never starved.
 #pragma once
 
+#include <algorithm>
 #include <list>
 
 #include "operation.h"
@@ -43,6 +44,7 @@ class FairQueue {
     }
     if (chosen < 0) return nullptr;
     passed_over_[chosen] = 0;
+    give_way(lines_[chosen]);
     Operation* op = lines_[chosen].front();
     remove(op);
     return op;
@@ -50,6 +52,22 @@ class FairQueue {
 
  private:
   static constexpr int kPatience = 16;  // A lower priority gets one turn in this many.
+  static constexpr int kLongestSearch = 32;
+  static constexpr std::int64_t kSmallestToGiveWay = 1 << 20;
+
+  // Like transfers that took turns would all end together, and leave the GPU and the other
+  // direction idle until then. So one gives its turn to the oldest with no more left than it has.
+  // That one would have ended first anyway, so neither ends later.
+  static void give_way(std::list<Operation*>& line) {
+    std::int64_t left = line.front()->uncut_bytes;
+    if (left < kSmallestToGiveWay) return;
+    auto first = line.begin(), oldest = first, at = first;
+    for (int i = 0; i < kLongestSearch && ++at != line.end(); ++i) {
+      if ((*at)->id < (*oldest)->id && (*at)->uncut_bytes <= left) oldest = at;
+    }
+    std::swap(((*first)->*Seat).position, ((*oldest)->*Seat).position);
+    std::iter_swap(first, oldest);
+  }
 
   std::list<Operation*> lines_[kPriorities];
   int passed_over_[kPriorities] = {};

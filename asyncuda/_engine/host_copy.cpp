@@ -4,6 +4,7 @@
 #include <cstring>
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
@@ -13,32 +14,56 @@ namespace {
 char* bytes_at(Address address) { return reinterpret_cast<char*>(address); }
 
 #if defined(__x86_64__)
+constexpr std::size_t kLine = 64, kPage = 4096, kPages = 4, kGroup = kPages * kPage;
+
+// Moves a line from this core's cache to the shared one. Older assemblers lack the mnemonic.
+void demote(const char* line) { asm volatile(".byte 0x0f, 0x1c, 0x07" ::"D"(line)); }
+
+const bool can_demote = [] {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (c >> 25 & 1);  // CLDEMOTE
+}();
+
 // Copies four pages side by side, since the hardware prefetcher stops at each page's end.
-__attribute__((target("avx2"))) void copy_streaming(char* dst, const char* src, std::size_t bytes) {
-  constexpr std::size_t kLine = 64, kPage = 4096, kPages = 4;
-  std::size_t done = -reinterpret_cast<Address>(dst) % kLine;
-  std::memcpy(dst, src, done);
-  for (; done + kPages * kPage <= bytes; done += kPages * kPage) {
+template <CopyStyle kStyle>
+__attribute__((target("avx2,prfchw"))) void copy_pages(char* dst, const char* src,
+                                                       std::size_t bytes) {
+  const std::size_t head = -reinterpret_cast<Address>(dst) % kLine;
+  std::memcpy(dst, src, head);
+  std::size_t done = head;
+  for (; done + kGroup <= bytes; done += kGroup) {
     for (std::size_t line = done; line < done + kPage; line += kLine) {
-      for (std::size_t at = line; at < line + kPages * kPage; at += kPage) {
-        __builtin_prefetch(src + at + kPages * kPage, 0, 2);
+      for (std::size_t at = line; at < line + kGroup; at += kPage) {
         auto from = reinterpret_cast<const __m256i*>(src + at);
         auto to = reinterpret_cast<__m256i*>(dst + at);
         __m256i low = _mm256_loadu_si256(from), high = _mm256_loadu_si256(from + 1);
-        _mm256_stream_si256(to, low);
-        _mm256_stream_si256(to + 1, high);
+        if constexpr (kStyle == CopyStyle::kStreaming) {
+          __builtin_prefetch(src + at + kGroup, 0, 2);
+          _mm256_stream_si256(to, low);
+          _mm256_stream_si256(to + 1, high);
+        } else {
+          if (at + 8 * kLine < bytes) __builtin_prefetch(dst + at + 8 * kLine, 1, 3);
+          _mm256_store_si256(to, low);
+          _mm256_store_si256(to + 1, high);
+          if (done > head) demote(dst + at - kGroup);  // By now, its store has retired.
+        }
       }
     }
   }
   std::memcpy(dst + done, src + done, bytes - done);
+  if constexpr (kStyle == CopyStyle::kDemoted) {
+    for (std::size_t at = done - kGroup; at < bytes; at += kLine) demote(dst + at);
+  }
   _mm_sfence();  // Streaming stores are not ordered by the release that publishes the part.
 }
 #endif
 
 void copy_run(char* dst, const char* src, std::size_t bytes, [[maybe_unused]] CopyStyle style) {
 #if defined(__x86_64__)
-  if (style == CopyStyle::kStreaming && bytes >= 32 * 1024 && __builtin_cpu_supports("avx2")) {
-    return copy_streaming(dst, src, bytes);
+  if (style != CopyStyle::kCached && bytes >= 2 * kGroup && __builtin_cpu_supports("avx2")) {
+    return style == CopyStyle::kDemoted && can_demote
+               ? copy_pages<CopyStyle::kDemoted>(dst, src, bytes)
+               : copy_pages<CopyStyle::kStreaming>(dst, src, bytes);
   }
 #endif
   std::memcpy(dst, src, bytes);

@@ -8,7 +8,8 @@ namespace {
 // Below this, staging costs less than asking the driver whether the memory is pinned.
 constexpr std::int64_t kSmallestDirect = 32 * 1024;
 constexpr std::size_t kMaxBoxesInFlight = 256;
-constexpr std::int64_t kChunksPerTransfer = 8;
+constexpr std::int64_t kChunksPerTransfer = 8, kTaper = 4;
+constexpr std::int64_t kPage = 4096;
 constexpr std::size_t kSlotsKeptForUrgent = 1;
 constexpr int kScratchChunksAhead = 4;
 constexpr std::int64_t kSlowBytesPerMicrosecond = 20'000;
@@ -107,11 +108,12 @@ bool Link::is_pinned(const Strided& host) {
 }
 
 void Link::sort_segments(Operation* op) {
-  op->step_bytes = op->staged_bytes = 0;
+  op->step_bytes = 0;
   for (Segment& segment : op->step().segments) {
     segment.direct = segment.direct && segment.bytes >= kSmallestDirect && is_pinned(segment.other);
     op->step_bytes += segment.bytes;
   }
+  op->uncut_bytes = op->step_bytes;
 }
 
 bool Link::stage() {
@@ -128,11 +130,10 @@ bool Link::stage() {
     Chunk* chunk = new_chunk(op);
     chunk->slot = free_slots_.back();
     free_slots_.pop_back();
-    // Several chunks even for a middling array, and small ones first, so that the link starts soon.
-    std::int64_t limit = std::max(std::min(op->step_bytes / kChunksPerTransfer, op->staged_bytes),
-                                  2 * settings_.part_bytes);
-    cut_staged(*chunk, std::min(limit, settings_.slot_bytes), settings_.part_bytes);
-    op->staged_bytes += chunk->bytes;
+    std::int64_t bytes = staged_bytes(*op);
+    chunk->part_bytes = std::clamp(bytes / settings_.copy_threads / kPage * kPage,
+                                   settings_.inline_bytes, settings_.part_bytes);
+    cut_staged(*chunk, bytes);
     chunk->style = style_of(*chunk);
     if (!chunk->upload || workers_.copy(chunk)) op->sendable.push_back(chunk);
     review(op);
@@ -141,13 +142,21 @@ bool Link::stage() {
   return moved;
 }
 
-// Users' arrays are written past the caches, which saves reading them first. Slots fill faster
-// through them, but the link reads a core's own cache slowly. Later chunks push earlier ones out
-// of it; nothing would push out the last.
+// Several chunks even for a middling array. Staging the first and the last overlaps nothing, so
+// chunks shrink towards both ends.
+std::int64_t Link::staged_bytes(const Operation& op) const {
+  std::int64_t bytes = std::min(op.step_bytes / kChunksPerTransfer, op.step_bytes - op.uncut_bytes);
+  if (want_slot_.empty()) bytes = std::min(bytes, op.uncut_bytes / kTaper);
+  return std::min(std::max(bytes, 2 * settings_.part_bytes), settings_.slot_bytes);
+}
+
+// Users' arrays are written past the caches, which saves reading them first. Slots are written
+// through them, which saves two trips to memory; but the link reads a core's own cache slowly.
+// Later chunks push earlier ones out of it, and nothing would push out the last.
 CopyStyle Link::style_of(const Chunk& chunk) const {
-  std::int64_t left = chunk.op->step_bytes - chunk.op->staged_bytes;
-  bool is_last = want_slot_.empty() && left < settings_.uncached_tail_bytes;
-  return !chunk.upload || is_last ? CopyStyle::kStreaming : CopyStyle::kCached;
+  if (!chunk.upload || !settings_.caches_slots) return CopyStyle::kStreaming;
+  bool is_last = want_slot_.empty() && chunk.op->uncut_bytes < settings_.tail_bytes;
+  return is_last ? CopyStyle::kDemoted : CopyStyle::kCached;
 }
 
 bool Link::send() {

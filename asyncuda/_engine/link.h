@@ -41,6 +41,7 @@ class Link {
   bool is_pinned(const Strided& host);
   void sort_segments(Operation* op);
   bool stage();
+  std::int64_t staged_bytes(const Operation& op) const;
   CopyStyle style_of(const Chunk& chunk) const;
   bool send();
   void send_chunk(Chunk* chunk);

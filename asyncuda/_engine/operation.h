@@ -1,6 +1,7 @@
 // The records that Python submits, and the state the engine keeps on them.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <deque>
@@ -112,7 +113,7 @@ struct Operation {
   Stream* stream = nullptr;    // While it has work on a compute stream.
   std::list<Chunk*> sendable;
   int unsent_chunks = 0, live_chunks = 0;
-  std::int64_t step_bytes = 0, staged_bytes = 0;
+  std::int64_t step_bytes = 0, uncut_bytes = 0;  // Of a transfer.
 
   // When it was started, first issued, last on the link, and ended; kept only while tracing.
   enum Moment { kStarted, kIssued, kCrossed, kEnded };
@@ -131,6 +132,7 @@ struct Operation {
 
   void consume(std::int64_t bytes) {
     offset += bytes;
+    uncut_bytes = std::max<std::int64_t>(uncut_bytes - bytes, 0);
     if (offset == segment().bytes) ++segment_index, offset = 0;
   }
   void fail(Status why) {

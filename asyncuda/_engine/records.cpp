@@ -197,7 +197,9 @@ Settings read_settings(PyObject* keywords) {
   settings.slot_bytes = positive("slot_bytes");
   settings.part_bytes = positive("part_bytes");
   settings.inline_bytes = positive("inline_bytes");
-  settings.uncached_tail_bytes = integer(value("uncached_tail_bytes"));
+  require(settings.inline_bytes <= settings.part_bytes, "inline_bytes");
+  settings.tail_bytes = integer(value("tail_bytes"));
+  settings.caches_slots = value("caches_slots") == Py_True;
   settings.lone_chunk_bytes = positive("lone_chunk_bytes");
   settings.shared_chunk_bytes = positive("shared_chunk_bytes");
   settings.copy_threads = positive("copy_threads");

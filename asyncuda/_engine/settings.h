@@ -20,7 +20,8 @@ struct Settings {
   std::vector<Handle> kernel_streams[kPriorities], utility_streams;
 
   Address ring;  // `slots` slots for uploads, then as many for downloads.
-  std::int64_t slots, slot_bytes, part_bytes, inline_bytes, uncached_tail_bytes;
+  std::int64_t slots, slot_bytes, part_bytes, inline_bytes, tail_bytes;
+  bool caches_slots;
   std::int64_t lone_chunk_bytes, shared_chunk_bytes;
   std::int64_t copy_threads;
 

@@ -10,7 +10,7 @@ import asyncuda
 
 from ..context import Context, MiB, noise
 from ..results import Row
-from ..timing import OURS, Contestant, race
+from ..timing import LINK, OURS, Contestant, race
 
 _WIDTHS = (12, 28, 56, 220, 892, 4092)
 _DIRECT = "direct 2D copy"
@@ -54,12 +54,14 @@ async def depad(bench: Context) -> Row:
                         if up
                         else partial(gpu.download, x, out=host)
                     )
-                    contestants: dict[str, Contestant] = {OURS: ours, **bench.bare(up, a.nbytes)}
+                    contestants: dict[str, Contestant] = {OURS: ours}
                     if bench.link:
+                        flat = bench.link.between(host, bench.link.device)
+                        contestants[LINK] = partial(flat.copy, up, a.nbytes)
                         contestants[_DIRECT] = partial(
                             bench.link.between(host, x.ptr).copy_2d, up, len(a), width, x.pitch
                         )
-                    timings = await race(contestants, partial(bench.check, a), rounds=5)
+                    timings = await race(contestants, partial(bench.check, a))
                     case = f"{width} B {'up' if up else 'down'}{', GPU full' * filled}"
                     timings.report_speed(row, case, a.nbytes)
                     if bench.link and not filled:
