@@ -1,6 +1,7 @@
 #include "chunk.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace asyncuda {
 namespace {
@@ -17,25 +18,23 @@ struct Stretch {
   bool skips_scratch = false;
 };
 
-// One copy on the device would overlap nothing: a download's first, an upload's last. Wide rows do
-// without it, and cross as they lie. For narrow ones it is short, and chunks double away from it.
+// One copy on the device would overlap nothing: a download's first, an upload's last. So it is
+// short, and chunks grow away from that edge no faster than the device outruns the link. Wide rows
+// do without it, and cross as they lie.
 Stretch next_stretch(const Chunk& chunk, std::int64_t limit) {
   const Segment& segment = chunk.op->segment();
   std::int64_t done = chunk.op->offset, left = segment.bytes - done;
-  auto is_last = [&] { return left <= limit + limit / 8; };  // No chunk for a sliver.
-  if (!segment.behind_scratch) return {is_last() ? std::max(left, limit) : limit};
+  std::int64_t stretched = limit + limit / 8;  // Rather than leave a sliver.
+  if (!segment.behind_scratch) return {left <= stretched ? std::max(left, limit) : limit};
 
   std::int64_t row = segment.behind_scratch->run;
   auto whole_rows = [row](std::int64_t bytes) { return std::max(bytes / row * row, row); };
-  std::int64_t edge = whole_rows(kScratchEdge);
-  if (row < kWideRow) {
-    limit = std::min(limit, whole_rows(std::max(chunk.upload ? left / 2 : done + edge, edge)));
-    return {is_last() ? std::max(left, limit) : limit};
-  }
-  bool at_edge = chunk.upload ? left <= edge : done < edge;
-  if (chunk.upload && !at_edge) left -= edge;
-  if (!chunk.upload && at_edge) left = std::min(left, edge - done);
-  return {is_last() ? left : whole_rows(limit), at_edge};
+  bool is_wide = row >= kWideRow;
+  std::int64_t near = 0, far = whole_rows(kScratchEdge);  // Counted from the edge.
+  while (far <= (chunk.upload ? left - 1 : done))
+    near = std::exchange(far, far * (is_wide ? 6 : 2));
+  left = chunk.upload ? left - near : std::min(left, far - done);
+  return {left <= stretched ? left : whole_rows(limit), is_wide && near == 0};
 }
 
 Box link_box(const Chunk& chunk, const Strided& device, const Strided& host,

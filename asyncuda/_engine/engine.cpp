@@ -10,6 +10,7 @@ namespace {
 
 constexpr auto kShortKernel = Microseconds(50);
 constexpr auto kShortestNap = Microseconds(20), kLongestNap = Microseconds(1000);
+constexpr auto kSlowestChunk = Microseconds(5000);
 
 using State = Operation::State;
 
@@ -251,14 +252,14 @@ void Engine::lose_device() {
 
 void Engine::publish() {
   if (graph_.completions.empty()) return;
-  if (graph_.idle()) outbox_.expect_nothing();
+  if (!is_on_link()) outbox_.expect_at_most(graph_.idle() ? Microseconds(0) : kShortKernel);
   outbox_.publish(graph_.completions);
 }
 
 void Engine::pause(Clock::duration quiet) {
-  // A chunk is over within a millisecond, and the link would idle while this thread woke up.
-  bool on_link = !settings_.crowded && (uploads_.in_flight() || downloads_.in_flight());
-  if (quiet < (on_link ? kLongestNap : settings_.spin)) return relax(settings_.crowded);
+  // A chunk is soon over, and the link would idle while this thread woke up.
+  auto spin = !settings_.crowded && is_on_link() ? kSlowestChunk : settings_.spin;
+  if (quiet < spin) return relax(settings_.crowded);
   if (!in_flight()) return inbox_.sleep();
   // The longer the work has run, the less a late look costs.
   inbox_.sleep(std::clamp<Clock::duration>(quiet / 16, kShortestNap, kLongestNap));
@@ -266,7 +267,7 @@ void Engine::pause(Clock::duration quiet) {
 
 bool Engine::in_flight() const {
   if (lost_) return false;
-  return uploads_.in_flight() || downloads_.in_flight() || fences_.in_flight() ||
+  return is_on_link() || fences_.in_flight() ||
          std::any_of(pools_.begin(), pools_.end(), [](auto& pool) { return pool->in_flight(); });
 }
 

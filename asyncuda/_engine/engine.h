@@ -76,6 +76,7 @@ class Engine {
   void lose_device();
   void publish();
   void pause(Clock::duration quiet);
+  bool is_on_link() const { return uploads_.in_flight() || downloads_.in_flight(); }
   bool in_flight() const;
   Link* link_of(Operation* op);
 

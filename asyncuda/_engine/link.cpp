@@ -12,7 +12,7 @@ constexpr std::int64_t kChunksPerTransfer = 8, kTaper = 4;
 constexpr std::int64_t kPage = 4096;
 constexpr std::size_t kSlotsKeptForUrgent = 1;
 constexpr int kScratchChunksAhead = 4;
-constexpr std::int64_t kSlowBytesPerMicrosecond = 20'000;
+constexpr std::int64_t kSlowBytesPerMicrosecond = 10'000;  // PCIe 3.
 constexpr auto kLinkLatency = Microseconds(50);
 constexpr auto kUrgentMemory = std::chrono::seconds(1);
 

@@ -30,7 +30,10 @@ class Outbox {
     until_.store(std::max(before, now + within), std::memory_order_relaxed);  // Only a hint.
     if (before < now) eventfd_write(settings_.bell, 1);
   }
-  void expect_nothing() { until_.store({}, std::memory_order_relaxed); }
+  void expect_at_most(Clock::duration within) {
+    Clock::time_point before = until_.load(std::memory_order_relaxed);
+    until_.store(std::min(before, Clock::now() + within), std::memory_order_relaxed);
+  }
   bool is_expecting() const { return Clock::now() < until_.load(std::memory_order_relaxed); }
 
   // For a loop with nothing else to do: returns with the next completion, or after `longest`.
