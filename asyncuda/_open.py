@@ -121,7 +121,7 @@ def _prepare(device: int | Simulator, loop: Loop) -> tuple[Portal, Resources, Cl
 def _assemble(portal: Portal, resources: Resources, closer: Closer) -> Device:
     on_fault = partial(_on_fault, resources)
     closer.scheduler = Scheduler(
-        portal, resources.engine, resources.exports, on_fault, resources.tuning.crowded
+        portal, resources.engine, resources.exports, on_fault, resources.tuning.stays_awake
     )
     return Device(closer.scheduler, resources, closer)
 

@@ -34,7 +34,7 @@ class Scheduler:
         engine: Engine,
         exports: Exports,
         on_fault: Callable[[DeviceLostError], None],
-        crowded: bool,
+        stays_awake: bool,
     ) -> None:
         self.portal = portal
         self.exports = exports
@@ -56,7 +56,7 @@ class Scheduler:
         self._lost: Failure | None = None
         self._errors: list[Failure] = []  # To raise at close, unless someone sees them first.
         portal.listeners.append(self.reap)
-        self.vigil = Vigil(self.loop, engine, self.reap, crowded)
+        self.vigil = Vigil(self.loop, engine, self.reap, stays_awake)
         portal.stay_awake = self.vigil.needs_bell
 
     def enter(self) -> Lane:

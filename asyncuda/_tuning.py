@@ -18,6 +18,7 @@ class Tuning:
     slots: int  # Staging slots in each direction.
     slot_bytes: int
     part_bytes: int  # The most that one copy thread takes at a time.
+    stays_awake: bool  # Whether the engine and the loop spin while a completion is near.
     crowded: bool  # Too few CPUs to spin without yielding.
     spin_us: int  # How long the engine polls flat out after anything moved.
     worker_spin_us: int
@@ -47,6 +48,7 @@ def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning
         slot_bytes=slot_bytes,
         part_bytes=min(256 * KiB, slot_bytes),
         inline_bytes=min(64 * KiB, slot_bytes // 2),
+        stays_awake=spins and cpus >= 4,
         crowded=simulated or cpus < 8,
         spin_us=400 if spins else 0,
         worker_spin_us=(1000 if cpus >= 8 else 200) if spins else 0,

@@ -13,8 +13,8 @@ class Vigil:
     It goes on the moment its own arrives. Through the bell, that takes two more turns.
     """
 
-    def __init__(self, loop: Loop, engine: Engine, reap: Callable[[], None], crowded: bool) -> None:
-        self.is_vacant = not crowded
+    def __init__(self, loop: Loop, engine: Engine, reap: Callable[[], None], is_kept: bool) -> None:
+        self.is_vacant = is_kept
         self._loop = loop
         self._stay_awake = engine.stay_awake
         self._reap = reap

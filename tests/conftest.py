@@ -74,4 +74,4 @@ def retune(monkeypatch):
 @pytest.fixture(params=["sleeping", "awake"])
 def either_wait(request, retune):
     """With enough CPUs, a waiter keeps the loop awake instead of waiting for the bell."""
-    retune(crowded=request.param == "sleeping")
+    retune(stays_awake=request.param == "awake")

@@ -175,7 +175,7 @@ def test_limits_follow_the_cgroup(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text(f"{400 * MiB}\n")
     assert (_tuning.usable_cpus(), _tuning.default_pinned_limit()) == (1, 100 * MiB)
     tuning = _tuning.tune(100 * MiB, None, simulated=False)
-    assert (tuning.copy_threads, tuning.spin_us) == (1, 0)
+    assert (tuning.copy_threads, tuning.spin_us, tuning.stays_awake) == (1, 0, False)
     assert tuning.ring_bytes <= 25 * MiB
 
 

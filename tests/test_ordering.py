@@ -1,7 +1,9 @@
+from types import SimpleNamespace
+
 import anyio
 import numpy as np
 import pytest
-from support import MiB, assert_same, every_loop, in_task, let_device_work, noise
+from support import MiB, assert_same, every_loop, in_task, let_device_work, noise, only_simulated
 
 pytestmark = pytest.mark.anyio
 
@@ -102,3 +104,25 @@ async def test_more_tasks_than_streams(gpu, kernels):
         for seed in range(100):
             tasks.start_soon(trip, seed)
     assert (await gpu.download(total) == 100).all()
+
+
+@only_simulated
+@pytest.mark.parametrize("kind", ["cuda_stream", "cuda_event"])
+async def test_a_foreign_stream_or_event_holds_back_the_task_that_waits(gpu, sim, kernels, kind):
+    """A held kernel's stream plays the foreign one. test_interop_gpu.py uses PyTorch's."""
+    x, api = gpu.zeros(8, np.float32), sim._api
+
+    def wait_and_upload(foreign):
+        gpu.wait(foreign)
+        return gpu.upload(noise(8))
+
+    async with kernels.held(x, x, 1):
+        (handle,) = (key for key, stream in api.streams.streams.items() if stream.running)
+        if kind == "cuda_event":
+            api.cuCtxSetCurrent(gpu._resources.context)
+            stream, handle = handle, api.cuEventCreate(0)[1]
+            api.cuEventRecord(handle, stream)
+        upload = await in_task(wait_and_upload, SimpleNamespace(**{kind: handle}))
+        await let_device_work(gpu)
+        assert not upload.done()
+    assert_same(await gpu.download(await upload), noise(8))

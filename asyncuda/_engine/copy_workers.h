@@ -27,6 +27,7 @@ class CopyWorkers {
 
   // Copies a small chunk at once and returns true. Hands a bigger one to the threads.
   bool copy(Chunk* chunk);
+  bool are_asleep() const { return sleepers_.load(std::memory_order_relaxed) == threads_.size(); }
 
  private:
   struct Share {
@@ -45,7 +46,7 @@ class CopyWorkers {
   std::mutex mutex_;
   std::condition_variable wanted_;
   std::deque<Share> urgent_, ordinary_;
-  std::size_t sleepers_ = 0;
+  std::atomic<std::size_t> sleepers_{0};  // Changed under the mutex; a hint outside it.
   bool stopping_ = false;
   std::atomic<std::size_t> queued_{0};  // A hint for spinners; the mutex orders the shares.
 };

@@ -258,7 +258,7 @@ void Engine::publish() {
 
 void Engine::pause(Clock::duration quiet) {
   // A chunk is soon over, and the link would idle while this thread woke up.
-  auto spin = !settings_.crowded && is_on_link() ? kSlowestChunk : settings_.spin;
+  auto spin = settings_.stays_awake && is_on_link() ? kSlowestChunk : settings_.spin;
   if (quiet < spin) return relax(settings_.crowded);
   if (!in_flight()) return inbox_.sleep();
   // The longer the work has run, the less a late look costs.

@@ -184,7 +184,7 @@ bool Link::send() {
   }
   if (batched == 0) return false;
   stream_.mark();
-  outbox_.expect(kLinkLatency + Microseconds(bytes_in_flight_ / kSlowBytesPerMicrosecond));
+  expect(bytes_in_flight_);
   return true;
 }
 
@@ -207,7 +207,13 @@ void Link::copy_on_device(Chunk* chunk) {
   chunk->device_boxes.clear();
   chunk->ticket = device_stream_.mark();
   on_device_.push_back(chunk);
-  outbox_.expect(kLinkLatency + Microseconds(chunk->bytes / kSlowBytesPerMicrosecond));
+  expect(chunk->bytes);
+}
+
+// Keeps the loop awake until these bytes have crossed, unless the copy threads need its core.
+void Link::expect(std::int64_t bytes) {
+  if (settings_.crowded && !workers_.are_asleep()) return;
+  outbox_.expect(kLinkLatency + Microseconds(bytes / kSlowBytesPerMicrosecond));
 }
 
 Chunk* Link::new_chunk(Operation* op) {

@@ -46,6 +46,7 @@ class Link {
   bool send();
   void send_chunk(Chunk* chunk);
   void copy_on_device(Chunk* chunk);
+  void expect(std::int64_t bytes);
   Chunk* new_chunk(Operation* op);
   void recycle(Chunk* chunk);
   void review(Operation* op);

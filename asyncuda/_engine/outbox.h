@@ -25,7 +25,7 @@ class Outbox {
   // A sleeping loop takes 25 to 200 µs to wake, and then runs on cold caches. So while a completion
   // is near it keeps turning, and running its other tasks.
   void expect(Clock::duration within) {
-    if (settings_.crowded) return;
+    if (!settings_.stays_awake) return;
     Clock::time_point now = Clock::now(), before = until_.load(std::memory_order_relaxed);
     until_.store(std::max(before, now + within), std::memory_order_relaxed);  // Only a hint.
     if (before < now) eventfd_write(settings_.bell, 1);
@@ -39,7 +39,7 @@ class Outbox {
   // For a loop with nothing else to do: returns with the next completion, or after `longest`.
   void linger(Clock::duration longest) const {
     Clock::time_point give_up = Clock::now() + longest;
-    while (!has_completions() && Clock::now() < give_up) relax(false);
+    while (!has_completions() && Clock::now() < give_up) relax(settings_.crowded);
   }
 
  private:

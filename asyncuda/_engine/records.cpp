@@ -205,6 +205,7 @@ Settings read_settings(PyObject* keywords) {
   settings.copy_threads = positive("copy_threads");
   settings.spin = Microseconds(integer(value("spin_us")));
   settings.worker_spin = Microseconds(integer(value("worker_spin_us")));
+  settings.stays_awake = value("stays_awake") == Py_True;
   settings.crowded = value("crowded") == Py_True;
   return settings;
 }

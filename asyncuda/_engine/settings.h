@@ -26,7 +26,8 @@ struct Settings {
   std::int64_t copy_threads;
 
   Microseconds spin, worker_spin;
-  bool crowded;  // Too few CPUs to spin without yielding.
+  bool stays_awake;  // Whether the engine and the loop spin while a completion is near.
+  bool crowded;      // Too few CPUs to spin without yielding.
 };
 
 }  // namespace asyncuda

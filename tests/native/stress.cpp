@@ -174,7 +174,7 @@ int main() {
   settings.part_bytes = settings.inline_bytes = 2048;
   settings.lone_chunk_bytes = settings.shared_chunk_bytes = 8192;
   settings.copy_threads = 3;
-  settings.caches_slots = true;
+  settings.caches_slots = settings.stays_awake = true;
   settings.spin = settings.worker_spin = Microseconds(20);
 
   Engine engine(settings);
