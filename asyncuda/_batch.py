@@ -17,6 +17,7 @@ from ._index import Index, Rows
 from ._layout import Layout, dense_like, new_layout
 from ._memory.device import DevicePool
 from ._memory.results import Results
+from ._plan import plan_swap
 from ._region import Region
 from ._region_index import RegionIndex
 from ._routes import Route, Router
@@ -187,8 +188,7 @@ def _plain_array(leaf: object) -> NDArray[Any] | None:
 def _packed_layout(host: NDArray[Any]) -> Layout | None:
     if host.dtype.hasobject or not 0 < host.nbytes <= _LARGEST_PACKED:
         return None
-    layout = new_layout(host.shape, host.dtype)
-    return layout if layout.dtype == host.dtype else None
+    return None if plan_swap(host.dtype)[1] else new_layout(host.shape, host.dtype)
 
 
 def _has_memory(array: DeviceArray) -> bool:

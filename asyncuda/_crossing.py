@@ -9,12 +9,12 @@ Rows that lie apart on the device can cross in three ways:
 """
 
 import enum
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ._layout import Layout, new_layout
+from ._memo import memoized
 from ._plan import Plan, Side, plan_copy, plan_swap
 from ._tuning import KiB
 
@@ -42,7 +42,7 @@ class Crossing(NamedTuple):
     scratch: Layout | None = None  # If set, it crosses tight, to or from such an array.
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def plan_crossing(
     layout: Layout,
     host_strides: tuple[int, ...],

@@ -14,7 +14,7 @@ from ._edges import Edges
 from ._engine import EVENT_FENCE, STREAM_FENCE, Step
 from ._failure import Failure
 from ._hazards import Block, ReadOnly
-from ._layout import Layout, checked_dtype, may_overlap_itself, tight_strides
+from ._layout import checked_dtype, may_overlap_itself, tight_strides, view_layout
 from ._ledger import Ledger
 from ._op import Op
 from ._region import Region
@@ -107,7 +107,7 @@ class Foreign:
         pitch = (
             found.strides[-2] if len(found.shape) > 1 else sum(found.shape) * found.dtype.itemsize
         )
-        layout = Layout(found.shape, found.dtype, found.strides, row_axis, pitch)
+        layout = view_layout(found.shape, found.dtype, found.strides, row_axis, pitch, False)
         whole, simulator = layout.region(found.address), self._resources.simulator
         keep = (found.owner, simulator and simulator._admit(whole))
         own = self._resources.exports.block_at(whole) if whole.run else None

@@ -1,12 +1,12 @@
 """Shapes, dtypes and strides of device arrays."""
 
 import math
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ._checks import round_up, whole_number
+from ._memo import memoized
 from ._region import Region
 
 ALIGNMENT = 256  # Of every new array, as cuMemAlloc gives.
@@ -108,13 +108,8 @@ def dense_like(layout: Layout, strides: tuple[int, ...]) -> Layout:
         or may_overlap_itself(shape, strides, itemsize)
     ):
         return layout
-    dense = Layout(
-        shape,
-        layout.dtype,
-        strides,
-        layout.row_axis,
-        strides[-2] if len(shape) > 1 else layout.pitch,
-    )
+    pitch = strides[-2] if len(shape) > 1 else layout.pitch
+    dense = view_layout(shape, layout.dtype, strides, layout.row_axis, pitch, False)
     return layout if dense.contiguous else dense
 
 
@@ -126,11 +121,20 @@ def _padded_strides(
 
 def new_layout(shape: Any, dtype: Any, row_align: Any = None, row_axis: Any = -1) -> Layout:
     """The layout of a new array, from a user's arguments."""
-    try:
-        return _cached_layout(shape, dtype, row_align, row_axis)
-    except TypeError:  # Unhashable, or wrong: then this raises again.
-        pass
-    return _cached_layout.__wrapped__(shape, dtype, row_align, row_axis)
+    return _new_layout(shape, dtype, row_align, row_axis)
+
+
+@memoized
+def view_layout(
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    strides: tuple[int, ...],
+    row_axis: int,
+    pitch: int,
+    owns_gaps: bool,
+) -> Layout:
+    """Like views share one, and with it the plans that are kept for it."""
+    return Layout(shape, dtype, strides, row_axis, pitch, owns_gaps=owns_gaps)
 
 
 def layout_like(like: Any, row_align: Any, row_axis: Any) -> Layout:
@@ -141,8 +145,8 @@ def layout_like(like: Any, row_align: Any, row_axis: Any) -> Layout:
     return new_layout(like.shape, like.dtype, row_align, row_axis)
 
 
-@lru_cache(maxsize=4096, typed=True)
-def _cached_layout(shape: Any, dtype: Any, row_align: Any, row_axis: Any) -> Layout:
+@memoized
+def _new_layout(shape: Any, dtype: Any, row_align: Any, row_axis: Any) -> Layout:
     shape, dtype = checked_shape(shape), checked_dtype(dtype)
     axes = max(len(shape), 1)
     row_axis = whole_number(row_axis, f"row_axis, for shape {shape},", -axes, axes - 1) % axes

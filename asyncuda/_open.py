@@ -36,7 +36,7 @@ def open(
             process's memory, whichever is less.
         device_limit: The most device memory for arrays, in bytes. By default all of it.
         copy_threads: Threads that stage pageable memory. By default seven for every eight CPUs,
-            up to 12.
+            up to 14.
     """
     if pinned_limit is not None:
         pinned_limit = whole_number(pinned_limit, "pinned_limit, in bytes,", SMALLEST_PINNED_LIMIT)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._layout import Layout, checked_dtype, checked_shape, tight_strides
+from ._layout import Layout, checked_dtype, checked_shape, tight_strides, view_layout
 
 
 def sliced(layout: Layout, key: Any) -> tuple[Layout, int]:
@@ -128,6 +128,4 @@ def _derived(
     outer = [strides[axis] for axis in range(row_axis) if shape[axis] > 1]
     keeps_rows = parent.padded and row_bytes == parent.row_bytes
     pitch = outer[-1] if outer else parent.pitch if keeps_rows else row_bytes
-    return Layout(
-        shape, dtype, strides, row_axis, pitch, owns_gaps=keeps_rows and pitch == parent.pitch
-    )
+    return view_layout(shape, dtype, strides, row_axis, pitch, keeps_rows and pitch == parent.pitch)

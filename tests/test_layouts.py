@@ -155,6 +155,23 @@ async def test_a_padded_nchw_tensor_is_depadded_by_one_2d_copy(gpu, sim):
 
 
 @only_simulated
+async def test_unlike_gaps_on_both_sides_take_a_few_copies(gpu, sim):
+    host = (await gpu.pinned((4096, 2, 520), np.uint8))[:, :, :512]
+    host[:] = a = random_bytes(host.shape)
+    x = gpu.empty((4096, 3, 512), np.uint8)[:, :2]
+    await gpu.upload(host, out=x)
+    host[:] = 0
+    assert_same(await gpu.download(x, out=host), a)
+    assert sim._api.calls["cuMemcpy2DAsync"] <= 8
+
+
+async def test_a_dtype_that_cannot_be_hashed_makes_the_trip(gpu):
+    a = random_bytes(8, np.dtype({"names": ["a"], "formats": ["i4"], "titles": [["listed"]]}))
+    x = await gpu.upload(a)
+    assert (await gpu.download(x[::2])).tobytes() == a[::2].tobytes()
+
+
+@only_simulated
 async def test_a_refused_pitch_falls_back_to_rows(gpu, sim):
     x = await gpu.upload(noise((200, 5)), row_align=16)
     sim._api.saboteurs.append(lambda call: int(call == "cuMemcpy2DAsync"))

@@ -133,6 +133,12 @@ async def test_neighbours_of_one_size_keep_their_own_shape_dtype_and_order(gpu):
         assert_same(back, source.astype(source.dtype.newbyteorder("=")))
 
 
+async def test_foreign_fields_over_a_native_number_are_swapped_in_a_batch_too(gpu):
+    a = np.arange(4, dtype=np.uint8).view(("<i4", [("a", ">i2"), ("b", ">i2")]))
+    for x in (await gpu.upload(a), *await gpu.upload([a, a])):
+        assert (await gpu.download(x.view(np.uint8))).tolist() == [1, 0, 3, 2]
+
+
 @only_simulated
 async def test_a_batch_that_fails_at_the_call_keeps_no_memory(gpu, sim):
     x = gpu.empty(64, np.float32)

@@ -34,7 +34,8 @@ Stretch next_stretch(const Chunk& chunk, std::int64_t limit) {
   while (far <= (chunk.upload ? left - 1 : done))
     near = std::exchange(far, far * (is_wide ? 6 : 2));
   left = chunk.upload ? left - near : std::min(left, far - done);
-  return {left <= stretched ? left : whole_rows(limit), is_wide && near == 0};
+  bool rows_match = segment.other.axes.empty() || segment.other.run == row;  // So one 2D copy does.
+  return {left <= stretched ? left : whole_rows(limit), is_wide && rows_match && near == 0};
 }
 
 Box link_box(const Chunk& chunk, const Strided& device, const Strided& host,
