@@ -1,6 +1,7 @@
 #include "chunk.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 namespace asyncuda {
@@ -9,6 +10,7 @@ namespace {
 // A stream blocks its caller at about a thousand queued items.
 constexpr std::size_t kMaxBoxes = 128;
 constexpr std::int64_t kCacheLine = 64;
+constexpr std::int64_t kLinkPacket = 256;  // A copy that starts inside one is slower throughout.
 constexpr std::int64_t kScratchEdge = 2 << 20;
 constexpr std::int64_t kWideRow = 512;  // From here, rows cross nearly as fast as flat bytes.
 
@@ -28,14 +30,18 @@ Stretch next_stretch(const Chunk& chunk, std::int64_t limit) {
   if (!segment.behind_scratch) return {left <= stretched ? std::max(left, limit) : limit};
 
   std::int64_t row = segment.behind_scratch->run;
-  auto whole_rows = [row](std::int64_t bytes) { return std::max(bytes / row * row, row); };
   bool is_wide = row >= kWideRow;
-  std::int64_t near = 0, far = whole_rows(kScratchEdge);  // Counted from the edge.
+  std::int64_t near = 0, far = kScratchEdge;  // Counted from the edge.
   while (far <= (chunk.upload ? left - 1 : done))
     near = std::exchange(far, far * (is_wide ? 6 : 2));
-  left = chunk.upload ? left - near : std::min(left, far - done);
+  std::int64_t wanted = chunk.upload ? left - near : std::min(left, far - done);
+  if (wanted > stretched) wanted = limit;
+
+  std::int64_t unit = std::lcm(row, kLinkPacket);
+  if (unit > limit / 4) unit = row;
+  std::int64_t stop = (done + wanted + unit - 1) / unit * unit;
   bool rows_match = segment.other.axes.empty() || segment.other.run == row;  // So one 2D copy does.
-  return {left <= stretched ? left : whole_rows(limit), is_wide && rows_match && near == 0};
+  return {std::min(stop - done, left), is_wide && rows_match && near == 0};
 }
 
 Box link_box(const Chunk& chunk, const Strided& device, const Strided& host,

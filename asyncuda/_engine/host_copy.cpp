@@ -13,6 +13,9 @@ namespace {
 
 char* bytes_at(Address address) { return reinterpret_cast<char*>(address); }
 
+constexpr std::int64_t kLongRun =
+    32 * 1024;  // Shorter ones are always written to the core's cache.
+
 #if defined(__x86_64__)
 constexpr std::size_t kLine = 64, kPage = 4096, kPages = 4, kGroup = kPages * kPage;
 
@@ -23,6 +26,10 @@ const bool can_demote = [] {
   unsigned a, b, c, d;
   return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (c >> 25 & 1);  // CLDEMOTE
 }();
+
+void demote_all(const char* start, std::size_t bytes) {
+  for (std::size_t at = 0; can_demote && at < bytes; at += kLine) demote(start + at);
+}
 
 // Copies four pages side by side, since the hardware prefetcher stops at each page's end.
 template <CopyStyle kStyle>
@@ -51,16 +58,17 @@ __attribute__((target("avx2,prfchw"))) void copy_pages(char* dst, const char* sr
     }
   }
   std::memcpy(dst + done, src + done, bytes - done);
-  if constexpr (kStyle == CopyStyle::kDemoted) {
-    for (std::size_t at = done - kGroup; at < bytes; at += kLine) demote(dst + at);
-  }
+  if constexpr (kStyle == CopyStyle::kDemoted)
+    demote_all(dst + done - kGroup, bytes - done + kGroup);
   _mm_sfence();  // Streaming stores are not ordered by the release that publishes the part.
 }
+#else
+void demote_all(const char*, std::size_t) {}
 #endif
 
 void copy_run(char* dst, const char* src, std::size_t bytes, [[maybe_unused]] CopyStyle style) {
 #if defined(__x86_64__)
-  if (style != CopyStyle::kCached && bytes >= 2 * kGroup && __builtin_cpu_supports("avx2")) {
+  if (style != CopyStyle::kCached && bytes >= kLongRun && __builtin_cpu_supports("avx2")) {
     return style == CopyStyle::kDemoted && can_demote
                ? copy_pages<CopyStyle::kDemoted>(dst, src, bytes)
                : copy_pages<CopyStyle::kStreaming>(dst, src, bytes);
@@ -149,6 +157,8 @@ void fill_slot(const Part& part, CopyStyle style) {
     std::memset(bytes_at(part.staged + at), 0, pitch - row);
   }
   swap_bytes(part);
+  bool is_cached = std::min(pitch ? row : part.bytes, part.segment->other.run) < kLongRun;
+  if (style == CopyStyle::kDemoted && is_cached) demote_all(bytes_at(part.staged), part.bytes);
 }
 
 void empty_slot(const Part& part, CopyStyle style) {

@@ -147,13 +147,14 @@ bool Link::stage() {
 std::int64_t Link::staged_bytes(const Operation& op) const {
   std::int64_t bytes = std::min(op.step_bytes / kChunksPerTransfer, op.step_bytes - op.uncut_bytes);
   if (want_slot_.empty()) bytes = std::min(bytes, op.uncut_bytes / kTaper);
-  return std::min(std::max(bytes, 2 * settings_.part_bytes), settings_.slot_bytes);
+  return std::min(std::max(bytes / kPage * kPage, 2 * settings_.part_bytes), settings_.slot_bytes);
 }
 
 // Users' arrays are written past the caches, which saves reading them first. Slots are written
 // through them, which saves two trips to memory; but the link reads a core's own cache slowly.
 // Later chunks push earlier ones out of it, and nothing would push out the last.
 CopyStyle Link::style_of(const Chunk& chunk) const {
+  if (chunk.bytes <= settings_.inline_bytes) return CopyStyle::kCached;
   if (!chunk.upload || !settings_.caches_slots) return CopyStyle::kStreaming;
   bool is_last = want_slot_.empty() && chunk.op->uncut_bytes < settings_.tail_bytes;
   return is_last ? CopyStyle::kDemoted : CopyStyle::kCached;
