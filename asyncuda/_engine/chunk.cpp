@@ -10,7 +10,7 @@ namespace {
 // A stream blocks its caller at about a thousand queued items.
 constexpr std::size_t kMaxBoxes = 128;
 constexpr std::int64_t kCacheLine = 64;
-constexpr std::int64_t kLinkPacket = 256;  // A copy that starts inside one is slower throughout.
+constexpr std::int64_t kLinkPacket = 256;  // Chunks start at its multiples, to fill packets.
 constexpr std::int64_t kScratchEdge = 2 << 20;
 constexpr std::int64_t kWideRow = 512;  // From here, rows cross nearly as fast as flat bytes.
 

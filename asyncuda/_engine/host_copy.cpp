@@ -13,8 +13,8 @@ namespace {
 
 char* bytes_at(Address address) { return reinterpret_cast<char*>(address); }
 
-constexpr std::int64_t kLongRun =
-    32 * 1024;  // Shorter ones are always written to the core's cache.
+// Shorter runs are always written to the core's own cache.
+constexpr std::int64_t kLongRun = 32 * 1024;
 
 #if defined(__x86_64__)
 constexpr std::size_t kLine = 64, kPage = 4096, kPages = 4, kGroup = kPages * kPage;
