@@ -24,7 +24,7 @@ class Tuning:
     worker_spin_us: int
     inline_bytes: int  # Up to this, waking a copy thread costs more than the copy.
     caches_slots: bool  # It spares memory's bandwidth, but a thread copies more slowly.
-    tail_bytes: int = 24 * MiB  # The end of an upload, which is not left in the cores' own caches.
+    tail_bytes: int = 64 * MiB  # The end of an upload, which is not left in the cores' own caches.
     lone_chunk_bytes: int = 32 * MiB
     shared_chunk_bytes: int = 5 * MiB
 
