@@ -44,7 +44,7 @@ class Layout:
         row_axis: int,
         pitch: int,
         *,
-        owns_gaps: bool = False,
+        owns_gaps: bool,
     ) -> None:
         self.shape = shape
         self.dtype = dtype

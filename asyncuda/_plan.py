@@ -50,12 +50,7 @@ def plan_copy(
 ) -> Plan:
     """Each side is an address and strides. Staging rearranges a host side, so it sets no limits."""
     plan = _plan(shape, itemsize, device[1], other[1], other_is_host)
-    (first, run, axes, _), (other_first, other_run, other_axes, _) = plan.device, plan.other
-    return Plan(
-        Side(device[0] + first, run, axes),
-        Side(other[0] + other_first, other_run, other_axes),
-        plan.copies,
-    )
+    return Plan(Side(*plan.device.moved(device[0])), Side(*plan.other.moved(other[0])), plan.copies)
 
 
 @lru_cache(maxsize=1024)

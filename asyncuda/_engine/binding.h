@@ -45,6 +45,16 @@ inline void append(PyObject* list, PyObject* new_item) {
   if (!added) throw PythonError{};
 }
 
+// Asking for no format lets this work for datetimes and bfloat16 too.
+struct Buffer : Py_buffer {
+  explicit Buffer(PyObject* object) {
+    if (PyObject_GetBuffer(object, this, PyBUF_STRIDES) < 0) throw PythonError{};
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { PyBuffer_Release(this); }
+  bool is_flat() const { return PyBuffer_IsContiguous(this, 'C'); }
+};
+
 template <class Function>
 PyCFunction method(Function* function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));

@@ -118,13 +118,11 @@ PyObject* engine_stay_awake(EngineObject* self, PyObject* for_waiter) {
   return PyBool_FromLong(is_near());
 }
 
-// Asking for no format lets this work for datetimes and bfloat16 too.
 PyObject* address_of(PyObject* object, bool only_if_flat) {
-  Py_buffer view;
-  if (PyObject_GetBuffer(object, &view, PyBUF_STRIDES) < 0) return nullptr;
-  void* address = !only_if_flat || PyBuffer_IsContiguous(&view, 'C') ? view.buf : nullptr;
-  PyBuffer_Release(&view);
-  return PyLong_FromVoidPtr(address);
+  return guarded([&] {
+    Buffer view(object);
+    return PyLong_FromVoidPtr(!only_if_flat || view.is_flat() ? view.buf : nullptr);
+  });
 }
 
 PyObject* address(PyObject*, PyObject* object) { return address_of(object, false); }

@@ -14,14 +14,6 @@ Owned own(PyObject* object) {
   return {object, Py_DecRef};
 }
 
-struct Buffer : Py_buffer {
-  explicit Buffer(PyObject* object) {
-    if (PyObject_GetBuffer(object, this, PyBUF_STRIDES) < 0) throw PythonError{};
-  }
-  Buffer(const Buffer&) = delete;
-  ~Buffer() { PyBuffer_Release(this); }
-};
-
 // The last answer of `layout_of`, which holds for as long as the shape and dtype repeat.
 struct Kind {
   Owned dtype{nullptr, Py_DecRef}, layout{nullptr, Py_DecRef};
@@ -54,7 +46,7 @@ PyObject* pack(PyObject*, PyObject* const* args, Py_ssize_t count) {
       PyObject* array = PyList_GetItem(args[0], position);
       if (array == Py_None) continue;
       Buffer view(array);
-      if (!PyBuffer_IsContiguous(&view, 'C')) continue;
+      if (!view.is_flat()) continue;
       kind.become(array, view, own(PyObject_GetAttr(array, dtype_name.get())), args[1]);
       if (!kind.block_bytes) continue;
       table.push_back({reinterpret_cast<Address>(view.buf), view.len, kind.block_bytes});

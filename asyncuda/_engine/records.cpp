@@ -1,5 +1,6 @@
 // Turns Python's tuples into the engine's records. __init__.py documents the tuples.
 #include <cstring>
+#include <string_view>
 
 #include "binding.h"
 
@@ -36,6 +37,13 @@ auto read_each(PyObject* sequence, Read read) {
 
 Handle read_handle(PyObject* object) { return reinterpret_cast<Handle>(integer(object)); }
 Id read_id(PyObject* object) { return integer(object); }
+
+std::string_view read_bytes(PyObject* object) {
+  char* data = nullptr;
+  Py_ssize_t size = 0;
+  if (PyBytes_AsStringAndSize(object, &data, &size) < 0) throw PythonError{};
+  return {data, static_cast<std::size_t>(size)};
+}
 
 template <class Pair>
 Pair read_pair(PyObject* object) {
@@ -80,14 +88,12 @@ Segment read_segment(const Items& items) {
 
 void read_pack(const Items& items, std::vector<Segment>& segments) {
   Address device = integer(items[0]);
-  char* table = nullptr;
-  Py_ssize_t size = 0;
-  if (PyBytes_AsStringAndSize(items[1], &table, &size) < 0) throw PythonError{};
-  std::size_t count = size / sizeof(PackedArray);
+  std::string_view table = read_bytes(items[1]);
+  std::size_t count = table.size() / sizeof(PackedArray);
   segments.reserve(segments.size() + count);
   for (std::size_t i = 0; i < count; ++i) {
     PackedArray array;
-    std::memcpy(&array, table + i * sizeof array, sizeof array);
+    std::memcpy(&array, table.data() + i * sizeof array, sizeof array);
     require(array.bytes > 0 && array.bytes <= array.block_bytes, "packed array");
     Segment& segment = segments.emplace_back();
     segment.device = Strided::flat(device, array.bytes);
@@ -115,10 +121,7 @@ void read_launch(const Items& items, Step& step) {
     step.block[i] = integer(shape[3 + i]);
   }
   step.shared = integer(shape[6]);
-  char* data = nullptr;
-  Py_ssize_t size = 0;
-  if (PyBytes_AsStringAndSize(items[3], &data, &size) < 0) throw PythonError{};
-  step.arguments.assign(data, size);
+  step.arguments = read_bytes(items[3]);
 }
 
 Step read_step(PyObject* object) {
