@@ -18,6 +18,7 @@ from ._kernels.kernel import Kernel
 from ._op import Op
 from ._open import open
 from ._sim import Simulator
+from ._structures.kinds import register_structure
 
 __all__ = [
     "AbortedError",
@@ -36,4 +37,5 @@ __all__ = [
     "Simulator",
     "devices",
     "open",
+    "register_structure",
 ]

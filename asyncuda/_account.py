@@ -1,7 +1,7 @@
 """The memory that one item of a pipeline holds and waits for."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,11 +16,45 @@ class Pool(Protocol):
 class Request:
     pool: Pool
     size: int
-    go_first: Callable[[], None]
+    owner: "Account | None"
+    go_first: Callable[["Request"], None]
+
+
+class Watcher(Protocol):
+    def notify(self) -> None: ...
 
 
 class Account:
-    def __init__(self, on_wait: Callable[[], None]) -> None:
+    """That of an item also covers the items of the pipelines that it runs."""
+
+    def __init__(self, watcher: Callable[[], Watcher | None], parent: "Account | None") -> None:
+        """`watcher` is a weak reference.
+
+        Arrays point at their account through a lease, which the garbage collector cannot see
+        through. A strong reference would close a cycle whenever a pipeline's function holds one.
+        """
         self.held: Counter[Pool] = Counter()
-        self.requests: list[Request] = []
-        self.on_wait = on_wait
+        self.requests: dict[Request, None] = {}
+        self._watcher = watcher
+        self._parent = parent
+
+    def lineage(self) -> Iterator["Account"]:
+        account: Account | None = self
+        while account is not None:
+            yield account
+            account = account._parent
+
+    def charge(self, pool: Pool, size: int) -> None:
+        self.held[pool] += size
+        if self._parent is not None:
+            self._parent.charge(pool, size)
+
+    def begin_waiting(self, request: Request) -> None:
+        for account in self.lineage():
+            account.requests[request] = None
+            if watcher := account._watcher():
+                watcher.notify()
+
+    def end_waiting(self, request: Request) -> None:
+        for account in self.lineage():
+            account.requests.pop(request, None)

@@ -10,7 +10,7 @@ from . import _views
 from ._dlpack import CUDA
 from ._engine import Lease
 from ._exports import Exports
-from ._hazards import Block, ReadOnly
+from ._hazards import Block
 from ._layout import Layout
 from ._region import Region
 
@@ -110,19 +110,17 @@ class DeviceArray:
 
     def _block_on(self, owner: object, caller: str, writes: int = False) -> Block:
         block = self._lease.item
-        if block is not None and block.owner is owner:
+        if block is not None and block.owner is owner and not (writes and block.is_read_only):
             return block
         block = self._live_block(caller)
-        if block.owner != ReadOnly(owner):
+        if block.owner is not owner:
             raise ValueError(
                 f"{caller}: {self!r} belongs to another Device; download it, and upload it here."
             )
-        if writes:
-            raise ValueError(
-                f"{caller}: {self!r} is read-only, and would be written; pass gpu.copy() of it, or "
-                "make the kernel's parameter const."
-            )
-        return block
+        raise ValueError(
+            f"{caller}: {self!r} is read-only, or its library lent only a copy of it, and it "
+            "would be written; pass gpu.copy() of it, or make the kernel's parameter const."
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._exporting()[0].device
@@ -160,7 +158,7 @@ class DeviceArray:
 
     def _exporting(self) -> tuple[Exports, Block]:
         block = self._live_block("Exporting")
-        if isinstance(block.owner, ReadOnly):
+        if block.is_read_only:
             raise BufferError(f"{self!r} is another library's read-only array; pass the original.")
         self._note_whole(block)  # It may come back as a foreign view of a part.
         exports: Exports = block.owner.exports  # type: ignore[attr-defined]

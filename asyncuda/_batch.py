@@ -1,20 +1,19 @@
 """Any copy but the plainest: its arrays are checked and routed one by one, as one operation."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _views
 from ._array import DeviceArray
 from ._edges import OVERWRITE, READ
 from ._engine import address, pack
 from ._errors import BufferOverflowError
 from ._foreign import Foreign
-from ._host_array import as_host_array, check_writable, is_cpu_tensor
+from ._host_array import as_host_array, check_writable, is_cpu_tensor, may_hide_fields
 from ._index import Index, Rows
-from ._layout import Layout, dense_like, new_layout
+from ._layout import Layout, array_layout, dense_like, new_layout
 from ._memory.device import DevicePool
 from ._memory.results import Results
 from ._plan import plan_swap
@@ -25,6 +24,16 @@ from ._scheduler import Scheduler
 from ._tuning import MiB
 
 _LARGEST_PACKED = MiB
+
+Array = DeviceArray | NDArray[Any]
+
+
+class Pack(NamedTuple):
+    """Small arrays that lie side by side in one, until the copy is done."""
+
+    whole: DeviceArray
+    positions: list[int]
+    layouts: list[Layout]
 
 
 class Batch:
@@ -55,37 +64,30 @@ class Batch:
         self._out_rows = index.out if index else None
         self._padding = padding
         self._touched: RegionIndex[tuple[int, bool]] = RegionIndex()  # With whether it is written.
+        self._torch_fence: list[int] = []
+
+    def on_device(self, value: object, what: str, *, may_write: bool = False) -> DeviceArray:
+        return self._foreign.array(value, what, may_write=may_write, torch_fence=self._torch_fence)
 
     def upload(self, src: object, out: object) -> DeviceArray:
         host = as_host_array(src, "the source")
         keeps_strides = is_cpu_tensor(src) and self._index is None and self._padding[0] is None
-        strides = host.strides if keeps_strides else None
+        strides = host.strides if keeps_strides and not host.flags.c_contiguous else None
         target = self._device_target(out, host.shape, host.dtype, strides)
         self.route.keep.append(host)
-        if self._index is None:
-            self._router.across(self.route, target, host, up=True, new=out is None)
-        else:
-            self._router.indexed_across(
-                self.route, target, host, self._index, up=True, new=out is None
-            )
+        self._across(self.route, target, host, self._index, up=True, new=out is None)
         return target
 
     def download(self, src: object, out: object) -> object:
         source = self._device_source(src)
         shape = self._moved_shape(source.shape, out)
         if out is None:
-            out = host = self._results.new(new_layout(shape, source.dtype), self.after)
-        else:
-            host = as_host_array(out, "out")
-            self._check_out(shape, source.dtype, host)
-            check_writable(host, out)
-            axes = list(zip(host.shape, host.strides, strict=True))
-            self._claim(_region(address(host), host.itemsize, axes, self._out_rows), writes=True)
-        self.route.keep.append(host)
-        if self._index is None:
-            self._router.across(self.route, source, host, up=False)
-        else:
-            self._router.indexed_across(self.route, source, host, self._index, up=False)
+            layout = source._layout if self._index is None else array_layout(source.dtype, shape)
+            host = self._results.new(layout, self.after)
+            self.route.keep.append(host)
+            self._across(self.route, source, host, self._index, up=False)
+            return host
+        self._download_into(source, self._host_target(out, shape, source.dtype), self._index)
         return out
 
     def copy(self, src: object, out: object) -> DeviceArray:
@@ -99,30 +101,80 @@ class Batch:
             self._router.indexed_within(self.route, source, target, self._index, new=out is None)
         return target
 
-    def pack(self, sources: list[Any]) -> tuple[list[int], Callable[[], list[DeviceArray]]]:
-        """Upload the small, plain arrays side by side, so that they cross as one copy.
+    def copy_on_host(self, src: NDArray[Any], out: NDArray[Any]) -> None:
+        """By way of the device, so that it is ordered and cancelled like any other copy."""
+        shape = self._moved_shape(src.shape, out)
+        self._host_target(out, shape, src.dtype)
+        self._claim(_host_region(src, self._src_rows), writes=False)
+        gather, scatter = self._index.halves() if self._index else (None, None)
+        scratch, first = self._pool.new_array(array_layout(src.dtype, shape)), Route()
+        self._across(first, scratch, src, gather, up=True)
+        self.route.first_up += first.up
+        self.route.accesses += [*first.accesses, (scratch._live_block("A copy"), None, OVERWRITE)]
+        self.route.scratch += [*first.scratch, scratch]
+        self.route.keep += [*first.keep, src]
+        self._download_into(scratch, out, scatter)
 
-        Returns their positions, and a function that parts them once the copy is done.
-        """
-        if len(sources) < 2 or self._index is not None or self._padding != (None, -1):
-            return [], list
-        if set(map(type, sources)) != {np.ndarray}:
-            sources = list(map(_plain_array, sources))
+    def check_fit(self, src: Array, out: Array) -> None:
+        """Raise what a copy between the two would, but queue nothing."""
+        self._check_out(self._moved_shape(src.shape, out), src.dtype, out)
+        if isinstance(out, DeviceArray):
+            out._block_on(self._scheduler, "out", True)
+        else:
+            check_writable(out)
+
+    def can_pack(self, count: int) -> bool:
+        return count > 1 and self._index is None and self._padding == (None, -1)
+
+    def pack(self, sources: list[NDArray[Any]]) -> Pack | None:
+        """Upload the small, plain arrays side by side, so that they cross as one copy."""
         positions, layouts, table, nbytes, span = pack(sources, _packed_layout)
         whole = self._pool.try_new_array(new_layout(span, np.uint8)) if len(layouts) > 1 else None
         if whole is None:
-            return [], list
+            return None
         self.route.accesses.append((whole._live_block("Packing"), None, OVERWRITE))
         self.route.keep.append(sources)
         self.route.up.append((whole._ptr, table, nbytes))
-        return positions, partial(self._pool.split, whole, layouts)
+        return Pack(whole, positions, layouts)
+
+    def _across(
+        self,
+        route: Route,
+        device: DeviceArray,
+        host: NDArray[Any],
+        index: Index | None,
+        *,
+        up: bool,
+        new: bool = False,
+    ) -> None:
+        if index is None:
+            self._router.across(route, device, host, up=up, new=new)
+        else:
+            self._router.indexed_across(route, device, host, index, up=up, new=new)
+
+    def _download_into(self, source: DeviceArray, host: NDArray[Any], index: Index | None) -> None:
+        if not may_hide_fields(host):
+            return self._across(self.route, source, host, index, up=False)
+        for name in host.dtype.names or ():
+            field = source._view(*_views.field_of(source._layout, name))
+            self._download_into(field, host[name], index)
 
     def _device_source(self, src: object) -> DeviceArray:
-        src = self._foreign.array(src, "the source")
+        src = self.on_device(src, "the source")
         if self._index is not None:  # Before its rows are used to find its bytes.
             self._index.moved_shape(src.shape, self._src_rows, "the source")
         self._access(src, self._src_rows, READ, "the source")
         return src
+
+    def _host_target(
+        self, out: object, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> NDArray[Any]:
+        host = as_host_array(out, "out", may_write=True)
+        self._check_out(shape, dtype, host)
+        check_writable(host)
+        self._claim(_host_region(host, self._out_rows), writes=True)
+        self.route.keep.append(host)
+        return host
 
     def _device_target(
         self,
@@ -138,7 +190,7 @@ class Batch:
         elif self._padding[0] is not None:
             raise ValueError("out already has its layout, so leave out row_align.")
         else:
-            out = self._foreign.array(out, "out")
+            out = self.on_device(out, "out", may_write=True)
             self._check_out(shape, dtype, out)
         region = self._access(out, self._out_rows, OVERWRITE, "out")
         if is_given and _has_memory(out):
@@ -152,9 +204,7 @@ class Batch:
             raise ValueError("out_rows names rows of out, so pass out.")
         return self._index.moved_shape(src_shape, self._src_rows, "the source")
 
-    def _check_out(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], out: DeviceArray | NDArray[Any]
-    ) -> None:
+    def _check_out(self, shape: tuple[int, ...], dtype: np.dtype[Any], out: Array) -> None:
         out_shape = (
             self._index.moved_shape(out.shape, self._out_rows, "out") if self._index else out.shape
         )
@@ -179,16 +229,10 @@ class Batch:
             self._touched.add((len(self._touched), writes), region)
 
 
-def _plain_array(leaf: object) -> NDArray[Any] | None:
-    if type(leaf) is np.ndarray:
-        return leaf
-    return as_host_array(leaf, "the source") if is_cpu_tensor(leaf) else None
-
-
 def _packed_layout(host: NDArray[Any]) -> Layout | None:
     if host.dtype.hasobject or not 0 < host.nbytes <= _LARGEST_PACKED:
         return None
-    return None if plan_swap(host.dtype)[1] else new_layout(host.shape, host.dtype)
+    return None if plan_swap(host.dtype)[1] else array_layout(host.dtype, host.shape)
 
 
 def _has_memory(array: DeviceArray) -> bool:
@@ -196,7 +240,16 @@ def _has_memory(array: DeviceArray) -> bool:
     return array._live_block("A copy").broken is None
 
 
+def _host_region(host: NDArray[Any], rows: Rows | None) -> Region:
+    if rows is None and host.flags.c_contiguous:
+        return Region(address(host), host.nbytes)
+    axes = list(zip(host.shape, host.strides, strict=True))
+    return _region(address(host), host.itemsize, axes, rows)
+
+
 def _device_region(array: DeviceArray, rows: Rows | None) -> Region:
+    if rows is None:
+        return array._region or array._layout.region(array._ptr)
     axes = list(zip(array.shape, array.strides, strict=True))
     return _region(array._ptr, array.dtype.itemsize, axes, rows)
 

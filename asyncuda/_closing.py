@@ -1,7 +1,10 @@
 """Closing a device: in order if there is time, and safely if there is not."""
 
+import logging
 import threading
+import warnings
 import weakref
+from collections.abc import Callable
 
 import anyio
 
@@ -17,6 +20,10 @@ _PATIENCE = 0.5  # Seconds that an interrupted close still gives running kernels
 _TEST_PATIENCE = 30.0
 
 
+class _Handle:
+    """Held by all that can start work on the device: the Device, its kernels and its pipelines."""
+
+
 class Closer:
     def __init__(self, portal: Portal, resources: Resources) -> None:
         self.scheduler: Scheduler | None = None  # None if opening failed.
@@ -29,6 +36,27 @@ class Closer:
         # For a device that is dropped unclosed, after its loop has gone.
         self._finalizer = weakref.finalize(portal, resources.loader.submit, resources.release)
         self._finalizer.atexit = False
+        self._on_drop: weakref.finalize[..., _Handle] | None = None
+        self._is_dropped = False
+
+    def close_when_dropped(self, has_no_arrays: Callable[[], bool]) -> object:
+        """Return a handle. If that dies first, warn, and close once the last array has gone."""
+
+        def close_if_unused() -> None:
+            if not (self._started or (self.scheduler and self.scheduler.ops)) and has_no_arrays():
+                self._is_dropped = True
+                self._start()
+
+        def watch() -> None:
+            self._portal.listen_for_leases(self, True)
+            self._portal.listeners.append(close_if_unused)
+            close_if_unused()
+
+        handle = _Handle()
+        self._portal.on_device_dropped = watch
+        self._on_drop = weakref.finalize(handle, _warn_unclosed, weakref.ref(self._portal))
+        self._on_drop.atexit = False
+        return handle
 
     async def close(self, cause: BaseException | None) -> None:
         """With no `cause`, finish queued work and raise unseen errors; otherwise withdraw it."""
@@ -62,6 +90,8 @@ class Closer:
             return
         self._started = True
         self._finalizer.detach()
+        if self._on_drop is not None:
+            self._on_drop.detach()
         if self.scheduler:
             closed = ClosedError("The device is closed; open another with asyncuda.open().")
             self.scheduler.refuse(Failure(closed))
@@ -78,6 +108,12 @@ class Closer:
         self._released = True
         for waiter in self._waiters:
             wake(waiter)
+        if self._is_dropped:
+            self._detach()
+            try:
+                self._report(None)
+            except Exception:
+                logging.getLogger("asyncuda").exception("A device that was never closed failed.")
 
     async def _wait_for_release(self) -> None:
         while not self._released and not self._portal.closed:
@@ -107,7 +143,7 @@ class Closer:
             wake(waiter)
 
     def _report(self, cause: BaseException | None) -> None:
-        errors = [each.error() for each in self.scheduler.unseen_errors()] if self.scheduler else []
+        errors = [each.error() for each in self.scheduler.errors.unseen()] if self.scheduler else []
         release_error, self._release_error = self._release_error, None
         already_lost = self._resources.ordinal in self._resources.driver.faults
         if release_error and not (already_lost and isinstance(release_error, DeviceLostError)):
@@ -119,6 +155,17 @@ class Closer:
             raise cause
         if cause is not None:
             _note_others(cause, errors)
+
+
+def _warn_unclosed(portal_ref: "weakref.ref[Portal]") -> None:
+    if portal := portal_ref():
+        portal.post(portal.on_device_dropped)
+    warnings.warn(
+        "An asyncuda device was dropped without being closed; use `async with asyncuda.open()`, "
+        "or `await gpu.aclose()`.",
+        ResourceWarning,
+        stacklevel=3,
+    )
 
 
 def _note_others(error: BaseException, others: list[Exception]) -> None:

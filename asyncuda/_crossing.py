@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ._engine import APART
 from ._layout import Layout, new_layout
 from ._memo import memoized
-from ._plan import Plan, Side, plan_copy, plan_swap
+from ._plan import Plan, Side, Words, plan_copy, plan_swap
 from ._tuning import KiB
 
 _SMALL = 256 * KiB  # Below this, a second step costs more than a slow copy.
@@ -44,9 +45,9 @@ class Crossing(NamedTuple):
 
 @memoized
 def plan_crossing(
+    host_dtype: np.dtype[Any],
     layout: Layout,
     host_strides: tuple[int, ...],
-    host_dtype: np.dtype[Any],
     slot_bytes: int,
     up: bool,
     is_new: bool,
@@ -59,11 +60,11 @@ def plan_crossing(
     can_stage_rows = layout.padded and layout.pitch <= slot_bytes and layout.pitch % period == 0
     way = _choose_way(layout, plan, can_stage_rows, up, is_new, is_pinned, may_use_scratch)
     if way is Way.WITH_PADDING:
-        padded = (layout.span, 0, False, layout.row_bytes, layout.pitch, period, words)
+        padded = (layout.span, APART, False, layout.row_bytes, layout.pitch, period, words)
         return Crossing(Side(0, layout.span), plan.other, padded, carries_padding=True)
     scratch = new_layout(layout.nbytes, np.uint8) if way is Way.TIGHT else None
     direct = not words and suits_cuda(plan.other, layout.nbytes if scratch else plan.device.run)
-    rest = (layout.nbytes, 0, direct, 0, 0, period, words)
+    rest = (layout.nbytes, APART, direct, 0, 0, period, words)
     return Crossing(plan.device, plan.other, rest, scratch=scratch)
 
 
@@ -91,7 +92,7 @@ def _choose_way(
     return Way.AS_2D
 
 
-def checked_swap(dtype: np.dtype[Any], slot_bytes: int) -> tuple[int, list[tuple[int, int]]]:
+def checked_swap(dtype: np.dtype[Any], slot_bytes: int) -> tuple[int, list[Words]]:
     period, words = plan_swap(dtype)
     if period > slot_bytes:
         raise ValueError(

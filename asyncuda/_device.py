@@ -1,7 +1,15 @@
 """The Device that users hold. Its methods only delegate."""
 
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, overload
@@ -18,17 +26,20 @@ from ._kernels.loading import KernelLoader
 from ._layout import layout_like, new_layout
 from ._memory.device import DevicePool
 from ._memory.pinned import PinnedPool
+from ._nested import Convert
 from ._op import INTERNAL, Op
 from ._pipeline import pipeline
 from ._resources import Resources
 from ._scheduler import Scheduler
+from ._structures.tree import checked_skip
 from ._trace import Trace
-from ._transfer import Convert, Transfers
+from ._transfer import Transfers
 
 _T = TypeVar("_T")
 _Result = TypeVar("_Result")
 Shape = int | Sequence[int]
 HostArray = NDArray[Any] | bytes | bytearray | memoryview
+Keys = Iterable[Hashable]
 Index = tuple[ArrayLike | None, ArrayLike | None]
 
 
@@ -62,7 +73,8 @@ class Device:
         self._pinned = PinnedPool(scheduler, resources)
         self._foreign = Foreign(scheduler, resources)
         self._transfers = Transfers(scheduler, self._pool, self._pinned, self._foreign, resources)
-        self._kernels = KernelLoader(scheduler, resources, self._foreign)
+        self._handle = closer.close_when_dropped(self._pool.is_empty)
+        self._kernels = KernelLoader(scheduler, resources, self._foreign, self._handle)
 
     @property
     def ordinal(self) -> int:
@@ -92,6 +104,7 @@ class Device:
         row_axis: int = -1,
         index: Index | None = None,
         convert: Convert | None = None,
+        skip: Keys = (),
     ) -> Op[Any]: ...
     def upload(
         self,
@@ -102,28 +115,31 @@ class Device:
         row_axis: int = -1,
         index: Index | None = None,
         convert: Convert | None = None,
+        skip: Keys = (),
     ) -> Op[Any]:
         """Copy an array, or a structure of them, to the device. Leave it alone until done.
 
         `index=(src_rows, out_rows)` gathers and scatters along the first axis. `convert` is
-        applied to each resulting array.
+        applied to each resulting array. The values of the keys and fields in `skip` pass untouched.
 
         If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
         """
-        return self._transfers.upload(src, out, (row_align, row_axis), index, convert)
+        return self._transfers.upload(src, out, (row_align, row_axis), index, convert, skip)
 
     @overload
     def download(self, src: DeviceArray, *, index: Index | None = None) -> Op[NDArray[Any]]: ...
     @overload
     def download(
-        self, src: object, *, out: object = None, index: Index | None = None
+        self, src: object, *, out: object = None, index: Index | None = None, skip: Keys = ()
     ) -> Op[Any]: ...
-    def download(self, src: object, *, out: object = None, index: Index | None = None) -> Op[Any]:
+    def download(
+        self, src: object, *, out: object = None, index: Index | None = None, skip: Keys = ()
+    ) -> Op[Any]:
         """Copy a device array, or a structure of them, to the host. Leave `out` alone until done.
 
         If cancelled, `out` may be partly written.
         """
-        return self._transfers.download(src, out, index)
+        return self._transfers.download(src, out, index, skip)
 
     @overload
     def copy(
@@ -143,6 +159,7 @@ class Device:
         row_align: int | None = None,
         row_axis: int = -1,
         index: Index | None = None,
+        skip: Keys = (),
     ) -> Op[Any]: ...
     def copy(
         self,
@@ -152,12 +169,13 @@ class Device:
         row_align: int | None = None,
         row_axis: int = -1,
         index: Index | None = None,
+        skip: Keys = (),
     ) -> Op[Any]:
         """Copy on the device. A new array is tight unless `row_align` is given.
 
         If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
         """
-        return self._transfers.copy(src, out, (row_align, row_axis), index)
+        return self._transfers.copy(src, out, (row_align, row_axis), index, skip)
 
     def empty(
         self, shape: Shape, dtype: DTypeLike, *, row_align: int | None = None, row_axis: int = -1
@@ -221,7 +239,7 @@ class Device:
         Before using what that library writes to it later, call `wait` on its stream or an event.
         """
         self._scheduler.enter()
-        return self._foreign.array(array, "gpu.asarray(): the array")
+        return self._foreign.array(array, "gpu.asarray(): the array", may_write=True)
 
     def wait(self, *things: object) -> Op[None]:
         """Done when this task's work so far is, and that on the given arrays, streams and events.
@@ -250,7 +268,7 @@ class Device:
         cancels all that are left, and closes `source` if it is a generator. A plain iterable is
         read in a thread.
         """
-        return pipeline(self._scheduler, fn, source, depth, "gpu.map()")
+        return pipeline(self._scheduler, fn, source, depth, "gpu.map()", self._handle)
 
     def prefetch(
         self,
@@ -260,21 +278,26 @@ class Device:
         row_align: int | None = None,
         row_axis: int = -1,
         convert: Convert | None = None,
+        skip: Keys = (),
     ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
         """Give finished uploads of the items, in order, like `map` over `upload`.
 
         The next uploads are under way before each is given, so they overlap even a training step
         that never awaits.
         """
+        skipped = checked_skip(skip, "gpu.prefetch()")
 
         def upload(item: object) -> Op[Any]:
-            return self._transfers.upload(item, None, (row_align, row_axis), None, convert)
+            return self._transfers.upload(item, None, (row_align, row_axis), None, convert, skipped)
 
-        return pipeline(self._scheduler, upload, source, depth, "gpu.prefetch()", eager=True)
+        return pipeline(
+            self._scheduler, upload, source, depth, "gpu.prefetch()", self._handle, eager=True
+        )
 
     def trace(self) -> AbstractContextManager[Trace]:
         """Record a timeline of the operations called inside the block, to `save` afterwards."""
-        return self._scheduler.traced()
+        self._scheduler.enter()
+        return self._scheduler.tracer.recording()
 
     def statistics(self) -> Statistics:
         self._scheduler.refresh()
@@ -314,4 +337,8 @@ def _typed(like: Any, foreign: Foreign) -> Any:
     if isinstance(getattr(like, "dtype", None), np.dtype) or not hasattr(like, "__dlpack__"):
         return like
     what = "gpu.empty_like(): the array"
-    return as_host_array(like, what) if is_cpu_tensor(like) else foreign.array(like, what)
+    return (
+        as_host_array(like, what)
+        if is_cpu_tensor(like)
+        else foreign.array(like, what, may_write=False)
+    )

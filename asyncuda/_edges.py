@@ -12,6 +12,8 @@ from ._failure import Failure
 
 READ, OVERWRITE, UPDATE = 1, 2, 3  # UPDATE is both.
 FEWEST_TO_PRUNE = 64  # Records of finished work are swept out each time their number doubles.
+# Other libraries' streams by handle, each with an object that keeps it alive, if one is known.
+Streams = dict[int, object]
 _lane_ids = itertools.count(1)
 
 
@@ -36,4 +38,4 @@ class Edges:
         self.after: list[int] = []
         self.needs: list[int] = []  # If one of these fails, so does the operation.
         self.spoiled_by: Failure | None = None  # One that has failed already.
-        self.streams: frozenset[int] | None = None  # Other libraries' streams.
+        self.streams: Streams | None = None

@@ -2,10 +2,11 @@
 
 import itertools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from . import _dlpack
-from ._edges import Edges, Lane
+from ._edges import Edges, Lane, Streams
 from ._engine import Bell, Exporter
 from ._errors import ClosedError
 from ._hazards import Block, Exposure
@@ -13,13 +14,18 @@ from ._layout import Layout
 from ._region import Region
 from ._region_index import RegionIndex
 
+# Given the stream that a consumer named, or None if it could not, finds those it may be using.
+FindStreams = Callable[[int | None], Streams]
+_MOST_STREAMS = 8
+
 
 class Exports:
-    def __init__(self, bell: Bell, device: tuple[int, int]) -> None:
+    def __init__(self, bell: Bell, device: tuple[int, int], find_streams: FindStreams) -> None:
+        self._find_streams = find_streams
         self.device = device  # As DLPack names it.
         self._bell = bell  # Kept open for as long as the exporter may ring it.
         self._exporter = Exporter(bell.fd)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._tokens = itertools.count(1)
         self._held: dict[int, Block] = {}
         self._exposed: RegionIndex[Block] = RegionIndex()  # Exported since they were allocated.
@@ -42,14 +48,17 @@ class Exports:
             )
         steps = tuple(stride // itemsize for stride in layout.strides)
         description = (ptr, self.device, _dlpack.type_code(layout.dtype), layout.shape, steps)
-        return self._lend(block, region, stream, versioned, description)
+        is_ordered = self.device[0] == _dlpack.CUDA and stream != -1
+        streams = self._find_streams(_dlpack.stream_handle(stream)) if is_ordered else {}
+        return self._lend(block, region, streams, versioned, description)
 
     def guard(self, block: Block, region: Region | None) -> object:
         """For `__cuda_array_interface__`, which has no deleter: the loan lasts as long as this."""
-        return self._lend(block, region, None, True, (0, self.device, (1, 8), (), ()))
+        nothing = (0, self.device, (1, 8, 1), (), ())
+        return self._lend(block, region, self._find_streams(None), True, nothing)
 
     def _lend(
-        self, block: Block, region: Region | None, stream: Any, versioned: bool, description: Any
+        self, block: Block, region: Region | None, streams: Streams, versioned: bool, about: Any
     ) -> object:
         with self._lock:
             if self._closed:
@@ -64,66 +73,73 @@ class Exports:
                     "it half done; `await gpu.wait(x)` first."
                 )
             token = next(self._tokens)
-            capsule = self._exporter.capsule(token, versioned, *description)
+            capsule = self._exporter.capsule(token, versioned, *about)
+            exposure = block.exposure = block.exposure or Exposure()
+            if block.size and not exposure.tokens:
+                self._exposed.add(block, Region(block.address, block.size))
+            exposure.streams = streams | exposure.streams
             self._held[token] = block
-            if block.exposure is None:
-                block.exposure = Exposure()
-                if block.size:
-                    self._exposed.add(block, Region(block.address, block.size))
-            block.exposure.count += 1
-            if self.device[0] == _dlpack.CUDA and stream != -1:
-                block.exposure.streams |= {_dlpack.stream_handle(stream)}
+            exposure.tokens.add(token)
         return capsule
+
+    def has_loans(self) -> bool:
+        return bool(self._held)
 
     def block_at(self, region: Region) -> Block | None:
         """Our own block, if a foreign array is only a view of one."""
-        with self._lock:
-            return next(iter(self._exposed.near(region)), None)
+        return next(iter(self._exposed.near(region)), None)
 
-    def retire(self, block: Block) -> frozenset[int] | None:
-        """For a dropped block: the streams that reuse must follow, or None while it is held."""
+    def retire(self, block: Block) -> None:
+        """For a dropped block that no one holds, once its reuse is set to follow its streams."""
         with self._lock:
-            exposure = block.exposure
-            assert exposure is not None
-            if exposure.count:
-                exposure.is_dropped = True
-                return None
-            block.exposure = None
             if block in self._exposed:
                 self._exposed.remove(block)
-            return exposure.streams
+            block.exposure = None
 
-    def collect(self) -> list[Block]:
-        """Dropped blocks whose last export has ended."""
-        return self._take_returned() if self._held and not self._closed else []
+    def collect(self, dropped: list[Block], fence: Callable[[Block, Streams], None]) -> None:
+        """Add to `dropped` the blocks that were dropped while exported, and are now held by none.
 
-    def _take_returned(self) -> list[Block]:
-        """Those that are now held by no one at all."""
-        with self._lock:
-            self._exporter.take(self._returned)
-            unheld = []
-            while self._returned:
-                block = self._held.pop(self._returned.pop())
-                assert block.exposure is not None
-                block.exposure.count -= 1
-                if block.exposure.is_dropped and not block.exposure.count:
-                    unheld.append(block)
-            return unheld
+        A live block that has met many streams is given to `fence`, and then forgets them.
+        """
+        if not self._held or self._closed:
+            return
+        self._exporter.take(self._returned)
+        while self._returned:
+            token = self._returned[-1]
+            block = self._held.get(token)
+            if block is not None and (exposure := block.exposure) is not None:
+                exposure.tokens.discard(token)
+                if exposure.is_dropped and not exposure.tokens:
+                    dropped.append(block)
+                elif len(exposure.streams) > _MOST_STREAMS:
+                    with self._lock:
+                        if not exposure.tokens:
+                            fence(block, exposure.streams)
+                            exposure.streams = {}
+            self._held.pop(token, None)
+            self._returned.pop()
 
-    def close(self) -> tuple[list[Region], set[int]]:
+    def close(self) -> tuple[list[Region], Streams]:
         """The memory that is still held, and the streams that may be using any that was lent."""
         with self._lock:
             self._closed = True
             self._exporter.detach()
-        self._take_returned()
-        held = [Region(block.address, block.size) for block in self._held.values() if block.size]
-        exposures = [block.exposure for block in self._exposed if block.exposure]
-        return held, {stream for exposure in exposures for stream in exposure.streams}
+            exposures = [block.exposure for block in self._exposed if block.exposure]
+        self._forget_returned()
+        blocks = list(self._held.values())
+        held = [Region(block.address, block.size) for block in blocks if block.size]
+        return held, dict(each for exposure in exposures for each in exposure.streams.items())
+
+    def _forget_returned(self) -> None:
+        returned = self._returned.copy()
+        self._exporter.take(returned)
+        for token in returned:
+            self._held.pop(token, None)
 
     def wait_until_returned(self) -> None:
         while self._held:
             self._exporter.wait()
-            self._take_returned()
+            self._forget_returned()
 
 
 class _Everything:

@@ -1,25 +1,30 @@
-"""Other libraries' device arrays, streams and events."""
+"""Other libraries' device arrays."""
 
-import sys
+from collections import OrderedDict
 from typing import Any
 
 import numpy as np
-from cuda.bindings import driver as cuda
+from numpy.lib.format import descr_to_dtype
 
-from . import _dlpack
+from . import _dlpack, _pytorch
 from ._array import DeviceArray
 from ._awaited import Record
-from ._dlpack import Description
+from ._checks import brief
+from ._dlpack import Description, offers
 from ._edges import Edges
-from ._engine import EVENT_FENCE, STREAM_FENCE, Step
+from ._engine import STREAM_FENCE
 from ._failure import Failure
-from ._hazards import Block, ReadOnly
+from ._hazards import Block
 from ._layout import checked_dtype, may_overlap_itself, tight_strides, view_layout
 from ._ledger import Ledger
 from ._op import Op
 from ._region import Region
 from ._resources import Resources
 from ._scheduler import Scheduler
+from ._streams import consumer_streams, fence_on
+
+_ON_HOST = (_dlpack.CPU, _dlpack.CUDA_HOST)
+_ON_GPU = (_dlpack.CUDA, _dlpack.CUDA_MANAGED)
 
 
 class _Borrowed(Block):
@@ -42,9 +47,11 @@ class _Borrowed(Block):
         if self._own is not None:
             self._own.access(edges, region, mode)
         elif region.run:
-            needs, edges.needs = edges.needs, edges.after
+            # Failure does not spread through foreign memory, so what it needs it only follows.
+            needed = len(edges.needs)
             self._ledger.access(edges, region, mode)
-            edges.needs = needs
+            edges.after += edges.needs[needed:]
+            del edges.needs[needed:]
         self._follow_gates(edges)
 
     def follow(self, edges: Edges, region: Region | None, *, strict: bool) -> None:
@@ -80,21 +87,69 @@ class Foreign:
         self._resources = resources
         self._ledger = Ledger({})
         # Producers make one of these wait for their work. Each maps to its last fence.
-        self._handovers = dict.fromkeys(resources.handover_streams, 0)
+        self._handovers = OrderedDict.fromkeys(resources.handover_streams, 0)
 
     def is_array(self, value: Any) -> bool:
         """Whether it is a device array, ours or not. On the simulator, CPU tensors are."""
+        if _pytorch.is_tensor_type(type(value)) and value.is_cuda:
+            return True
         if isinstance(value, DeviceArray | np.ndarray | np.generic | type):
             return isinstance(value, DeviceArray)
-        if hasattr(value, "__dlpack_device__"):
-            on_host = value.__dlpack_device__()[0] in (_dlpack.CPU, _dlpack.CUDA_HOST)
+        if offers(value, "__dlpack_device__"):
+            on_host = value.__dlpack_device__()[0] in _ON_HOST
             return not on_host or self._resources.simulator is not None
-        return hasattr(value, "__cuda_array_interface__")
+        return offers(value, "__cuda_array_interface__")
 
-    def array(self, value: Any, what: str) -> DeviceArray:
-        """Ours as it is; or a foreign one, ordered after its producer's current stream."""
+    def is_here(self, value: Any) -> bool:
+        """Whether it is an array on this device."""
+        if type(value) is DeviceArray:
+            block = value._lease.item
+            return block is None or block.owner is self._scheduler
+        if not self.is_array(value):
+            return False
+        if not offers(value, "__dlpack_device__"):
+            return True
+        kind, ordinal = value.__dlpack_device__()
+        if self._resources.simulator is not None:
+            return kind in _ON_HOST
+        return kind in _ON_GPU and ordinal == self._resources.ordinal
+
+    def array(
+        self, value: Any, what: str, *, may_write: bool, torch_fence: list[int] | None = None
+    ) -> DeviceArray:
+        """Ours as it is; or a foreign one, ordered after its producer's current stream.
+
+        The tensors of one call share a `torch_fence`, which the first of them fills.
+        """
         if type(value) is DeviceArray:
             return value
+        simulator = self._resources.simulator
+        is_tensor = _pytorch.is_tensor_type(type(value))
+        if is_tensor and value.is_cuda:
+            self._check_device(_dlpack.CUDA, value.get_device(), what)
+            found, gates = _pytorch.describe(value), [] if torch_fence is None else torch_fence
+            if not gates:
+                step, keep = _pytorch.mark_current_stream(self._resources.ordinal)
+                gates.append(self._scheduler.fence(step, keep=keep))
+        elif is_tensor and value.is_cpu and simulator is not None:
+            found, gates = _pytorch.describe(value), []
+        else:
+            found, gates = self._describe(value, what, may_write)
+        address, shape, strides, dtype, read_only, owner = found
+        pitch = strides[-2] if len(shape) > 1 else sum(shape) * dtype.itemsize
+        layout = view_layout(dtype, shape, strides, max(len(shape) - 1, 0), pitch, False)
+        whole = layout.region(address)
+        own = self._resources.exports.block_at(whole) if whole.run else None
+        keep = owner if simulator is None else (owner, simulator._admit(whole))
+        block = _Borrowed(self._scheduler, whole, self._ledger, own, keep)
+        block.gates = gates
+        block.is_read_only = read_only or (
+            not layout.contiguous and may_overlap_itself(shape, strides, dtype.itemsize)
+        )
+        return DeviceArray(_Loan(block), layout, address)  # type: ignore[arg-type]
+
+    def _describe(self, value: Any, what: str, may_write: bool) -> tuple[Description, list[int]]:
+        """With the fences that its first use must follow."""
         if not self.is_array(value):
             if isinstance(value, Op):
                 raise TypeError(f"{what} is an operation; await it to get its array.")
@@ -102,97 +157,66 @@ class Foreign:
                 f"{what} must be a DeviceArray, or another library's device array, not "
                 f"{type(value).__name__}; for host memory, use `await gpu.upload(...)`."
             )
-        found, stream = self._describe(value, what)
-        row_axis = max(len(found.shape) - 1, 0)
-        pitch = (
-            found.strides[-2] if len(found.shape) > 1 else sum(found.shape) * found.dtype.itemsize
-        )
-        layout = view_layout(found.shape, found.dtype, found.strides, row_axis, pitch, False)
-        whole, simulator = layout.region(found.address), self._resources.simulator
-        keep = (found.owner, simulator and simulator._admit(whole))
-        own = self._resources.exports.block_at(whole) if whole.run else None
-        block = _Borrowed(self._scheduler, whole, self._ledger, own, keep)
-        if (
-            found.read_only
-            or _dlpack.is_immutable(value)
-            or may_overlap_itself(layout.shape, layout.strides, layout.dtype.itemsize)
-        ):
-            block.owner = ReadOnly(self._scheduler)
-        if stream is not None:
-            fence = self._scheduler.fence((STREAM_FENCE, stream), keep=found.owner)
-            block.gates = [fence]
-            if stream in self._handovers:
-                del self._handovers[stream]
-                self._handovers[stream] = fence
-        return DeviceArray(_Loan(block), layout, found.address)  # type: ignore[arg-type]
-
-    def _describe(self, value: Any, what: str) -> tuple[Description, int | None]:
-        """With the stream that its first use must follow."""
-        if not hasattr(value, "__dlpack_device__"):
-            return _describe_interface(value, what)
+        if not offers(value, "__dlpack_device__"):
+            found, stream = _describe_interface(value, what)
+            if stream is None:
+                return found, []
+            keep = found.owner, consumer_streams(self._resources.ordinal, stream)
+            return found, [self._scheduler.fence((STREAM_FENCE, stream), keep=keep)]
         kind, ordinal = value.__dlpack_device__()
+        self._check_device(kind, ordinal, what)
         if self._resources.simulator is not None:
-            if kind not in (_dlpack.CPU, _dlpack.CUDA_HOST):
+            return _dlpack.describe(value, may_write=may_write), []
+        idle = (each for each, fence in self._handovers.items() if fence not in self._scheduler.ops)
+        stream = next(idle, next(iter(self._handovers)))
+        found = _dlpack.describe(value, stream, may_write=may_write)
+        fence = self._scheduler.fence((STREAM_FENCE, stream), keep=found.owner)
+        self._handovers[stream] = fence
+        self._handovers.move_to_end(stream)
+        return found, [fence]
+
+    def _check_device(self, kind: int, ordinal: int, what: str) -> None:
+        if self._resources.simulator is not None:
+            if kind not in _ON_HOST:
                 raise ValueError(f"{what} is on a real GPU, but this device is the simulator.")
-            return _dlpack.describe(value), None
-        if kind not in (_dlpack.CUDA, _dlpack.CUDA_MANAGED):
+        elif kind not in _ON_GPU:
             raise ValueError(f"{what} is on DLPack device type {int(kind)}, which is not CUDA.")
-        if ordinal != self._resources.ordinal:
+        elif ordinal != self._resources.ordinal:
             raise ValueError(
                 f"{what} is on GPU {ordinal}, but this device is GPU {self._resources.ordinal}; "
                 f"move it, or use asyncuda.open({ordinal})."
             )
-        idle = (each for each, fence in self._handovers.items() if fence not in self._scheduler.ops)
-        stream = next(idle, next(iter(self._handovers)))
-        return _dlpack.describe(value, stream), stream
 
     def wait(self, things: tuple[Any, ...]) -> Op[None]:
         name, scheduler = "gpu.wait()", self._scheduler
         lane = scheduler.enter()
         work, fences = [], []
         for thing in things:
-            if step := _fence_on(thing):
+            if step := fence_on(thing):
                 fences.append((step, thing))
             elif self.is_array(thing):
-                array = self.array(thing, name)
+                array = self.array(thing, name, may_write=False)
                 work.append((array._block_on(scheduler, name), array._region))
             else:
-                raise TypeError(f"{name} takes device arrays, streams and events, not {thing!r}.")
+                raise TypeError(
+                    f"{name} takes device arrays, streams and events, not {brief(thing)}."
+                )
         needs = [scheduler.fence(step, keep=thing) for step, thing in fences if step[1]]
         return scheduler.follow(lane, work, needs=needs)
 
 
 def _describe_interface(value: Any, what: str) -> tuple[Description, int | None]:
     interface = value.__cuda_array_interface__
-    given = np.dtype(
-        interface["descr"] if len(interface.get("descr") or ()) > 1 else interface["typestr"]
-    )
+    fields = interface.get("descr") or ()
+    has_names = any(field[0] for field in fields)
+    given = descr_to_dtype(list(fields)) if has_names else np.dtype(interface["typestr"])
     if interface.get("mask") is not None or given != checked_dtype(given):
         raise TypeError(f"{what} is masked, or not in native byte order; pass a plain array.")
     shape, (address, read_only) = tuple(interface["shape"]), interface["data"]
-    strides = tuple(interface.get("strides") or tight_strides(shape, given.itemsize))
+    strides = tuple(map(_dlpack.signed, interface.get("strides") or ()))
+    strides = strides or tight_strides(shape, given.itemsize)
+    _dlpack.check_has_memory(value, address or 0, shape)
     found = Description(address or 0, shape, strides, given, read_only, value)
     # Before version 3 no stream is named, and the legacy one is the best guess.
     stream = interface.get("stream", _dlpack.LEGACY_STREAM)
     return found, None if stream is None else _dlpack.stream_handle(stream)
-
-
-def _fence_on(thing: Any) -> Step | None:
-    """For a stream or an event. An event that was never recorded may have the handle 0."""
-    cupy = sys.modules.get("cupy")
-    if hasattr(thing, "__cuda_stream__"):
-        protocol = thing.__cuda_stream__
-        stream = (protocol() if callable(protocol) else protocol)[1]
-    elif hasattr(thing, "cuda_stream"):
-        stream = thing.cuda_stream
-    elif isinstance(thing, cuda.CUstream):
-        stream = int(thing)
-    elif hasattr(thing, "cuda_event"):
-        return EVENT_FENCE, int(thing.cuda_event)
-    elif cupy and isinstance(thing, cupy.cuda.Event):
-        return EVENT_FENCE, int(thing.ptr)
-    elif isinstance(event := getattr(thing, "handle", thing), cuda.CUevent):
-        return EVENT_FENCE, int(event)
-    else:
-        return None
-    return STREAM_FENCE, _dlpack.stream_handle(int(stream))

@@ -5,11 +5,10 @@ a ledger, until the next write to all of it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from ._account import Account
 from ._awaited import Record, all_awaited
-from ._edges import FEWEST_TO_PRUNE, READ, Edges, Lane
+from ._edges import FEWEST_TO_PRUNE, READ, Edges, Lane, Streams
 from ._failure import Failure
 from ._ledger import Ledger
 from ._region import Region
@@ -21,16 +20,9 @@ class Exposure:
     """Of a block that has been exported."""
 
     def __init__(self) -> None:
-        self.count = 0  # Exports that are still held.
-        self.streams: frozenset[int] = frozenset()
+        self.tokens: set[int] = set()  # Of the exports that are still held.
+        self.streams: Streams = {}  # Replaced and never changed, since any thread may export.
         self.is_dropped = False
-
-
-@dataclass
-class ReadOnly:
-    """Stands in for a block's owner, so that the usual check of the owner catches a write."""
-
-    owner: object
 
 
 class Block:
@@ -42,6 +34,7 @@ class Block:
         "broken",
         "exposure",
         "gates",
+        "is_read_only",
         "ledger",
         "on_idle",
         "owner",
@@ -60,6 +53,7 @@ class Block:
         self.owner = owner
         self.address = address
         self.size = size
+        self.is_read_only = False
         self.account: Account | None = None
         self.uses = 0  # Operations that may still touch it.
         self.on_idle: Callable[[Block], None] | None = None
@@ -95,7 +89,7 @@ class Block:
             if readers:
                 edges.after += readers.values()
             self.writer, self.writer_lane = edges.id, edges.lane
-            self.readers = self.spoiled = None
+            self.readers = self.spoiled = self.ledger = None
         elif readers is None:
             self.readers = {edges.lane: edges.id}
         else:
@@ -118,6 +112,12 @@ class Block:
         if strict:
             edges.needs.append(self.writer)
             edges.spoiled_by = edges.spoiled_by or self.spoiled
+
+    def reset(self) -> None:
+        """Forget its past, so that it can serve a new array."""
+        self.writer = 0
+        self.readers = self.spoiled = self.ledger = self.whole = None
+        self.writer_lane = self.waits = self.on_idle = None
 
     def note_wait(self, wait: Record) -> None:
         self.waits = [*(self.waits or [])[-_MOST_WAITS:], wait]
@@ -143,14 +143,13 @@ class Block:
         if region is not None and not region.run:
             return True
         if self.ledger is None:
-            self.ledger = Ledger({self.writer: self.spoiled} if self.spoiled else {})
-            self.ledger.note(self.writer, self.writer_lane, self._whole(), writes=True)
+            ledger = Ledger({self.writer: self.spoiled} if self.spoiled else {})
+            ledger.note(self.writer, self.writer_lane, self._whole(), writes=True)
             for lane, id in (self.readers or {}).items():
-                self.ledger.note(id, lane, self._whole(), writes=False)
-            self.writer, self.readers, self.spoiled = 0, None, None
+                ledger.note(id, lane, self._whole(), writes=False)
+            self.ledger, self.writer, self.readers, self.spoiled = ledger, 0, None, None
         if region is None and mode != READ:
             self.ledger.follow(edges, self._whole(), reads=bool(mode & READ), writes=True)
-            self.ledger = None
             return False
         self.ledger.access(edges, region or self._whole(), mode)
         return True
@@ -161,7 +160,7 @@ class Block:
 
     def _follow_gates(self, edges: Edges) -> None:
         if self.exposure is not None:
-            edges.streams = self.exposure.streams.union(edges.streams or ())
+            edges.streams = self.exposure.streams | (edges.streams or {})
         if self.broken:
             edges.spoiled_by = self.broken
         else:

@@ -1,12 +1,13 @@
 """Users' host memory, seen as NumPy arrays."""
 
+import math
 import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _dlpack
+from . import _dlpack, _pytorch
 from ._array import DeviceArray
 from ._layout import may_overlap_itself
 from ._region import array_at
@@ -18,6 +19,8 @@ def is_host_array(value: Any) -> bool:
 
 
 def is_cpu_tensor(value: Any) -> bool:
+    if _pytorch.is_tensor_type(type(value)) and (value.is_cpu or value.is_cuda):
+        return bool(value.is_cpu)
     return (
         hasattr(type(value), "__dlpack_device__")
         and not isinstance(value, np.ndarray | DeviceArray)
@@ -25,7 +28,7 @@ def is_cpu_tensor(value: Any) -> bool:
     )
 
 
-def as_host_array(value: Any, what: str) -> NDArray[Any]:
+def as_host_array(value: Any, what: str, *, may_write: bool = False) -> NDArray[Any]:
     """A plain array over the same memory. `what` names the argument in errors."""
     if isinstance(value, np.ndarray | np.generic):
         masked = sys.modules.get("numpy.ma")
@@ -34,13 +37,20 @@ def as_host_array(value: Any, what: str) -> NDArray[Any]:
                 f"{what} is a masked array, and the device has no mask; "
                 "pass array.filled(value) or array.data."
             )
-        return np.asarray(value)
+        array = np.asarray(value)
+        if may_write and isinstance(value, np.generic):
+            array.flags.writeable = False  # It is a copy, so a write to it would be lost.
+        return array
     if is_cpu_tensor(value):
-        found = _dlpack.describe(value)
+        if _pytorch.is_tensor_type(type(value)):
+            found = _pytorch.describe(value)
+        else:
+            found = _dlpack.describe(value, may_write=may_write)
         if 0 in found.shape:
             return np.empty(found.shape, found.dtype)
         array = array_at(found.address, found.shape, found.strides, found.dtype, found.owner)
-        array.flags.writeable = not (found.read_only or _dlpack.is_immutable(value))
+        if found.read_only:
+            array.flags.writeable = False
         return array
     if hasattr(type(value), "__dlpack_device__") or hasattr(value, "__cuda_array_interface__"):
         raise TypeError(f"{what} is in device memory; use gpu.copy() between device arrays.")
@@ -53,11 +63,30 @@ def as_host_array(value: Any, what: str) -> NDArray[Any]:
         ) from None
 
 
-def check_writable(host: NDArray[Any], given: object) -> None:
+def check_writable(host: NDArray[Any]) -> None:
     flags = host.flags
-    if not flags.writeable or isinstance(given, np.generic):
-        raise ValueError("out is read-only; pass a writable array, or no out.")
+    if not flags.writeable:
+        raise ValueError(
+            "out is read-only, or its library lent only a copy of it; pass a writable array, or "
+            "no out."
+        )
     if not flags.c_contiguous and may_overlap_itself(host.shape, host.strides, host.itemsize):
         raise ValueError(
             f"out, with strides {host.strides}, has elements that share memory; pass a copy of it."
         )
+
+
+def may_hide_fields(host: NDArray[Any]) -> bool:
+    """Whether its records have gaps that may be other fields, as in `records[["a", "c"]]`."""
+    dtype, owner = host.dtype, host
+    if dtype.names is None or _bytes_in_fields(dtype) >= dtype.itemsize:
+        return False
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    return not (owner.flags.owndata and owner.dtype == dtype)
+
+
+def _bytes_in_fields(dtype: np.dtype[Any]) -> int:
+    if dtype.base.names is None:
+        return dtype.itemsize
+    return math.prod(dtype.shape) * sum(_bytes_in_fields(dtype.base[at]) for at in dtype.base.names)

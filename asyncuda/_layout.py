@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ._checks import round_up, whole_number
+from ._checks import brief, round_up, whole_number
 from ._memo import memoized
 from ._region import Region
 
@@ -13,6 +13,7 @@ ALIGNMENT = 256  # Of every new array, as cuMemAlloc gives.
 _LARGEST = 1 << 60  # Keeps all of the engine's arithmetic inside 64 bits.
 _MOST_DIMENSIONS = 64  # NumPy's limit.
 _LARGEST_ROW_ALIGN = 1 << 30
+_JUST_INT = frozenset({int})
 
 
 class Layout:
@@ -109,7 +110,7 @@ def dense_like(layout: Layout, strides: tuple[int, ...]) -> Layout:
     ):
         return layout
     pitch = strides[-2] if len(shape) > 1 else layout.pitch
-    dense = view_layout(shape, layout.dtype, strides, layout.row_axis, pitch, False)
+    dense = view_layout(layout.dtype, shape, strides, layout.row_axis, pitch, False)
     return layout if dense.contiguous else dense
 
 
@@ -121,13 +122,22 @@ def _padded_strides(
 
 def new_layout(shape: Any, dtype: Any, row_align: Any = None, row_axis: Any = -1) -> Layout:
     """The layout of a new array, from a user's arguments."""
-    return _new_layout(shape, dtype, row_align, row_axis)
+    # Whatever stands for an integer becomes one here, since a 0-d tensor could change in the cache.
+    if type(shape) is int:
+        shape = (shape,)
+    elif type(shape) is not tuple or not _JUST_INT.issuperset(map(type, shape)):
+        shape = checked_shape(shape)
+    if type(row_axis) is not int:
+        row_axis = whole_number(row_axis, "row_axis", -_MOST_DIMENSIONS)
+    if row_align is not None:
+        row_align = whole_number(row_align, "row_align, in bytes,", 1, _LARGEST_ROW_ALIGN)
+    return array_layout(np.dtype(dtype), shape, row_align, row_axis)
 
 
 @memoized
 def view_layout(
-    shape: tuple[int, ...],
     dtype: np.dtype[Any],
+    shape: tuple[int, ...],
     strides: tuple[int, ...],
     row_axis: int,
     pitch: int,
@@ -140,20 +150,20 @@ def view_layout(
 def layout_like(like: Any, row_align: Any, row_axis: Any) -> Layout:
     if not (hasattr(like, "shape") and hasattr(like, "dtype")):
         raise TypeError(
-            f"gpu.empty_like() takes an array, not {like!r}; gpu.empty() takes a shape."
+            f"gpu.empty_like() takes an array, not {brief(like)}; gpu.empty() takes a shape."
         )
     return new_layout(like.shape, like.dtype, row_align, row_axis)
 
 
 @memoized
-def _new_layout(shape: Any, dtype: Any, row_align: Any, row_axis: Any) -> Layout:
+def array_layout(
+    dtype: np.dtype[Any], shape: tuple[int, ...], row_align: int | None = None, row_axis: int = -1
+) -> Layout:
+    """`new_layout` for arguments that are already of these types, such as an array's own."""
     shape, dtype = checked_shape(shape), checked_dtype(dtype)
     axes = max(len(shape), 1)
     row_axis = whole_number(row_axis, f"row_axis, for shape {shape},", -axes, axes - 1) % axes
-    step = 1
-    if row_align is not None:
-        row_align = whole_number(row_align, "row_align, in bytes,", 1, _LARGEST_ROW_ALIGN)
-        step = math.lcm(row_align, dtype.alignment)
+    step = 1 if row_align is None else math.lcm(row_align, dtype.alignment)
     pitch = round_up(math.prod(shape[row_axis:]) * dtype.itemsize, step)
     if math.prod(max(count, 1) for count in shape) * max(dtype.itemsize, step) > _LARGEST:
         raise ValueError(f"An array of shape {shape} and dtype {dtype} is too large to address.")
@@ -169,7 +179,10 @@ def checked_shape(shape: Any, least: int = 0) -> tuple[int, ...]:
     counts = tuple(shape) if np.iterable(shape) and not isinstance(shape, str) else (shape,)
     if len(counts) > _MOST_DIMENSIONS:
         raise ValueError(f"A shape has at most {_MOST_DIMENSIONS} dimensions, not {len(counts)}.")
-    return tuple(whole_number(count, f"Each size in shape {shape!r}", least) for count in counts)
+    if _JUST_INT.issuperset(map(type, counts)) and min(counts, default=least) >= least:
+        return counts
+    what = f"Each size in shape {brief(shape)}"
+    return tuple(whole_number(count, what, least) for count in counts)
 
 
 def checked_dtype(dtype: Any) -> np.dtype[Any]:
@@ -184,4 +197,5 @@ def checked_dtype(dtype: Any) -> np.dtype[Any]:
         raise TypeError(f"dtype {checked} has no size; give one, as in 'S8'.")
     if checked.subdtype is not None:
         raise TypeError(f"dtype {checked} has a shape of its own; add that to the array's shape.")
+    # For records this also makes a copy, so that renaming the caller's fields leaves ours alone.
     return checked.newbyteorder("=") if checked.fields or not checked.isnative else checked

@@ -50,18 +50,17 @@ class Loop(ABC):
     def unwatch(self, fd: int) -> None: ...
 
     async def wait_despite_cancellation(
-        self, waiters: list[Waiter], is_over: Callable[[], bool]
+        self, waiters: dict[Waiter, None], is_over: Callable[[], bool]
     ) -> None:
         """Wait until `is_over()`. The caller is on its way out, and raises afterwards."""
         with anyio.CancelScope(shield=True):
             while not is_over():
                 waiter = self.waiter()
-                waiters.append(waiter)
+                waiters[waiter] = None
                 try:
                     await waiter
                 except asyncio.CancelledError:  # Task.cancel() pierces the shield.
-                    if waiter in waiters:
-                        waiters.remove(waiter)
+                    waiters.pop(waiter, None)
 
     def _misuse(self) -> RuntimeError:
         if self._forked:
@@ -118,8 +117,14 @@ class _TrioWaiter:
 
     def __await__(self) -> Generator[Any, Any, None]:
         if not self._done:
-            self._task = self._trio.current_task()
-            yield from self._trio.wait_task_rescheduled(self._abort).__await__()
+            try:
+                self._task = self._trio.current_task()
+                yield from self._trio.wait_task_rescheduled(self._abort).__await__()
+            finally:
+                self._done = True  # Rescheduling a task that is not asleep would break trio.
+
+
+_set_trio_result = _TrioWaiter.set_result
 
 
 class _TrioLoop(Loop):
@@ -129,6 +134,8 @@ class _TrioLoop(Loop):
         self._token = self._trio.lowlevel.current_trio_token()
         self._watching = self._trio.CancelScope()
         self.waiter = _TrioWaiter
+        # Trio then holds Ctrl-C back, which could otherwise leave a task asleep for ever.
+        _TrioWaiter.set_result = self._trio.lowlevel.enable_ki_protection(_set_trio_result)  # type: ignore[method-assign]
 
     def current_task(self) -> object:
         lowlevel = self._trio.lowlevel

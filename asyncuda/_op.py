@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Generator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ._edges import Lane
 from ._failure import Failure
@@ -18,6 +18,19 @@ DEVICE_ONLY = 1  # Withdraw it if possible. Its waiter leaves at once.
 KERNEL = 2  # The same.
 BORROWING = 3  # It uses the caller's memory, so its last waiter stays until it is over.
 KINDS = 4
+
+OnDone = Callable[[Failure | None], None]
+
+
+class Hooks(NamedTuple):
+    """What else happens when an operation ends. Most have none of these."""
+
+    on_done: OnDone | None = None  # The pools' bookkeeping. After Ctrl-C it may be called again.
+    release: Callable[[], None] | None = None  # Called once the operation holds nothing else.
+    make: Callable[[], Any] | None = None  # Gives the result, when that is first wanted.
+
+
+NO_HOOKS = Hooks()
 
 
 class _Owner(Protocol):
@@ -40,13 +53,13 @@ class Op(Coroutine[Any, Any, _T_co]):
         "_accesses",
         "_done",
         "_failure",
+        "_hooks",
         "_id",
         "_keep",
         "_kind",
         "_lane",
         "_make",
         "_name",
-        "_on_done",
         "_owner",
         "_result",
         "_runs",
@@ -63,6 +76,7 @@ class Op(Coroutine[Any, Any, _T_co]):
         accesses: Sequence[Access],
         result: _T_co,
         keep: object,
+        hooks: Hooks,
     ) -> None:
         self._owner = owner
         self._id = id
@@ -71,12 +85,12 @@ class Op(Coroutine[Any, Any, _T_co]):
         self._lane = lane
         self._accesses = accesses
         self._result: Any = result
-        self._make: Callable[[Any], Any] | None = None  # Finishes the result, when it is wanted.
+        self._hooks = hooks
+        self._make = hooks.make
         self._keep = keep
         self._done = False
         self._failure: Failure | None = None
-        self._waiters: list[Waiter] = []
-        self._on_done: Callable[[Failure | None], None] | None = None
+        self._waiters: dict[Waiter, None] = {}  # Not a list, from which leaving would be slow.
         self._runs: dict[object, Generator[Any, Any, _T_co]] | None = None
 
     def done(self) -> bool:
@@ -110,18 +124,20 @@ class Op(Coroutine[Any, Any, _T_co]):
         else:
             loop.current_task()
             waiter = loop.waiter()
-            self._waiters.append(waiter)
             try:
+                self._waiters[waiter] = None
                 if self._owner.vigil.is_vacant:
                     yield from self._owner.vigil.keep(waiter)
                 yield from waiter.__await__()
             except GeneratorExit:
                 raise
             except BaseException:
+                self._waiters.pop(waiter, None)
                 if not self._done:
-                    self._waiters.remove(waiter)
                     yield from self._leave()
                 raise
+            if not self._done:  # Ctrl-C came between waking it and saying so.
+                self._owner.refresh()
         return self._deliver()
 
     def _deliver(self) -> _T_co:
@@ -130,8 +146,7 @@ class Op(Coroutine[Any, Any, _T_co]):
         if self._lane.awaited < self._id:
             self._lane.awaited = self._id
         if self._make is not None:
-            self._result = self._make(self._result)
-            self._make = None
+            self._result, self._make = self._make(), None
         result: _T_co = self._result
         return result
 
@@ -140,16 +155,19 @@ class Op(Coroutine[Any, Any, _T_co]):
             loop = self._owner.loop
             yield from loop.wait_despite_cancellation(self._waiters, lambda: self._done).__await__()
 
-    def _finish(self, failure: Failure | None) -> None:
-        """Safe to repeat, as it is after a Ctrl-C."""
-        if failure is not None:
-            self._failure = failure
-            self._result = self._make = None
-        self._done = True
-        self._keep = None
+    def _finish(self) -> None:
         for waiter in self._waiters:
             wake(waiter)
         self._waiters.clear()
+        self._done = True
+
+    def _let_go(self) -> None:
+        release = self._hooks.release
+        if self._failure is not None:
+            self._result = self._make = None
+        self._keep, self._accesses, self._hooks = None, (), NO_HOOKS
+        if release is not None:
+            release()
 
     def __repr__(self) -> str:
         state = "failed" if self._failure else "done" if self._done else "pending"

@@ -16,6 +16,7 @@ from ._portal import Portal
 from ._resources import Resources
 from ._scheduler import Scheduler
 from ._sim import Simulator
+from ._streams import consumer_streams
 from ._tuning import SMALLEST_PINNED_LIMIT
 
 _MOST_COPY_THREADS = 256
@@ -75,9 +76,8 @@ class Opening:
         return self._open().__await__()
 
     async def __aenter__(self) -> Device:
-        gpu = await self._open()
-        self._closer = gpu._closer
-        return gpu
+        self._opened = await self._open()
+        return self._opened
 
     async def __aexit__(
         self,
@@ -86,7 +86,7 @@ class Opening:
         traceback: TracebackType | None,
     ) -> None:
         if not isinstance(error, GeneratorExit):  # There is no loop left to wait on.
-            await self._closer.close(error)
+            await self._opened._closer.close(error)
 
     async def _open(self) -> Device:
         portal, resources, closer = _prepare(self._device, running_loop())
@@ -112,9 +112,11 @@ def open_without_loop(device: int | Simulator) -> Device:
 def _prepare(device: int | Simulator, loop: Loop) -> tuple[Portal, Resources, Closer]:
     portal = Portal(loop)
     if isinstance(device, Simulator):
-        resources = Resources(device._driver, 0, device, portal.bell)
+        resources = Resources(device._driver, 0, device, portal.bell, partial(consumer_streams, 0))
     else:
-        resources = Resources(REAL_DRIVER, device, None, portal.bell)
+        resources = Resources(
+            REAL_DRIVER, device, None, portal.bell, partial(consumer_streams, device)
+        )
     return portal, resources, Closer(portal, resources)
 
 

@@ -2,23 +2,27 @@
 
 import inspect
 import itertools
+import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import anyio
 from anyio.abc import TaskGroup
 
-from ._account import Account
-from ._checks import whole_number
+from ._account import Account, Request
+from ._checks import brief, whole_number
 from ._errors import AbortedError, OutOfMemoryError
+from ._failure import Failure
 from ._loop import Waiter, wake
 from ._scheduler import Scheduler
 from ._sources import END, Source, open_source
 
 _GRACE = 0.02  # Seconds that prefetch holds a result back, so that a next upload is under way.
 _RECHECK = 0.02  # Seconds between looks at an item that waits for memory.
+_MOST_AT_ONCE = 64  # Tasks that are started or cancelled before others get a turn.
 
 
 class _Item:
@@ -26,9 +30,19 @@ class _Item:
         self.number = number
         self.account = account
         self.scope = anyio.CancelScope()
-        self.started = self.done = False
+        self.inner: set[_Pipeline] = set()  # The pipelines that it is running.
+        self.done = False
         self.result: Any = None
         self.error: BaseException | None = None
+
+    def waits_for(self) -> Request | None:
+        """Memory that it asked for itself, or that holds up a pipeline which it waits for."""
+        own = (request for request in self.account.requests if request.owner is self.account)
+        inner = (line._stuck_on() for line in self.inner if line._taking)
+        return next(filter(None, itertools.chain(own, inner)), None)
+
+
+_current_item = ContextVar[weakref.ref[_Item] | None]("asyncuda.item", default=None)
 
 
 class _Pipeline:
@@ -44,11 +58,30 @@ class _Pipeline:
         self._items: deque[_Item] = deque()  # Pulled, and not yet delivered.
         self._delivered: Account | None = None  # The consumer's loop variable still holds it.
         self._pulled, self._allowed = 0, depth
-        self._reading = self._ended = self._taking = False
+        self._ended = self._taking = False
         self._feeding = anyio.CancelScope()
         self._waiters: list[Waiter] = []
+        self._unstarted = 0
+        self._unwanted: deque[_Item] = deque()  # Given up, and not yet cancelled.
+        self._being_read: _Item | None = None
 
-    async def feed(self, source: Source, tasks: TaskGroup) -> None:
+    @contextmanager
+    def running(self, source: Source, tasks: TaskGroup) -> Iterator[None]:
+        self._tasks, outer = tasks, _current_item.get()
+        siblings = set() if outer is None or (item := outer()) is None else item.inner
+        siblings.add(self)
+        self._scheduler.on_refusal.append(self._on_refusal)
+        tasks.start_soon(self._feed, source, name="asyncuda pipeline")
+        try:
+            yield
+        finally:
+            siblings.discard(self)
+            self._scheduler.on_refusal.remove(self._on_refusal)
+            self._stop(after=-1)
+            self.notify()
+
+    async def _feed(self, source: Source) -> None:
+        outer_account = self._scheduler.account.get()
         label = getattr(self._fn, "__name__", self._name)
         try:
             with self._feeding:
@@ -56,16 +89,19 @@ class _Pipeline:
                     await self._until(lambda: self._pulled < self._allowed or self._ended)
                     if self._ended:
                         return
-                    item = _Item(number, Account(self._notify))
+                    item = _Item(number, Account(weakref.ref(self), outer_account))
                     box = [await self._read(source, item)]
                     if box[0] is END or self._ended:  # It may have ended as the read did.
                         return
                     self._items.append(item)
                     self._pulled += 1
-                    tasks.start_soon(self._work, item, box, name=f"{label} {number}")
+                    self._unstarted += 1
+                    self._tasks.start_soon(self._work, item, box, name=f"{label} {number}")
+                    if self._unstarted >= _MOST_AT_ONCE:
+                        await anyio.lowlevel.checkpoint()
         finally:
             self._ended = True
-            self._notify()
+            self.notify()
             with anyio.CancelScope(shield=True):
                 try:
                     await source.close()
@@ -74,28 +110,38 @@ class _Pipeline:
                     raise
 
     async def _read(self, source: Source, item: _Item) -> Any:
-        self._reading = True
-        self._notify()
+        self._being_read = item
+        self.notify()
         try:
+            if source.may_wait and self._scheduler.refusal is not None:
+                raise self._scheduler.refusal.error()
             return await source.read()
         except Exception as error:
             self._fail_source(item, error)
         except anyio.get_cancelled_exc_class():
             self._fail_source(item, AbortedError(f"{self._name}: the source was cancelled."))
         finally:
-            self._reading = False
+            self._being_read = None
         return END
+
+    def _on_refusal(self, failure: Failure) -> None:
+        """The device is closed or lost, so a read that is under way might never be answered."""
+        if self._being_read is not None and not self._ended:
+            self._fail_source(self._being_read, failure.error())
+            self._stop(after=self._being_read.number)
+            self.notify()
 
     def _fail_source(self, item: _Item, error: Exception) -> None:
         if not self._ended:
-            item.error, item.started, item.done = error, True, True
+            item.error, item.done = error, True
             self._items.append(item)
 
     async def _work(self, item: _Item, box: list[Any]) -> None:
-        """The box lets go of the input as soon as `fn` does."""
+        """The input comes in a list that we empty, so that this frame does not keep it alive."""
         self._scheduler.account.set(item.account)
-        item.started = True
-        self._notify()
+        _current_item.set(weakref.ref(item))
+        self._unstarted -= 1
+        self.notify()
         try:
             with item.scope:
                 item.result = self._fn(box.pop())
@@ -116,7 +162,7 @@ class _Pipeline:
             self._fail(item, AbortedError(f"{self._name}: item {item.number} was cancelled."))
         finally:
             item.done = True
-            self._notify()
+            self.notify()
 
     def _fail(self, item: _Item, error: BaseException) -> None:
         """Earlier items are still delivered."""
@@ -127,11 +173,19 @@ class _Pipeline:
         self._ended = True
         self._feeding.cancel()
         while self._items and self._items[-1].number > after:
-            self._items.pop().scope.cancel()
+            self._unwanted.append(self._items.pop())
+        if self._cancel_some():
+            self._tasks.start_soon(self.cancel_unwanted)
 
-    def close(self) -> None:
-        self._stop(after=-1)
-        self._notify()
+    def _cancel_some(self) -> bool:
+        """Return whether more are left."""
+        for _ in range(min(len(self._unwanted), _MOST_AT_ONCE)):
+            self._unwanted.popleft().scope.cancel()
+        return bool(self._unwanted)
+
+    async def cancel_unwanted(self) -> None:
+        while self._cancel_some():
+            await anyio.lowlevel.cancel_shielded_checkpoint()
 
     def __aiter__(self) -> "_Pipeline":
         return self
@@ -144,7 +198,7 @@ class _Pipeline:
             return await self._take()
         finally:
             self._taking = False
-            self._notify()
+            self.notify()
 
     async def _take(self) -> Any:
         """An item leaves the queue only after the last await, so cancelling this loses nothing."""
@@ -155,7 +209,7 @@ class _Pipeline:
             if item.error is not None:  # If all are being cancelled, that is what to raise.
                 await anyio.lowlevel.checkpoint_if_cancelled()
             self._allowed = item.number + 1 + self._depth
-            self._notify()
+            self.notify()
             if self._eager and item.error is None:
                 await self._until_next_is_under_way()
         if not self._items:
@@ -172,8 +226,8 @@ class _Pipeline:
 
     async def _until_next_is_under_way(self) -> None:
         def is_settled() -> bool:
-            is_fed = self._ended or self._reading or self._pulled == self._allowed
-            return is_fed and all(item.started for item in self._items)
+            is_fed = self._ended or self._being_read is not None or self._pulled == self._allowed
+            return is_fed and not self._unstarted
 
         await self._until(is_settled)
         if len(self._items) == 1 and not self._ended:
@@ -196,15 +250,14 @@ class _Pipeline:
 
     def _deadlock(self, oldest: _Item) -> OutOfMemoryError | None:
         """The error, if the oldest item waits for memory that is freed only after it is done."""
-        accounts = [item.account for item in self._items]
-        if not oldest.account.requests or not all(
-            item.done or item.account.requests for item in self._items
-        ):
+        request = self._stuck_on()
+        if request is None:
             return None
-        if any(op._lane.account in accounts for op in self._scheduler.ops.values()):
+        accounts = {item.account for item in self._items}
+        working = {op._lane.account for op in self._scheduler.ops.values()}
+        if any(account and not accounts.isdisjoint(account.lineage()) for account in working):
             return None
-        request = oldest.account.requests[0]
-        request.go_first()  # It may be behind a later item, which asks for more.
+        request.go_first(request)  # It may be behind a later item, which asks for more.
         live = request.pool.live_bytes()
         held = sum(
             account.held[request.pool] for account in (*accounts, self._delivered) if account
@@ -217,32 +270,48 @@ class _Pipeline:
             f"go before it is done. Lower depth from {self._depth}, or raise the limit."
         )
 
+    def _stuck_on(self) -> Request | None:
+        """What the oldest item waits for, if every later one is done or waits for memory too."""
+        if self._items and all(item.done or item.waits_for() for item in self._items):
+            return self._items[0].waits_for()
+        return None
+
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             self._waiters.append(self._scheduler.loop.waiter())
             await self._waiters[-1]
 
-    def _notify(self) -> None:
+    def notify(self) -> None:
         for waiter in self._waiters:
             wake(waiter)
         self._waiters.clear()
 
 
 def pipeline(
-    scheduler: Scheduler, fn: Any, source: object, depth: int, name: str, *, eager: bool = False
+    scheduler: Scheduler,
+    fn: Any,
+    source: object,
+    depth: int,
+    name: str,
+    handle: object,
+    *,
+    eager: bool = False,
 ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
     scheduler.enter()
     if not callable(fn):
-        raise TypeError(f"{name}: fn must be an async function, not {fn!r}.")
+        raise TypeError(f"{name}: fn must be an async function, not {brief(fn)}.")
     depth = whole_number(depth, f"{name}: depth", 1)
     items = open_source(source, scheduler.portal, name)
-    return _Block(_running(_Pipeline(scheduler, fn, depth, name, eager), items), name)
+    return _Block(_running(_Pipeline(scheduler, fn, depth, name, eager), items), name, handle)
 
 
 class _Block(AbstractAsyncContextManager[AsyncIterator[Any]]):
     """Says what to do when it is iterated without being entered."""
 
-    def __init__(self, running: AbstractAsyncContextManager[AsyncIterator[Any]], name: str) -> None:
+    def __init__(
+        self, running: AbstractAsyncContextManager[AsyncIterator[Any]], name: str, handle: object
+    ) -> None:
+        self._handle = handle  # Keeps the device open.
         self._running = running
         self._name = name
 
@@ -263,11 +332,11 @@ class _Block(AbstractAsyncContextManager[AsyncIterator[Any]]):
 async def _running(line: _Pipeline, source: Source) -> AsyncIterator[AsyncIterator[Any]]:
     try:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(line.feed, source, tasks, name="asyncuda pipeline")
             try:
-                yield line
+                with line.running(source, tasks):
+                    yield line
             finally:
-                line.close()
+                await line.cancel_unwanted()  # Or the task group would cancel all in one turn.
     except BaseExceptionGroup as group:
         # Besides the block's own error, there can only be one from closing the source.
         error = next(

@@ -7,6 +7,7 @@ ones first, then the longest evenly spaced stretch, which becomes the rows of ea
 
 import math
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -126,25 +127,58 @@ def _side(address: int, run: int, axes: list[tuple[int, int]]) -> Side:
     return Side(address, run, tuple(merged))
 
 
-def plan_swap(dtype: np.dtype[Any]) -> tuple[int, list[tuple[int, int]]]:
-    """A period in bytes, and the offset and size of each word in it that is not in native order."""
+class Words(NamedTuple):
+    """`repeats` words of `size` bytes, `stride` apart, whose bytes must be reversed."""
+
+    offset: int
+    size: int
+    repeats: int
+    stride: int
+
+
+def plan_swap(dtype: np.dtype[Any]) -> tuple[int, list[Words]]:
+    """A period in bytes, and the words in it that are not in native order."""
     if dtype.isnative and dtype.fields is None:
         return 1, []
     words = sorted(set(_foreign_words(dtype, 0)))
     if words and dtype.fields is None:
-        return words[0][1], words[:1]
+        return words[0].size, [words[0]._replace(repeats=1)]
+    if any(a.offset + (a.repeats - 1) * a.stride >= b.offset for a, b in pairwise(words)):
+        words = _without_repeats(words)
     return dtype.itemsize if words else 1, words
 
 
-def _foreign_words(dtype: np.dtype[Any], offset: int) -> list[tuple[int, int]]:
+def _foreign_words(dtype: np.dtype[Any], offset: int) -> list[Words]:
     if dtype.fields is not None:
         fields = dtype.fields.values()
         return [word for field in fields for word in _foreign_words(field[0], offset + field[1])]
     if dtype.subdtype is not None:
-        inner = _foreign_words(dtype.base, offset)
-        starts = range(0, dtype.itemsize, dtype.base.itemsize) if inner else ()
-        return [(start + at, size) for start in starts for at, size in inner]
+        count, step = math.prod(dtype.shape), dtype.base.itemsize
+        inner = _foreign_words(dtype.base, offset) if count else []
+        return [each for words in inner for each in _repeated(words, count, step)]
     if dtype.isnative:
         return []
     size = {"c": dtype.itemsize // 2, "U": 4}.get(dtype.kind, dtype.itemsize)
-    return [(offset + at, size) for at in range(0, dtype.itemsize, size)]
+    return [Words(offset, size, dtype.itemsize // size, size)]
+
+
+def _repeated(words: Words, count: int, step: int) -> list[Words]:
+    offset, size, repeats, stride = words
+    if repeats * stride == step:
+        return [Words(offset, size, repeats * count, stride)]
+    if repeats < count:
+        return [Words(offset + at * stride, size, count, step) for at in range(repeats)]
+    return [Words(offset + at * step, size, repeats, stride) for at in range(count)]
+
+
+def _without_repeats(words: list[Words]) -> list[Words]:
+    """Fields of a union may share a word, which must be reversed only once."""
+    offsets = np.concatenate([at + np.arange(count) * stride for at, _, count, stride in words])
+    if np.bincount(offsets).max() == 1:
+        return words
+    singles = {
+        Words(at + number * stride, size, 1, size)
+        for at, size, count, stride in words
+        for number in range(count)
+    }
+    return sorted(singles)

@@ -19,8 +19,9 @@ class Portal:
         self.calls: list[Callable[[], object]] = []  # Run once, on the loop, at the next ring.
         self.listeners: list[Callable[[], None]] = []  # Run at every ring.
         self.stay_awake: Callable[[], bool] = bool  # While true, the bell is left ringing.
+        self.on_device_dropped: Callable[[], object] = bool
         self._waiters: set[Waiter] = set()
-        self._listening = 0
+        self._listening: set[object] = set()
         self.closed = False
         loop.watch(self.bell.fd, self._answer)
 
@@ -29,10 +30,10 @@ class Portal:
         self.calls.append(call)
         self.bell.ring()
 
-    def listen_for_leases(self, change: int) -> None:
-        """Count those who wait for memory. While there are any, a dropped array wakes the loop."""
-        self._listening += change
-        self.bell.listening = self._listening > 0
+    def listen_for_leases(self, who: object, on: bool) -> None:
+        """While anyone listens, such as a task that waits for memory, a drop wakes the loop."""
+        (self._listening.add if on else self._listening.discard)(who)
+        self.bell.listening = bool(self._listening)
 
     async def run(self, submit: Submit, job: Callable[[], _T]) -> _T:
         """Run `job` on another thread. If cancelled, leave at once while it goes on."""
@@ -46,10 +47,11 @@ class Portal:
                 outcome["error"] = error
             self.post(partial(wake, waiter))
 
-        self._waiters.add(waiter)
         try:
-            submit(run_and_report)
-            await waiter
+            self._waiters.add(waiter)
+            if not self.closed:  # Or nothing would wake the waiter.
+                submit(run_and_report)
+                await waiter
         finally:
             self._waiters.discard(waiter)
         if "error" in outcome:
@@ -72,12 +74,12 @@ class Portal:
         try:
             if not self.stay_awake():
                 self.bell.silence()
-            for listener in self.listeners:
+            for listener in self.listeners.copy():
                 listener()
             calls = self.calls
             while calls:
                 calls[0]()
-                del calls[0]
+                del calls[:1]
         except KeyboardInterrupt:
             self.bell.ring()  # Those who wait for the rest must still hear of it.
             raise

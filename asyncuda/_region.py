@@ -1,25 +1,40 @@
 """Sets of bytes, as strided views cover them, and whether two of them meet."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ._runs import Runs
+
 _MOST_OVERLAP_WORK = 10_000
 _MOST_RUNS = 1 << 17
 
 
 class Offsets:
-    """Byte offsets, counted from the lowest of them."""
+    """The byte offsets of some rows, counted from the lowest of them."""
 
-    def __init__(self, offsets: NDArray[np.int64]) -> None:
-        self.lowest = int(offsets.min())
-        self.reach = int(offsets.max()) - self.lowest
-        self.values = offsets - self.lowest
-        self.fingerprint = self.values.tobytes()
+    def __init__(self, rows: NDArray[np.int64], first: int, last: int, stride: int) -> None:
+        """`first` and `last` are the least and the greatest of `rows`."""
+        self.rows = rows
+        self.stride = stride
+        self.lowest = min(first * stride, last * stride)
+        self.reach = (last - first) * abs(stride)
+
+    @cached_property
+    def values(self) -> NDArray[np.int64]:
+        """In ascending order. Most copies meet no other, so this is worked out only on demand."""
+        return np.sort(self.rows * self.stride - self.lowest)
+
+    def equals(self, other: "Offsets") -> bool:
+        return self is other or (
+            (self.stride, self.lowest, self.reach) == (other.stride, other.lowest, other.reach)
+            and np.array_equal(self.rows, other.rows)
+        )
 
 
 class Region:
@@ -28,7 +43,7 @@ class Region:
     With `offsets`, that pattern is repeated at each of them.
     """
 
-    __slots__ = ("__weakref__", "_stand_in", "axes", "offsets", "run", "start", "stop")
+    __slots__ = ("__weakref__", "_runs", "_stand_in", "axes", "offsets", "run", "start", "stop")
 
     def __init__(self, address: int, run: int, axes: Iterable[tuple[int, int]] = ()) -> None:
         ascending = []
@@ -50,6 +65,7 @@ class Region:
         self.stop = address + run + sum((count - 1) * stride for count, stride in merged)
         self.offsets: Offsets | None = None
         self._stand_in: NDArray[Any] | None = None
+        self._runs: Runs | None = None
 
     def repeated_at(self, offsets: Offsets) -> "Region":
         repeated = Region(self.start + offsets.lowest, self.run, self.axes)
@@ -62,7 +78,8 @@ class Region:
         if self.stop <= other.start or other.stop <= self.start:
             return False
         if self.offsets is not None or other.offsets is not None:
-            return not is_covered(self, other, ())
+            too_many = self.count_runs() + other.count_runs() > _MOST_RUNS
+            return too_many or self.runs().meets(other.runs())
         if self.start == other.start or not (self.axes or other.axes):
             return True
         try:
@@ -71,26 +88,44 @@ class Region:
             return True
 
     def surely_contains(self, other: "Region") -> bool:
-        """Only the easy cases. `is_covered` is the exact test."""
+        """Only the easy cases. A `ByteSet` gives the exact answer."""
         if not self.axes and self.offsets is None:
             return self.start <= other.start and other.stop <= self.stop
         if (self.start, self.run, self.axes) != (other.start, other.run, other.axes):
             return False
         if self.offsets is None or other.offsets is None:
             return other.offsets is None
-        return self.offsets.fingerprint == other.offsets.fingerprint
+        return self.offsets.equals(other.offsets)
+
+    def stripe(self) -> tuple[int, int]:
+        """A period and a width, such that it lies within `width` bytes of every `period`.
+
+        The stripes begin at `start`. Of those that fit, this is the one that covers least, and
+        (0, 0) if none leaves a gap. It tells columns of one array apart, whose spans all meet.
+        """
+        best, width = (0, 0), self.run
+        outermost = 0 if self.offsets is None else self.offsets.stride
+        for index, (count, stride) in enumerate(self.axes):
+            period = math.gcd(outermost, *(stride for _, stride in self.axes[index:]))
+            if width < period and (not best[0] or width * best[0] < best[1] * period):
+                best = period, width
+            width += (count - 1) * stride
+        return best
 
     def count_runs(self) -> int:
-        repeats = 1 if self.offsets is None else len(self.offsets.values)
+        repeats = 1 if self.offsets is None else len(self.offsets.rows)
         return repeats * math.prod(count for count, _ in self.axes)
 
-    def run_starts(self) -> NDArray[np.int64]:
-        starts = self.start + (
-            np.zeros(1, np.int64) if self.offsets is None else self.offsets.values
-        )
-        for count, stride in self.axes:
-            starts = (np.arange(count)[:, None] * stride + starts).ravel()
-        return starts
+    def runs(self) -> Runs:
+        if self._runs is None:
+            steps = [np.arange(count) * stride for count, stride in self.axes]
+            if self.offsets is not None:
+                steps.append(self.offsets.values)
+            starts = np.array([self.start], np.int64)
+            for step in steps:
+                starts = (step[:, None] + starts).ravel()
+            self._runs = Runs.merged(starts, starts + self.run)
+        return self._runs
 
     def _array(self) -> NDArray[Any]:
         """An array over these addresses, only ever to be compared."""
@@ -98,31 +133,6 @@ class Region:
             counts, strides = zip((self.run, 1), *self.axes, strict=True)
             self._stand_in = array_at(self.start, counts, strides)
         return self._stand_in
-
-
-def is_covered(first: Region, second: Region, covers: Sequence[Region]) -> bool:
-    """Whether each byte that is in both regions is in a cover. If too costly to tell, no."""
-    if any(cover.surely_contains(first) or cover.surely_contains(second) for cover in covers):
-        return True
-    if sum(each.count_runs() for each in (first, second, *covers)) > _MOST_RUNS:
-        return False
-    ones, others, covering = _Runs([first]), _Runs([second]), _Runs(covers)
-    # The first bare byte, if there is one, starts a run of a region or follows a run of a cover.
-    suspects = np.concatenate([ones.starts, others.starts, covering.stops])
-    return not (ones.hold(suspects) & others.hold(suspects) & ~covering.hold(suspects)).any()
-
-
-class _Runs:
-    def __init__(self, regions: Sequence[Region]) -> None:
-        starts = [region.run_starts() for region in regions]
-        stops = [each + region.run for each, region in zip(starts, regions, strict=True)]
-        none = np.empty(0, np.int64)
-        self.starts = np.sort(np.concatenate([none, *starts]))
-        self.stops = np.sort(np.concatenate([none, *stops]))
-
-    def hold(self, addresses: NDArray[np.int64]) -> NDArray[np.bool_]:
-        begun = np.searchsorted(self.starts, addresses, "right")
-        return begun > np.searchsorted(self.stops, addresses, "right")
 
 
 def array_at(

@@ -13,9 +13,10 @@ from functools import partial
 from . import _tuning
 from ._dlpack import CPU, CUDA
 from ._driver import Driver
+from ._edges import Streams
 from ._engine import Bell, Engine
 from ._errors import CudaError
-from ._exports import Exports
+from ._exports import Exports, FindStreams
 from ._failure import Failure
 from ._memory.address_space import AddressSpace
 from ._memory.host import Mapping
@@ -32,16 +33,21 @@ class Resources:
     """The constructor is for the loop; `acquire`, `release` and the slow calls for `loader`."""
 
     def __init__(
-        self, driver: Driver, ordinal: int, simulator: Simulator | None, bell: Bell
+        self,
+        driver: Driver,
+        ordinal: int,
+        simulator: Simulator | None,
+        bell: Bell,
+        find_streams: FindStreams,
     ) -> None:
         self.driver = driver
         self.ordinal = ordinal
         self.simulator = simulator
         self._bell = bell
         self._cleanups: list[Callable[[], object]] = []
-        self.exports = Exports(bell, (CUDA, ordinal) if simulator is None else (CPU, 0))
+        self.exports = Exports(bell, (CPU, 0) if simulator else (CUDA, ordinal), find_streams)
         self.exported: list[Region] = []  # What other libraries still hold at release.
-        self._exported_streams: set[int] = set()
+        self._exported_streams: Streams = {}
         self._last_cleanups: list[Callable[[], object]] = []  # For when they have let go.
         self._threads: list[threading.Thread] = []
         self.pinned: set[Mapping] = set()  # All that may be pinned, kept mapped until it is not.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ._array import DeviceArray
 from ._crossing import checked_swap, plan_crossing, suits_cuda
 from ._edges import OVERWRITE
-from ._engine import COPY, DOWNLOAD, UPLOAD, ZERO, Segment, Step, address, flat_address
+from ._engine import APART, COPY, DOWNLOAD, UPLOAD, ZERO, Segment, Step, address, flat_address
 from ._hazards import Access
 from ._index import Index, Rows
 from ._memory.device import DevicePool
@@ -26,10 +26,11 @@ _MOST_SMALL_COPIES = 1024
 class Route:
     """The work of one operation, which may copy many arrays."""
 
-    __slots__ = ("accesses", "down", "keep", "scratch", "up", "within", "zero")
+    __slots__ = ("accesses", "down", "first_up", "keep", "scratch", "up", "within", "zero")
 
     def __init__(self) -> None:
         self.zero: list[Segment] = []
+        self.first_up: list[Segment] = []  # Host arrays on their way to other host arrays.
         self.within: list[Segment] = []
         self.down: list[Segment] = []
         self.up: list[Segment] = []
@@ -42,7 +43,13 @@ class Route:
             self.zero.append((array._ptr, 0, array._layout.span))
 
     def steps(self) -> list[Step]:
-        steps = (ZERO, self.zero), (COPY, self.within), (DOWNLOAD, self.down), (UPLOAD, self.up)
+        steps = (
+            (ZERO, self.zero),
+            (UPLOAD, self.first_up),
+            (COPY, self.within),
+            (DOWNLOAD, self.down),
+            (UPLOAD, self.up),
+        )
         return [step for step in steps if step[1]]
 
 
@@ -63,10 +70,10 @@ class Router:
         if not layout.nbytes:
             return
         if layout.is_flat and host.dtype is layout.dtype and (flat := flat_address(host)):
-            link.append((device._ptr, flat, layout.nbytes, 0 if up else _unused_tail(device)))
+            link.append((device._ptr, flat, layout.nbytes, _slack(device, up)))
             return
         start = address(host)
-        case = (layout, host.strides, host.dtype, self._slot_bytes, up, new)
+        case = (host.dtype, layout, host.strides, self._slot_bytes, up, new)
         is_pinned, scratch = self._pinned.holds(start), None
         crossing = plan_crossing(*case, is_pinned, not self._may_wait_for_sms(device))
         if crossing.scratch is not None:
@@ -101,7 +108,7 @@ class Router:
             # Rows that are scattered only on the host are quicker to gather than to copy singly.
             is_fair = device_rows is not None or nbytes // index.count >= _FAIR_BLOCK
             direct = is_fair and not words and suits_cuda(row.other, row.device.run)
-            segment = (device_side, host_side, nbytes, 0, direct, 0, 0, period, words)
+            segment = (device_side, host_side, nbytes, APART, direct, 0, 0, period, words)
             (route.up if up else route.down).append(segment)
 
     def indexed_within(
@@ -136,11 +143,13 @@ class Router:
         route.within.append((plan.device, plan.other, src.nbytes))
 
 
-def _unused_tail(array: DeviceArray) -> int:
-    """The rest of its block, which lets a download of neighbouring arrays go as one copy."""
+def _slack(array: DeviceArray, up: bool) -> int:
+    """The bytes after it that a copy may also touch, so that neighbours can go as one copy."""
     layout = array._layout
-    fills_own_block = array._region is None and array._live_block("A copy").size
-    return layout.block_bytes - layout.nbytes if fills_own_block and not layout.alignment else 0
+    if not array._live_block("A copy").size:  # Another library's, whose allocations are unknown.
+        return APART
+    fills_its_block = array._region is None and not layout.alignment
+    return layout.block_bytes - layout.nbytes if fills_its_block and not up else 0
 
 
 def _plan_rows(

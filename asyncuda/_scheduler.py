@@ -1,29 +1,29 @@
 """Submits operations to the engine with their edges, and turns its completions into results."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 from weakref import ref
 
 from ._account import Account
 from ._awaited import Record
 from ._edges import READ, Edges, Lane
 from ._engine import ABORTED, FAILED, HIGH, LOST, LOW, NORMAL, STREAM_FENCE, WITHDRAWN, Engine, Step
+from ._error_log import ErrorLog
 from ._errors import AbortedError, ClosedError, DeviceLostError, code_name, cuda_error
 from ._exports import Exports
 from ._failure import Failure
+from ._guard import Guard
 from ._hazards import Access, Block
-from ._op import DEVICE_ONLY, INTERNAL, KINDS, Op
+from ._op import DEVICE_ONLY, INTERNAL, KINDS, NO_HOOKS, Hooks, OnDone, Op
 from ._portal import Portal
 from ._region import Region
-from ._trace import Trace, Tracer
+from ._trace import Tracer
 from ._vigil import Vigil
 
-_T = TypeVar("_T")
 _MOST_AT_ONCE = 512  # Completions handled before other tasks get a turn.
-_MOST_UNSEEN = 1024
 _PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
 
 
@@ -41,7 +41,8 @@ class Scheduler:
         self.loop = portal.loop
         self.priority = ContextVar("asyncuda.priority", default=NORMAL)
         self.account = ContextVar[Account | None]("asyncuda.account", default=None)
-        self.tracer: Tracer | None = None
+        self.tracer = Tracer(self.loop, engine.trace, self.refresh)
+        self.errors = ErrorLog()
         self.refusal: Failure | None = None  # Why nothing more may be submitted.
         self.on_refusal: list[Callable[[Failure], None]] = []
         self.in_flight = [0] * KINDS  # Operations that are not done, by kind.
@@ -54,7 +55,12 @@ class Scheduler:
         self._arrived: list[Any] = []
         self._completions: deque[Any] = deque()
         self._lost: Failure | None = None
-        self._errors: list[Failure] = []  # To raise at close, unless someone sees them first.
+        self._spent: list[Op[Any]] = []  # Done, but still holding what they used.
+        self.guard = guard = Guard(portal.bell.ring)
+        guard.repairs += self._recount, self._finish_failed
+        self.submit = guard.protect(self._submit)
+        self.follow = guard.protect(self._follow)
+        self._handle_some = guard.protect(self._handle_completions)
         portal.listeners.append(self.reap)
         self.vigil = Vigil(self.loop, engine, self.reap, stays_awake)
         portal.stay_awake = self.vigil.needs_bell
@@ -62,9 +68,14 @@ class Scheduler:
     def enter(self) -> Lane:
         """Begin a user's call: check that it may be made, and return its task's lane."""
         task = self.loop.current_task() or self  # Callbacks, which have no task, share a lane.
+        if self.guard.depth and not self.guard.settle():
+            raise RuntimeError(
+                "The device was called from a finalizer that ran in the middle of another call; "
+                "have the finalizer hand its work to the loop, as call_soon_threadsafe() does."
+            )
         self._engine.reap(self._arrived)
         if self._arrived:
-            self._handle_completions()
+            self.reap()
         if self.refusal is not None:
             raise self.refusal.error()
         lane = self._lanes.get(ref(task))
@@ -74,81 +85,93 @@ class Scheduler:
             lane.account = self.account.get()
         return lane
 
-    def submit(
+    def _submit(
         self,
         lane: Lane,
         name: str,
         kind: int,
         steps: Sequence[Step],
         accesses: Sequence[Access],
-        result: _T,
+        result: Any,
         keep: object = None,
         after: Iterable[int] = (),
-    ) -> Op[_T]:
+        hooks: Hooks = NO_HOOKS,
+    ) -> Op[Any]:
         """Queue `steps` in the task's lane. `keep` stays alive until they are over."""
         self._last_id = op_id = self._last_id + 1
         edges = Edges(op_id, lane, self.ops)
-        op = Op(self, op_id, name, kind, lane, accesses, result, keep)
-        for access in accesses:
-            access[0].uses += 1
+        op: Op[Any] = Op(self, op_id, name, kind, lane, accesses, result, keep, hooks)
         try:
             for block, region, mode in accesses:
+                block.uses += 1
                 block.access(edges, region, mode)
             if after:
                 edges.after += after
             self._send(op, edges, steps)
         except BaseException:
             if op_id not in self.ops:  # Later work may already be set to follow it.
-                edges.spoiled_by = Failure(AbortedError(f"{name} was interrupted."))
+                edges.spoiled_by = op._failure = Failure(AbortedError(f"{name} was interrupted."))
                 self._send(op, edges, ())
             raise
+        if op._failure is not None:
+            self._finish(op, op._failure)
         return op
 
-    def chore(self, lane: Lane, name: str, step: Step) -> Op[None]:
+    def chore(self, lane: Lane, name: str, step: Step, on_done: OnDone | None = None) -> Op[None]:
         """Work of asyncuda's own, which cannot be cancelled."""
-        return self.submit(lane, name, INTERNAL, (step,), (), None)
+        return self.submit(lane, name, INTERNAL, (step,), (), None, hooks=Hooks(on_done=on_done))
 
     def fence(self, *steps: Step, keep: object = None, accesses: Sequence[Access] = ()) -> int:
         """In a lane of its own, so that it marks the foreign stream now and not later."""
         name = "Waiting for another library's work"
         return self.submit(Lane(), name, INTERNAL, steps, accesses, None, keep)._id
 
-    def follow(
+    def _follow(
         self,
         lane: Lane,
         work: Iterable[tuple[Block, Region | None]],
         *,
         kind: int = DEVICE_ONLY,
         needs: Iterable[int] = (),
+        on_done: OnDone | None = None,
     ) -> Op[None]:
         """An operation that does nothing, after the task's work and that on the given bytes."""
         self._last_id = op_id = self._last_id + 1
         edges = Edges(op_id, lane, self.ops)
+        work = list(work)
         for block, region in work:
             block.follow(edges, region, strict=kind != INTERNAL)
-            block.note_wait(Record(op_id, lane, region, True))
         edges.needs += needs
-        op = Op(self, op_id, "gpu.wait()", kind, lane, (), None, None)
+        op = Op(self, op_id, "gpu.wait()", kind, lane, (), None, None, Hooks(on_done=on_done))
         self._send(op, edges, ())
+        for block, region in work:
+            block.note_wait(Record(op_id, lane, region, True))
+        if op._failure is not None:
+            self._finish(op, op._failure)
         return op
 
     def _send(self, op: Op[Any], edges: Edges, steps: Sequence[Step]) -> None:
         if edges.streams:
-            edges.after += [self.fence((STREAM_FENCE, stream)) for stream in edges.streams]
-        spoiled_by = edges.spoiled_by
-        if spoiled_by is not None:
+            for stream, owner in edges.streams.items():
+                edges.after.append(self.fence((STREAM_FENCE, stream), keep=owner))
+        if edges.spoiled_by is not None:
             # It fails now, but still takes its place, since later work follows it.
+            op._failure = op._failure or self._consequence(op, edges.spoiled_by)
             edges.after += edges.needs
             edges.needs, steps = [], ()
-        priority = self.priority.get()
-        if self.tracer is not None:
+        if self.tracer.traces:
             self.tracer.submitted(op, steps)
         self._engine.submit(
-            op._id, edges.lane.id, priority, edges.after, edges.needs, steps, self.ops, op
+            op._id,
+            edges.lane.id,
+            self.priority.get(),
+            edges.after,
+            edges.needs,
+            steps,
+            self.ops,
+            op,
         )
         self.in_flight[op._kind] += 1
-        if spoiled_by is not None:
-            self._finish(op, self._consequence(op, spoiled_by))
 
     @contextmanager
     def prioritized(self, level: str) -> Iterator[None]:
@@ -159,24 +182,6 @@ class Scheduler:
             yield
         finally:
             self.priority.reset(token)
-
-    @contextmanager
-    def traced(self) -> Iterator[Trace]:
-        self.enter()
-        trace, tracer = Trace(self.refresh), self.tracer or Tracer(self.loop)
-        self.tracer = tracer
-        tracer.traces.append(trace)
-        self._engine.trace(True)
-        try:
-            yield trace
-        finally:
-            self._engine.trace(False)
-            tracer.traces.remove(trace)
-            self._retire_tracer()
-
-    def _retire_tracer(self) -> None:
-        if self.tracer is not None and not (self.tracer.traces or self.tracer.untimed):
-            self.tracer = None
 
     def withdraw(self, id: int) -> None:
         self._engine.cancel(id)
@@ -192,9 +197,16 @@ class Scheduler:
         self.reap()
 
     def reap(self) -> None:
+        if self.guard.depth and not self.guard.settle():
+            return
         self._engine.reap(self._arrived)
         if self._arrived or self._completions:
-            self._handle_completions()
+            self._handle_some()
+        # Only now, since dropping a user's object may run a finalizer that calls the device.
+        spent = self._spent
+        while spent:
+            spent[-1]._let_go()
+            del spent[-1:]
 
     def _handle_completions(self) -> None:
         # Each leaves the queue only when handled, so that Ctrl-C loses none.
@@ -210,29 +222,46 @@ class Scheduler:
                     del ops[completion]
             elif completion.__class__ is tuple:
                 self._fail(*completion)
-            elif self.tracer is not None:
+            else:
                 self.tracer.timed(*completion)
-                self._retire_tracer()
             completions.popleft()
         if completions:
             self.portal.bell.ring()
 
     def _finish(self, op: Op[Any], failure: Failure | None) -> None:
-        was_done = op._done
-        op._finish(failure)
-        if was_done:
+        """Safe to repeat after a repair. The operation counts as done only at the very end."""
+        if op._done:
             return
+        op._failure = failure
         self.in_flight[op._kind] -= 1
-        accesses, op._accesses = op._accesses, ()
-        for block, _, mode in accesses:
+        for block, _, mode in op._accesses:
             if failure is not None and mode != READ:
                 block.spoil(op._id, failure)
             block.uses -= 1
             if block.on_idle is not None and not block.uses:
                 block.on_idle(block)
-        if op._on_done is not None:
-            on_done, op._on_done = op._on_done, None
-            on_done(failure)
+        if op._hooks.on_done is not None:
+            op._hooks.on_done(failure)
+        self._spent.append(op)
+        op._finish()
+
+    def _recount(self) -> None:
+        self.in_flight[:] = [0] * KINDS
+        unfinished = [op for op in self.ops.values() if not op._done]
+        blocks = [access[0] for op in unfinished for access in op._accesses]
+        for op in unfinished:
+            self.in_flight[op._kind] += 1
+        for block, uses in Counter(blocks).items():
+            block.uses = uses
+
+    def _finish_failed(self) -> None:
+        for op in list(self.ops.values()):
+            if op._failure is not None:
+                self._finish(op, op._failure)
+
+    def on_repair(self, repair: Callable[[], None]) -> None:
+        """Have a pool repaired after the counts are, and before anything else touches it."""
+        self.guard.repairs.insert(-1, repair)
 
     def _fail(self, id: int, outcome: int, code: int, call: str, cause: int, _: bool) -> None:
         op = self.ops.get(id)
@@ -250,24 +279,15 @@ class Scheduler:
             assert outcome == FAILED
             failure = Failure(cuda_error(f"{op._name}: {call}", code))
             if op._kind != INTERNAL:  # Those matter only to the operations that need them.
-                self._remember(failure)
+                self.errors.add(failure)
         self._finish(op, failure)
 
     def _consequence(self, op: Op[Any], earlier: Failure) -> Failure:
         """How `op` fails, given that something it needs did."""
         if any(block.broken is earlier for block, _, _ in op._accesses):
-            self._remember(earlier)
+            self.errors.add(earlier)
             return earlier
         return earlier.spread_to(op._name)
-
-    def _remember(self, failure: Failure) -> None:
-        if len(self._errors) >= _MOST_UNSEEN:
-            self._errors = self.unseen_errors()
-        if len(self._errors) < _MOST_UNSEEN and failure not in self._errors:
-            self._errors.append(failure)
-
-    def unseen_errors(self) -> list[Failure]:
-        return [failure for failure in self._errors if not failure.seen]
 
     def _lose_device(self, code: int, call: str) -> Failure:
         running = dict.fromkeys(
@@ -282,25 +302,26 @@ class Scheduler:
             code,
         )
         self._on_fault(error)
-        self._lost = Failure(error)
-        self._remember(self._lost)
+        lost = Failure(error)
+        self.errors.add(lost)
         if self.refusal is None:
-            self.refuse(self._lost)
-        return self._lost
+            self.refuse(lost)
+        self._lost = lost
+        return lost
 
     def refuse(self, failure: Failure) -> None:
         """Fail every later call, and all who wait for memory."""
         self.refusal = failure
-        for callback in self.on_refusal:
+        for callback in list(self.on_refusal):
             callback(failure)
 
     def abandon(self) -> None:
         """After close, end every wait that the engine will no longer answer."""
         self.reap()
         while self._completions:
-            self._handle_completions()
+            self.reap()
         for op in list(self.ops.values()):
-            if not op._done:
-                message = f"The device was closed before {op._name} finished."
-                self._finish(op, Failure(ClosedError(message)))
+            message = f"The device was closed before {op._name} finished."
+            self._finish(op, Failure(ClosedError(message)))
         self.ops.clear()
+        self.reap()

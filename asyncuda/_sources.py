@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import anyio
 
+from ._checks import brief
 from ._errors import ClosedError
 from ._portal import Portal
 from ._worker import Worker
@@ -18,6 +19,8 @@ _PATIENCE = 0.1  # Seconds for a reading thread to finish. It may be blocked for
 
 
 class Source(Protocol):
+    may_wait: bool
+
     async def read(self) -> Any:
         """The next item, or END."""
 
@@ -32,10 +35,14 @@ def open_source(source: object, portal: Portal, name: str) -> Source:
         return _ReadySource(source)  # type: ignore[arg-type]
     if isinstance(source, Iterable) or hasattr(source, "__getitem__"):
         return _BlockingSource(source, portal)
-    raise TypeError(f"{name}: source must be an iterable or an async iterable, not {source!r}.")
+    raise TypeError(
+        f"{name}: source must be an iterable or an async iterable, not {brief(source)}."
+    )
 
 
 class _ReadySource:
+    may_wait = False
+
     def __init__(self, items: Iterable[Any]) -> None:
         self._items = iter(items)
 
@@ -47,6 +54,8 @@ class _ReadySource:
 
 
 class _AsyncSource:
+    may_wait = True
+
     def __init__(self, items: AsyncIterable[Any]) -> None:
         self._items = aiter(items)
 
@@ -61,12 +70,15 @@ class _AsyncSource:
 class _BlockingSource:
     """Always on the same thread, which some iterables insist on."""
 
+    may_wait = True
+
     def __init__(self, iterable: Any, portal: Portal) -> None:
         self._iterable = iterable
         self._items: Iterator[Any] | None = None
         self._portal = portal
         self._context = contextvars.copy_context()
         self._worker: Worker | None = None
+        self._closing_error: Exception | None = None
 
     async def read(self) -> Any:
         self._worker = self._worker or Worker("asyncuda-reader")
@@ -82,14 +94,19 @@ class _BlockingSource:
         if worker is None:
             return
 
-        def submit_last(job: Any) -> None:
-            worker.submit(job)
+        worker.submit(partial(self._context.run, self._close))
+        try:
+            with anyio.move_on_after(_PATIENCE), suppress(ClosedError):
+                await self._portal.run(worker.submit, bool)  # It follows the closing.
+        finally:
             worker.stop()
-
-        with anyio.move_on_after(_PATIENCE), suppress(ClosedError):
-            await self._portal.run(submit_last, partial(self._context.run, self._close))
+        if self._closing_error is not None:
+            raise self._closing_error
 
     def _close(self) -> None:
         items, self._items = self._items, None
-        if inspect.isgenerator(items):
-            items.close()
+        try:
+            if inspect.isgenerator(items):
+                items.close()
+        except Exception as error:
+            self._closing_error = error

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +36,27 @@ class Trace:
 
 
 class Tracer:
-    def __init__(self, loop: Loop) -> None:
-        self.traces: list[Trace] = []
+    def __init__(
+        self, loop: Loop, time_operations: Callable[[bool], None], refresh: Callable[[], None]
+    ) -> None:
+        self.traces: list[Trace] = []  # Those that are recording.
         self.untimed: dict[int, Span] = {}
         self._loop = loop
+        self._time_operations = time_operations
+        self._refresh = refresh
+
+    @contextmanager
+    def recording(self) -> Iterator[Trace]:
+        trace = Trace(self._refresh)
+        self.traces.append(trace)
+        self._time_operations(True)
+        try:
+            yield trace
+        finally:
+            self._time_operations(False)
+            self.traces.remove(trace)
 
     def submitted(self, op: Op[Any], steps: Sequence[Step]) -> None:
-        if not self.traces:
-            return
         task: Any = self._loop.current_task()
         if op._kind == INTERNAL:
             lane, label = 0, "asyncuda"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ._checks import brief
 from ._layout import Layout, checked_dtype, checked_shape, tight_strides, view_layout
 
 
@@ -43,8 +44,8 @@ def _expanded(key: Any, shape: tuple[int, ...]) -> list[int | slice | None]:
             continue
         if isinstance(item, bool) or not isinstance(item, int | np.integer):
             raise TypeError(
-                f"A DeviceArray takes integers, slices, None and ... as indices, not {item!r}; "
-                "to pick rows, use gpu.copy(x, index=(rows, None))."
+                f"A DeviceArray takes integers, slices, None and ... as indices, not "
+                f"{brief(item)}; to pick rows, use gpu.copy(x, index=(rows, None))."
             )
         items[position] = operator.index(item)
     if Ellipsis not in items:
@@ -111,6 +112,15 @@ def retyped(layout: Layout, wanted: Any) -> Layout:
     return _derived(layout, shape, dtype, strides, layout.row_axis)
 
 
+def field_of(layout: Layout, name: str) -> tuple[Layout, int]:
+    """The layout of one field of its records, and its offset in bytes."""
+    assert layout.dtype.fields is not None
+    field, offset = layout.dtype.fields[name][:2]
+    shape, dtype = layout.shape + field.shape, field.base
+    strides = layout.strides + tight_strides(field.shape, dtype.itemsize)
+    return _derived(layout, shape, dtype, strides, len(layout.shape)), offset
+
+
 def launchable(layout: Layout) -> Layout:
     allowed = copy.copy(layout)
     allowed.launchable = True
@@ -128,4 +138,4 @@ def _derived(
     outer = [strides[axis] for axis in range(row_axis) if shape[axis] > 1]
     keeps_rows = parent.padded and row_bytes == parent.row_bytes
     pitch = outer[-1] if outer else parent.pitch if keeps_rows else row_bytes
-    return view_layout(shape, dtype, strides, row_axis, pitch, keeps_rows and pitch == parent.pitch)
+    return view_layout(dtype, shape, strides, row_axis, pitch, keeps_rows and pitch == parent.pitch)

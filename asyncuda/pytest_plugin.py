@@ -107,7 +107,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
             if not any(scheduler.in_flight):
                 break
             time.sleep(0.001)
-        for failure in scheduler.unseen_errors():
+        for failure in scheduler.errors.unseen():
             error = failure.error()
             error.add_note("The test never saw this error.")
             raise error

@@ -62,6 +62,7 @@ class Program:
 
     async def task(self):
         calls = [self.upload, self.download, self.copy, self.launch, self.scatter, self.wait]
+        calls.append(self.mend)
         for _ in range(self.random.randint(1, 8)):
             dice = self.random.random()
             if dice < 0.1:
@@ -71,9 +72,40 @@ class Program:
                 self.sim.fail_next(self.random.choice(["copy", "launch", "allocate"]))
             elif dice < 0.15:
                 await self.gpu.trim()
+            elif dice < 0.2:
+                await self.pipeline(calls)
             with self.gpu.priority(self.random.choice(["high", "normal", "normal", "low"])):
                 self.random.choice(calls)()
             await self.interfere()
+
+    async def pipeline(self, calls):
+        """Its items close over the arrays, replace some, and may be cancelled by an early exit."""
+
+        async def step(_):
+            if self.random.random() < 0.3:
+                self.replace()
+            self.random.choice(calls)()
+            entry = self.log[-1]
+            entry.cancelled |= leaves_early
+            with suppress(asyncuda.AbortedError, asyncuda.CudaError):
+                await entry.op
+
+        leaves_early = self.random.random() < 0.3
+        async with self.gpu.map(step, range(4), depth=self.random.randint(1, 3)) as results:
+            async for _ in results:
+                if leaves_early:
+                    break
+
+    def mend(self):
+        """Withdraw a write to all of an array, then overwrite some or all of it in parts."""
+        x, model = self.random.choice(self.slots)
+        cuts = [np.s_[:3, 3:], np.s_[::2, 1::2], ((..., slice(2)), (..., slice(2, None)))]
+        parts = [..., *self.random.choice(cuts)][: self.random.randint(2, 3)]
+        for key in parts:
+            a = self.fresh_values(model[key].shape)
+            self.note(self.gpu.upload(a, out=x[key]), [], (model, key), lambda a=a: a)
+            if key is ...:
+                self.log[-1].cancelled = self.log[-1].op.cancel()
 
     async def interfere(self):
         dice = self.random.random()
@@ -190,9 +222,10 @@ async def check_pools_are_empty(gpu, sim):
         gc.collect()  # Tracebacks hold frames, and they arrays.
     now = gpu.statistics()
     assert (now.device_in_use, now.pinned_in_use, now.ops_in_flight) == (0, 0, 0), now
-    for (
-        failure
-    ) in gpu._scheduler.unseen_errors():  # Only a fill, which gives no operation to await.
+    pool, pinned = gpu._pool, gpu._pinned
+    assert not (pool._blocks or pool._draining or pool._turns.waiting or pinned._turns.waiting)
+    assert not any(gpu._scheduler.in_flight) and len(gpu._scheduler.on_refusal) == 2
+    for failure in gpu._scheduler.errors.unseen():  # Only a fill, which has no operation to await.
         assert isinstance(failure.error(), asyncuda.OutOfMemoryError)
 
 

@@ -94,8 +94,9 @@ async def test_an_open_that_is_cancelled_or_a_device_that_is_dropped_leaks_nothi
         await gpu.upload(noise(8))
 
     thread = threading.Thread(target=anyio.run, args=(forget_to_close,))
-    thread.start()
-    thread.join()
+    with pytest.warns(ResourceWarning):  # noqa: PT031
+        thread.start()
+        thread.join()
     await until_no_more_than(baseline)
     assert sim._api.retains == 0
 

@@ -142,3 +142,39 @@ async def test_traffic_does_not_break_a_graph_capture(gpu, kernels):
     graph.replay()
     assert_same(await download, noise(8 * MiB) + 1)
     assert (await gpu.download(total) == 2).all()
+
+
+async def test_odd_cupy_arrays_keep_their_values_and_dtype(gpu):
+    cp = pytest.importorskip("cupy")
+    assert (await gpu.download(cp.arange(8)[::-1])).tolist() == list(range(7, -1, -1))
+    for dtype in (np.dtype([("a", "u1"), ("b", "f4")], align=True), np.dtype([("only", "f4")])):
+        a = np.ones(3, dtype)
+        x = await gpu.upload(a)
+        bare = types.SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__)
+        assert_same(await gpu.download(bare), a)
+
+
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+async def test_a_slow_reader_through_the_array_interface_is_waited_for(gpu, name):
+    module = pytest.importorskip(name)
+    _, slowly_add_one, on_side_stream, *_ = pytorch() if name == "torch" else cupy()
+    for seed in range(2):  # The first time, loading a kernel might hide a missing wait.
+        a = noise(MiB, seed=seed)
+        x = await gpu.upload(a)
+        with on_side_stream:
+            y = slowly_add_one(getattr(module, "as_tensor", module.asarray)(x))
+        del x
+        await gpu.upload([-a, -a, -a])
+        with on_side_stream:
+            assert_same(await gpu.download(y), a + 1)
+
+
+@pytest.mark.parametrize("borrow", ["from_dlpack", "asarray"])
+async def test_streams_that_are_dropped_after_an_export_do_no_harm(gpu, kernels, borrow):
+    cp = pytest.importorskip("cupy")
+    x = await gpu.upload(noise(8))
+    for _ in range(30):
+        with cp.cuda.Stream(non_blocking=True):
+            getattr(cp, borrow)(x)[:] += 1
+        await kernels.add(x, x, 1)
+    assert_same(await gpu.download(x), noise(8) + 60)

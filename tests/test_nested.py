@@ -186,7 +186,7 @@ async def test_errors_name_the_key_and_queue_nothing(gpu):
         ({"a": a}, {"a": x, "c": x}, ValueError, r"out\['c'\] is not in the source"),
         ({"a": [a]}, {"a": x}, TypeError, r"out\['a'\] must be a list"),
         ([a], [None], TypeError, r"at \[0\]: out has None"),
-        ([a, a], [x, x], ValueError, r"at \[1\]: out overlaps"),
+        ([a, a], [x, x[::-1]], ValueError, r"at \[1\]: out overlaps"),
         (cycle, None, ValueError, r"\['in'\]\[0\] contains itself"),
         (deep, None, ValueError, "more than 64 deep"),
     ]:

@@ -1,5 +1,6 @@
 """The planner, views and regions against NumPy, with no device."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -11,9 +12,10 @@ from strategies import shapes, windows
 from support import random_bytes
 
 from asyncuda import _views
+from asyncuda._byte_set import ByteSet
 from asyncuda._layout import new_layout
 from asyncuda._plan import plan_copy
-from asyncuda._region import Region, is_covered
+from asyncuda._region import Offsets, Region
 from asyncuda._region_index import RegionIndex
 
 
@@ -105,5 +107,46 @@ def test_regions_agree_with_sets_of_bytes(keys):
         assert set(index.overlapping(region)) == {n for n, each in enumerate(sets) if own & each}
     if len(regions) > 2:
         bare = (sets[0] & sets[1]).difference(*sets[2:])
-        assert is_covered(regions[0], regions[1], regions[2:]) == (not bare)
+        left = functools.reduce(ByteSet.without, regions[2:], ByteSet((regions[0],)))
+        assert left.overlaps(regions[1]) == bool(bare)
     assert not index.overlapping(Region(0, 4096))
+
+
+def test_tangled_regions_agree_with_sets_of_bytes():
+    random = np.random.default_rng(0)
+
+    def draw():
+        strides = random.choice([-48, 6, 12, 24, 48, 50, 96, 480], random.choice([0, 1, 1, 1, 2]))
+        axes = [(int(random.integers(1, 6)), int(stride)) for stride in strides]
+        start, run = int(random.integers(4000, 4200)), int(random.choice([1, 2, 5, 20, 150]))
+        region = Region(start, run, axes)
+        held = addresses(*zip((run, 1), *axes, strict=True), start).ravel()
+        if random.random() < 0.2:
+            rows, stride = random.integers(0, 9, 3), int(random.choice([-48, 48, 100]))
+            region = region.repeated_at(Offsets(rows, int(rows.min()), int(rows.max()), stride))
+            held = (held + rows[:, None] * stride).ravel()
+        return region, set(held.tolist())
+
+    for _ in range(300):
+        regions, sets = zip(*(draw() for _ in range(12)), strict=True)
+        index, left, expected = RegionIndex(), ByteSet(regions[:1]), sets[0]
+        for number, region in enumerate(regions):
+            index.add(number, region)
+        for region, own in zip(regions[1:], sets[1:], strict=True):
+            meeting = {number for number, each in enumerate(sets) if own & each}
+            assert set(index.overlapping(region)) == meeting
+            assert left.overlaps(region) == bool(expected & own)
+            left, expected = left.without(region), expected - own
+            runs = [left.runs] if left.runs else [piece.runs() for piece in left.pieces]
+            spans = (range(*run) for each in runs for run in zip(*each, strict=True))
+            assert set(itertools.chain(*spans)) == expected
+            assert left.is_empty() == (not expected)
+
+
+def test_the_index_tells_columns_apart_without_comparing_them():
+    layout, index = new_layout((50, 1000), "f4"), RegionIndex()
+    views = [_views.sliced(layout, np.s_[:, column]) for column in range(1000)]
+    columns = [view.region(4096 + offset) for view, offset in views]
+    for number, column in enumerate(columns):
+        index.add(number, column)
+    assert max(len(index.near(column)) for column in columns) <= 6

@@ -63,3 +63,14 @@ async def test_new_memory_is_junk_and_a_twin_may_not_write_to_const():
         with pytest.raises(asyncuda.DeviceLostError, match="read-only") as caught:
             await kernel.launch(x, gpu.empty_like(x), 8, 1, grid=1, block=1)
         assert isinstance(caught.value.__cause__, ValueError)
+
+
+def test_it_refuses_a_copy_that_spans_two_allocations(machine):
+    api, (stream, _), page, host = machine
+    # Split the record of one allocation in two, since the host never maps two side by side.
+    api.memory.reserved.remove(page)
+    for half in (page, page + MiB):
+        api.memory.reserved.add(half, MiB)
+    assert api.cuMemcpyDtoHAsync(host.ctypes.data, page + MiB - 4, 8, stream)[0] == 1
+    assert api.cuMemcpyDtoHAsync(host.ctypes.data, page + MiB - 8, 8, stream)[0] == 0
+    api.cuStreamSynchronize(stream)

@@ -23,7 +23,7 @@ async def test_a_trace_shows_each_task_and_keeps_names_as_text(gpu, kernels, tmp
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(trip, name=NAME)
     await trip()
-    assert gpu._scheduler.tracer is None
+    assert not (gpu._scheduler.tracer.traces or gpu._scheduler.tracer.untimed)
 
     trace.save(tmp_path / "t.json")
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]

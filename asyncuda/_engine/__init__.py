@@ -35,6 +35,7 @@ Segment = tuple[Any, ...]
 UPLOAD, DOWNLOAD, COPY, ZERO, LAUNCH, STREAM_FENCE, EVENT_FENCE = range(7)
 MAP, RELEASE, PIN, UNPIN = range(7, 11)
 FAILED, WITHDRAWN, ABORTED, LOST = range(1, 5)
+APART = -1  # The slack of a segment that must not share a copy with its neighbours.
 HIGH, NORMAL, LOW = range(3)
 
 # In the order of EntryPoints in driver.h. All have the signatures of CUDA 13.0.

@@ -69,7 +69,7 @@ class Exporter:
         versioned: bool,
         address: int,
         device: tuple[int, int],
-        code_and_bits: tuple[int, int],
+        code_bits_and_lanes: tuple[int, int, int],
         shape: tuple[int, ...],
         strides_in_items: tuple[int, ...],
         /,
@@ -84,7 +84,10 @@ class Exporter:
 def read_capsule(
     capsule: object, /
 ) -> tuple[int, tuple[int, int, int], tuple[int, ...], tuple[int, ...] | None, bool]:
-    """The address, (code, bits, lanes), shape, strides in items, and whether it is read-only."""
+    """The address, (code, bits, lanes), shape, strides in items, and whether it is read-only.
+
+    A copy counts as read-only, since a write to it would be lost.
+    """
 
 def address(buffer: object, /) -> int: ...
 def flat_address(buffer: object, /) -> int:

@@ -72,7 +72,7 @@ std::int64_t gap_to_bridge(const Chunk& chunk) {
   const Segment &last = *chunk.parts.back().segment, &next = chunk.op->segment();
   bool flat = last.device.axes.empty() && next.device.axes.empty();
   bool adjacent = last.device.base + last.bytes + last.slack == next.device.base;
-  return flat && adjacent ? last.slack : -1;
+  return flat && adjacent && next.slack >= 0 ? last.slack : -1;
 }
 
 void add_parts(Chunk& chunk, Part whole) {

@@ -28,7 +28,7 @@ struct Unversioned {
 
 struct Versioned {
   static constexpr const char* kName = "dltensor_versioned";
-  static constexpr std::uint64_t kReadOnly = 1;
+  static constexpr std::uint64_t kReadOnly = 1, kIsCopied = 2;
   std::uint32_t major = 1, minor = 0;
   void* context;
   void (*deleter)(Versioned*);
@@ -121,13 +121,12 @@ PyObject* exporter_capsule(Exporter* self, PyObject* args) {
   int versioned;
   Tensor tensor{};
   PyObject *shape, *strides;
-  if (!PyArg_ParseTuple(args, "KpK(ii)(bb)O!O!", &token, &versioned, &data, &tensor.device_type,
-                        &tensor.device_id, &tensor.code, &tensor.bits, &PyTuple_Type, &shape,
-                        &PyTuple_Type, &strides)) {
+  if (!PyArg_ParseTuple(args, "KpK(ii)(bbH)O!O!", &token, &versioned, &data, &tensor.device_type,
+                        &tensor.device_id, &tensor.code, &tensor.bits, &tensor.lanes,
+                        &PyTuple_Type, &shape, &PyTuple_Type, &strides)) {
     return nullptr;
   }
   tensor.data = data;
-  tensor.lanes = 1;
   auto make = versioned ? make_capsule<Versioned> : make_capsule<Unversioned>;
   return guarded([&] { return make(self, token, tensor, shape, strides); });
 }
@@ -177,7 +176,7 @@ PyObject* read_capsule(PyObject*, PyObject* capsule) {
   if (PyCapsule_IsValid(capsule, Versioned::kName)) {
     auto managed = static_cast<Versioned*>(PyCapsule_GetPointer(capsule, Versioned::kName));
     if (managed->major == 1) tensor = &managed->tensor;
-    read_only = tensor && (managed->flags & Versioned::kReadOnly);
+    read_only = tensor && (managed->flags & (Versioned::kReadOnly | Versioned::kIsCopied));
   } else if (PyCapsule_IsValid(capsule, Unversioned::kName)) {
     tensor = &static_cast<Unversioned*>(PyCapsule_GetPointer(capsule, Unversioned::kName))->tensor;
   }

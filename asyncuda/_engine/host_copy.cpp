@@ -110,19 +110,27 @@ void swap_words(char* at, const char* end, std::int64_t period, Reverse reverse)
   }
 }
 
+void swap_every(std::int64_t step, char* at, const char* end, std::int64_t size) {
+  if (size == 2) {
+    swap_words<std::uint16_t>(at, end, step, [](auto w) { return __builtin_bswap16(w); });
+  } else if (size == 4) {
+    swap_words<std::uint32_t>(at, end, step, [](auto w) { return __builtin_bswap32(w); });
+  } else if (size == 8) {
+    swap_words<std::uint64_t>(at, end, step, [](auto w) { return __builtin_bswap64(w); });
+  } else {
+    for (; at < end; at += step) std::reverse(at, at + size);
+  }
+}
+
 void swap_bytes(const Part& part) {
   const ByteSwap& swap = part.segment->swap;
   const char* end = bytes_at(part.staged + part.bytes);
-  for (auto [offset, size] : swap.fields) {
+  for (auto [offset, size, repeats, stride] : swap.fields) {
     char* at = bytes_at(part.staged + offset);
-    if (size == 2) {
-      swap_words<std::uint16_t>(at, end, swap.period, [](auto w) { return __builtin_bswap16(w); });
-    } else if (size == 4) {
-      swap_words<std::uint32_t>(at, end, swap.period, [](auto w) { return __builtin_bswap32(w); });
-    } else if (size == 8) {
-      swap_words<std::uint64_t>(at, end, swap.period, [](auto w) { return __builtin_bswap64(w); });
+    if (repeats == 1) {
+      swap_every(swap.period, at, end, size);
     } else {
-      for (; at < end; at += swap.period) std::reverse(at, at + size);
+      for (; at < end; at += swap.period) swap_every(stride, at, at + repeats * stride, size);
     }
   }
 }

@@ -25,7 +25,7 @@ constexpr int kHigh = 0, kPriorities = 3;  // A smaller number goes first.
 // The bytes to reverse in each item of `period` bytes. No fields, no swapping.
 struct ByteSwap {
   struct Field {
-    std::int64_t offset, size;
+    std::int64_t offset, size, repeats, stride;
   };
   std::int64_t period = 1;
   std::vector<Field> fields;
@@ -36,8 +36,10 @@ struct Segment {
   Strided device;
   Strided other;  // The host side. In a copy on the device, the source.
   std::int64_t bytes = 0;
-  std::int64_t slack = 0;  // Unused device bytes after it, which let neighbours go as one copy.
-  bool direct = true;      // Skips staging. The link clears it unless the host side is pinned.
+  // Unused device bytes after it, which let neighbours go as one copy. Negative if a neighbour may
+  // lie in another allocation, since CUDA refuses a copy that spans two.
+  std::int64_t slack = 0;
+  bool direct = true;  // Skips staging. The link clears it unless the host side is pinned.
   // If set, padding crosses the link too: each `row` bytes on the host are `pitch` on the device,
   // and `bytes` counts the latter.
   std::int64_t row = 0, pitch = 0;

@@ -45,17 +45,21 @@ std::string_view read_bytes(PyObject* object) {
   return {data, static_cast<std::size_t>(size)};
 }
 
-template <class Pair>
-Pair read_pair(PyObject* object) {
+Axis read_axis(PyObject* object) {
   Items items(object);
   return {integer(items[0]), integer(items[1])};
+}
+
+ByteSwap::Field read_swap_field(PyObject* object) {
+  Items items(object);
+  return {integer(items[0]), integer(items[1]), integer(items[2]), integer(items[3])};
 }
 
 Strided read_strided(PyObject* object, std::int64_t bytes) {
   if (PyLong_CheckExact(object)) return Strided::flat(integer(object), bytes);
   Items items(object);
   Strided memory{static_cast<Address>(integer(items[0])), integer(items[1]),
-                 read_each(items[2], read_pair<Axis>),
+                 read_each(items[2], read_axis),
                  reinterpret_cast<const std::int64_t*>(integer(items[3]))};
   std::int64_t total = memory.run;
   for (const Axis& axis : memory.axes) {
@@ -73,9 +77,9 @@ Segment read_segment(const Items& items) {
     segment.direct = items[4] == Py_True;
     segment.row = integer(items[5]);
     segment.pitch = integer(items[6]);
-    segment.swap = {integer(items[7]), read_each(items[8], read_pair<ByteSwap::Field>)};
+    segment.swap = {integer(items[7]), read_each(items[8], read_swap_field)};
   }
-  require(segment.bytes > 0 && segment.slack >= 0 && segment.grain() > 0 &&
+  require(segment.bytes > 0 && segment.grain() > 0 &&
               segment.bytes % segment.grain() == 0 && segment.row <= segment.pitch,
           "segment");
   std::int64_t host_bytes =

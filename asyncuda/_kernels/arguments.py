@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._array import DeviceArray
-from .._checks import whole_number
+from .._checks import brief, whole_number
 from .._edges import OVERWRITE, READ, UPDATE
 from .._foreign import Foreign
 from .._hazards import Access
@@ -74,13 +74,16 @@ class Binder:
             )
         values = list(args)
         accesses = []
+        torch_fence: list[int] = []
         for index, mode, alignment, accepted in self._pointers:
             array = args[index]
             if array is None:
                 values[index] = 0
                 continue
             if type(array) is not DeviceArray:
-                array = args[index] = self._foreign.array(array, self._describe(index))
+                array = args[index] = self._foreign.array(
+                    array, self._describe(index), may_write=mode != READ, torch_fence=torch_fence
+                )
             if (
                 array._layout.dtype not in accepted
                 or not array._layout.launchable
@@ -135,7 +138,7 @@ class Binder:
         if not isinstance(value, tuple | list | np.ndarray) or np.shape(value) != (
             parameter.lanes,
         ):
-            raise TypeError(f"{what} must be {parameter.lanes} numbers, not {value!r}.")
+            raise TypeError(f"{what} must be {parameter.lanes} numbers, not {brief(value)}.")
         return b"".join(_pack_number(each, parameter.element, what) for each in value)
 
 
@@ -156,7 +159,7 @@ def _holds(dtype: np.dtype[Any], parameter: Parameter) -> bool:
 def _pack_record(value: Any, size: int, what: str) -> bytes:
     if not isinstance(value, np.generic | np.ndarray) or value.size != 1 or value.dtype.hasobject:
         raise TypeError(
-            f"{what} must be one NumPy record, as in np.array((1, 2), dtype), not {value!r}."
+            f"{what} must be one NumPy record, as in np.array((1, 2), dtype), not {brief(value)}."
         )
     if value.dtype.itemsize != size:
         raise TypeError(
@@ -169,7 +172,7 @@ def _pack_record(value: Any, size: int, what: str) -> bytes:
 def _pack_number(value: Any, element: str, what: str) -> bytes:
     if element == "bool":
         if not isinstance(value, bool | np.bool_):
-            raise TypeError(f"{what} must be True or False, not {value!r}.")
+            raise TypeError(f"{what} must be True or False, not {brief(value)}.")
         return bytes([bool(value)])
     code = _STRUCT_CODES.get(element, "")
     if "float" not in element:
@@ -180,7 +183,7 @@ def _pack_number(value: Any, element: str, what: str) -> bytes:
         isinstance(value, np.generic) and "float" in value.dtype.name
     )
     if not is_real:
-        raise TypeError(f"{what} must be a real number, not {value!r}.")
+        raise TypeError(f"{what} must be a real number, not {brief(value)}.")
     if not code:
         return _pack_narrow_float(value, element, what)
     try:

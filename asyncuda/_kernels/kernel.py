@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._checks import whole_number
+from .._checks import brief, whole_number
 from .._driver import LaunchLimits
 from .._engine import LAUNCH
 from .._hazards import Access
@@ -35,7 +35,9 @@ class Kernel:
         binder: Binder,
         scheduler: Scheduler,
         stage_twin: StageTwin | None,
+        handle: object,
     ) -> None:
+        self._handle = handle  # Keeps the device open.
         self._name = name
         self._label = f"{name}.launch()"
         self._function = function
@@ -100,7 +102,7 @@ class Kernel:
 def _dimensions(given: Any, what: str, limits: tuple[int, ...]) -> list[int]:
     counts = list(given) if isinstance(given, tuple | list) else [given]
     if not 1 <= len(counts) <= 3:
-        raise ValueError(f"{what} must have one to three dimensions, not {given!r}.")
+        raise ValueError(f"{what} must have one to three dimensions, not {brief(given)}.")
     counts += [1] * (3 - len(counts))
     return [
         whole_number(count, f"{what} {axis}", 1, limit)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
+from .._checks import brief
 from .._errors import CompileError, CudaError, DeviceLostError, OutOfMemoryError
 from .._foreign import Foreign
 from .._images import is_image, kernels_in, plain_name
@@ -20,7 +21,10 @@ _SUFFIXES = (".cu", ".ptx", ".cubin", ".fatbin")
 
 
 class KernelLoader:
-    def __init__(self, scheduler: Scheduler, resources: Resources, foreign: Foreign) -> None:
+    def __init__(
+        self, scheduler: Scheduler, resources: Resources, foreign: Foreign, handle: object
+    ) -> None:
+        self._handle = handle
         self._foreign = foreign
         self._scheduler = scheduler
         self._resources = resources
@@ -56,7 +60,7 @@ class KernelLoader:
         binder = Binder(f"{name}.launch()", compiled.parameters, offsets, scheduler, self._foreign)
         simulator = resources.simulator
         twin = None if simulator is None else partial(stage_twin, simulator, name, cpu)
-        return Kernel(name, function, binder, scheduler, twin)
+        return Kernel(name, function, binder, scheduler, twin, self._handle)
 
     def _load_function(self, compiled: Compiled) -> Function:
         resources, driver = self._resources, self._resources.driver
@@ -95,17 +99,19 @@ def _check_arguments(
     name: object, signature: object, options: Iterable[str], cpu: object
 ) -> tuple[str, ...]:
     if not isinstance(name, str) or not name.strip():
-        raise TypeError(f"gpu.kernel(): name must be the kernel's name, not {name!r}.")
+        raise TypeError(f"gpu.kernel(): name must be the kernel's name, not {brief(name)}.")
     if signature is not None and not isinstance(signature, str):
         raise TypeError(
-            f'gpu.kernel(): signature must be text such as "float* x, int n", not {signature!r}.'
+            'gpu.kernel(): signature must be text such as "float* x, int n", '
+            f"not {brief(signature)}."
         )
     if cpu is not None and not callable(cpu):
-        raise TypeError(f"gpu.kernel(): cpu must be a function, not {cpu!r}.")
+        raise TypeError(f"gpu.kernel(): cpu must be a function, not {brief(cpu)}.")
     listed = tuple(options)
     if isinstance(options, str) or not all(isinstance(option, str) for option in listed):
         raise TypeError(
-            f'gpu.kernel(): options must be strings in a list, as in ["-DN=4"], not {options!r}.'
+            'gpu.kernel(): options must be strings in a list, as in ["-DN=4"], '
+            f"not {brief(options)}."
         )
     return listed
 
@@ -150,7 +156,7 @@ def _read(source: object) -> tuple[bytes, Path | None]:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source), None
     if not isinstance(source, str):
-        raise TypeError(f"gpu.kernel(): source must be text, a Path or bytes, not {source!r}.")
+        raise TypeError(f"gpu.kernel(): source must be text, a Path or bytes, not {brief(source)}.")
     if source.endswith(_SUFFIXES) and "\n" not in source and "(" not in source:
         raise TypeError(f"gpu.kernel(): a str is source text; for a file, pass Path({source!r}).")
     return source.encode(), None

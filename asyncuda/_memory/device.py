@@ -1,11 +1,13 @@
 """The device pool: hands out addresses at once, and reuses memory as soon as that is safe."""
 
+import sys
+from collections.abc import Awaitable
 from functools import partial
 
 from .._array import DeviceArray
 from .._awaited import SETTLED
 from .._checks import round_up
-from .._edges import OVERWRITE, Lane
+from .._edges import OVERWRITE, Lane, Streams
 from .._engine import STREAM_FENCE, ZERO
 from .._errors import OutOfMemoryError
 from .._failure import Failure
@@ -29,7 +31,10 @@ class DevicePool:
         self.in_use = 0
         self._scheduler = scheduler
         self.limit = resources.device_limit
+        self._exports = scheduler.exports
         self._lease = scheduler.portal.bell.lease
+        # Those of arrays, and of dropped arrays that are still used. A repair derives all else.
+        self._blocks: set[Block] = set()
         self._free = FreeRanges()
         self._cache: dict[int, list[Block]] = {}  # Idle blocks by size, not yet merged into _free.
         self._cached = 0
@@ -49,6 +54,10 @@ class DevicePool:
             self._backing = PlainBacking(
                 scheduler, resources, self._free, lambda: not self._barrier
             )
+        protect = scheduler.guard.protect
+        self.try_new_array = protect(self._try_new_array)
+        self._collect = protect(self._take_back)
+        scheduler.on_repair(self._repair)
         scheduler.portal.listeners.append(self._collect_some)
 
     @property
@@ -96,9 +105,9 @@ class DevicePool:
             raise self._out_of_memory(layout.block_bytes)
         return array
 
-    def try_new_array(self, layout: Layout, reclaim: bool = True) -> DeviceArray | None:
+    def _try_new_array(self, layout: Layout, reclaim: bool = True) -> DeviceArray | None:
         if self._dropped:
-            self._collect(_BATCH)
+            self._take_back(_BATCH)
         size = layout.block_bytes
         cached = self._cache.get(size)
         if cached and self.in_use + size <= self.limit:
@@ -112,24 +121,35 @@ class DevicePool:
         self.in_use += size
         block.account = account = self._account()
         if account is not None:
-            account.held[self] += size
+            account.charge(self, size)
         ptr = round_up(block.address, layout.alignment) if layout.alignment else block.address
-        return DeviceArray(self._lease(block, self._dropped, False), layout, ptr)
+        array = DeviceArray(self._lease(block, self._dropped, False), layout, ptr)
+        self._blocks.add(block)  # After it has a lease, or nothing would ever take it out.
+        return array
 
-    def split(self, pack: DeviceArray, layouts: list[Layout]) -> list[DeviceArray]:
-        """Cut an idle array into adjacent ones, each of which is freed by itself."""
-        whole, arrays = pack._live_block("Unpacking"), []
+    def split(self, pack: DeviceArray, layouts: list[Layout], arrays: list[DeviceArray]) -> None:
+        """Cut an idle array into adjacent `arrays`, each freed by itself. Safe to repeat."""
+        whole = pack._live_block("Unpacking")
+        if self._scheduler.guard.settle() and whole in self._blocks:
+            self._scheduler.guard.protect(self._split)(whole, layouts, arrays)
+
+    def _split(self, whole: Block, layouts: list[Layout], arrays: list[DeviceArray]) -> None:
         owner, address, account = whole.owner, whole.address, whole.account
-        lease, dropped = self._lease, self._dropped
-        whole.size = 0
+        lease, dropped, changed = self._lease, self._dropped, {whole}
+        arrays.clear()
         for layout in layouts:
             size = layout.block_bytes
             block = Block(owner, address, size)
             block.account = account
             block.writer_lane = SETTLED
+            changed.add(block)
             arrays.append(DeviceArray(lease(block, dropped, False), layout, address))
             address += size
-        return arrays
+        self._blocks ^= changed  # One step, so that Ctrl-C finds either the whole or its parts.
+
+    def is_empty(self) -> bool:
+        self.collect()
+        return not self._blocks
 
     def live_bytes(self) -> int:
         self.collect()
@@ -147,9 +167,9 @@ class DevicePool:
         """Cheapest first: a free range, then what is cached or dropped, then more pages."""
         address = self._take(size)
         if address is None:
-            self._dropped += self._scheduler.exports.collect()
+            self._take_back(0)
         while address is None and (self._cached or self._dropped):
-            self._collect(_BATCH)
+            self._take_back(_BATCH)
             self._flush_cache()
             address = self._take(size)
         while address is None:
@@ -176,56 +196,56 @@ class DevicePool:
             size -= block.size
             if size <= 0:
                 break
-        barrier = self._scheduler.follow(
-            self._lane, [(block, None) for block in blocks], kind=INTERNAL
-        )
-        barrier._on_done = partial(self._passed, barrier._id)
-        self._barrier = barrier._id
+        work, ids = [(block, None) for block in blocks], list[int]()
+        on_done = partial(self._passed, ids)
+        ids.append(self._scheduler.follow(self._lane, work, kind=INTERNAL, on_done=on_done)._id)
+        self._barrier = ids[0]
         self._give_up(blocks)
 
-    def _passed(self, barrier: int, _: Failure | None) -> None:
-        if self._barrier == barrier:
+    def _passed(self, ids: list[int], _: Failure | None) -> None:
+        if self._barrier in ids:
             self._barrier = 0
             self._turns.wake_first()
 
     def _give_up(self, blocks: list[Block]) -> None:
         """Take their ranges back now, and leave them nothing to give back later."""
         for block in blocks:
-            self._stop_draining(block)
-            self.in_use -= block.size
-            self._uncache(block)
+            if block in self._blocks:
+                self._disown(block)
+                self._uncache(block)
         self._turns.wake_first()
 
     def collect(self) -> None:
-        self._dropped += self._scheduler.exports.collect()
-        self._collect(len(self._dropped))
+        if self._scheduler.guard.settle():
+            self._collect(sys.maxsize)
 
     def _collect_some(self) -> None:
-        self._dropped += self._scheduler.exports.collect()
-        if self._dropped:
+        if self._dropped or self._exports.has_loans():
             self._collect(_BATCH)
             if self._dropped:
                 self._scheduler.portal.bell.ring()
 
-    def _collect(self, most: int) -> None:
-        dropped = self._dropped
-        is_bulk = len(dropped) > _BULK
+    def _take_back(self, most: int) -> None:
+        self._exports.collect(self._dropped, self._gate_on_streams)
+        # They leave the list only when all are handled, so that Ctrl-C loses none.
+        taken = self._dropped[:most]
+        is_bulk = len(self._dropped) > _BULK
         start = stop = 0  # Arrays dropped together often lie together, and go back as one range.
-        while dropped and most:
-            most -= 1
-            block = dropped.pop()
+        for block in reversed(taken):
+            if block not in self._blocks:
+                continue
             size = block.size
             if block.account is not None:
-                block.account.held[self] -= size
+                block.account.charge(self, -size)
                 block.account = None
             if block.exposure is not None and not self._retire_export(block):
                 continue
             if block.uses:
                 self._drain(block)
-            elif not is_bulk:
+            elif not (is_bulk and size):
                 self._release(block)
-            elif size:
-                self.in_use -= size
+            else:
+                self._disown(block)
                 block.size = 0
                 if block.address == stop:
                     stop += size
@@ -237,42 +257,51 @@ class DevicePool:
                     start, stop = block.address, block.address + size
         if start < stop:
             self._free.add(start, stop - start)
-        if self._turns.waiting:
+        del self._dropped[: len(taken)]
+        if taken and self._turns.waiting:
             self._turns.wake_first()
 
     def _retire_export(self, block: Block) -> bool:
         """Whether no other library holds it. If so, its reuse follows their streams."""
-        streams = self._scheduler.exports.retire(block)
-        if streams and self._scheduler.refusal is None:
-            steps = [(STREAM_FENCE, each) for each in streams]
-            self._scheduler.fence(*steps, accesses=[(block, None, OVERWRITE)])
-        return streams is not None
+        exposure = block.exposure
+        assert exposure is not None
+        exposure.is_dropped = True
+        if exposure.tokens:
+            return False
+        if exposure.streams and self._scheduler.refusal is None:
+            # Any access follows the streams, and the block is not reused before it is over.
+            self._scheduler.fence(accesses=[(block, None, OVERWRITE)])
+        self._exports.retire(block)
+        return True
+
+    def _gate_on_streams(self, block: Block, streams: Streams) -> None:
+        fence = self._scheduler.fence(*((STREAM_FENCE, each) for each in streams), keep=streams)
+        block.gates = [*(block.gates or ()), fence]
 
     def _drain(self, block: Block) -> None:
-        if block.size:
+        if block not in self._draining:
             block.on_idle = self._drained
             self._draining[block] = None
             self._draining_bytes += block.size
 
     def _drained(self, block: Block) -> None:
-        self._stop_draining(block)
-        self._release(block)
-        self._turns.wake_first()
+        if block in self._blocks:
+            self._release(block)
+            self._turns.wake_first()
 
-    def _stop_draining(self, block: Block) -> None:
+    def _disown(self, block: Block) -> None:
+        self._blocks.remove(block)
+        self.in_use -= block.size
         if block.on_idle is not None:
-            block.on_idle = None
             del self._draining[block]
             self._draining_bytes -= block.size
 
     def _release(self, block: Block) -> None:
+        self._disown(block)
         size = block.size
-        self.in_use -= size
         if block.gates or not size or self._cached >= _MOST_CACHED:
             return self._uncache(block)
-        block.writer = 0
-        block.readers = block.spoiled = block.ledger = block.whole = None
-        block.writer_lane = block.waits = None
+        block.reset()
         self._cached += 1
         cached = self._cache.get(size)
         if cached is None:
@@ -292,10 +321,28 @@ class DevicePool:
         self._cache.clear()
         self._cached = 0
 
+    def _repair(self) -> None:
+        # Cached blocks are never used again, so a late lease on one gives nothing back.
+        self._cache.clear()
+        self._cached = 0
+        self._exports.collect(self._dropped, self._gate_on_streams)
+        count = len(self._dropped)
+        self._dropped[:count] = dict.fromkeys(self._dropped[:count])
+        blocks = self._blocks
+        self._draining = {block: None for block in blocks if block.on_idle is not None}
+        self._draining_bytes = sum(block.size for block in self._draining)
+        self.in_use = sum(block.size for block in blocks)
+        used = [(block.address, block.size) for block in blocks if block.size]
+        self._free.reset(self._backing.repair(), used)
+        self._turns.wake_first()
+
     async def trim(self) -> None:
         self.collect()
+        await self._scheduler.guard.protect(self._start_trim)()
+
+    def _start_trim(self) -> Awaitable[None]:
         self._flush_cache()
-        await self._backing.trim()
+        return self._backing.trim()
 
     def _out_of_memory(self, size: int) -> OutOfMemoryError:
         live = self.live_bytes()

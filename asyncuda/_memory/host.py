@@ -61,17 +61,18 @@ def pageable_array(layout: Layout, portal: Portal, worker: Worker) -> NDArray[An
     return array_at(mapping.address, layout.shape, None, layout.dtype, lease)
 
 
-def releaser(arrays: list[Any], worker: Worker) -> Callable[[object], None] | None:
+def releaser(arrays: list[Any], worker: Worker) -> Callable[[], None] | None:
     """A callback that holds big arrays, and frees on the worker those that no one else holds."""
     owners = (each.base if isinstance(each.base, np.ndarray) else each for each in arrays)
     boxes = [
         [owner]
-        for owner in owners
+        for owner in {id(each): each for each in owners}.values()
         if owner.flags.owndata and get_handler_name(owner) == "default_allocator"
     ]
 
-    def release(_: object) -> None:
-        for box in boxes:
+    def release() -> None:
+        while boxes:
+            box = boxes.pop()
             if _references(box) == _ONLY_THE_BOX and not weakref.getweakrefcount(box[0]):
                 worker.submit(partial(_discard, box))
             else:

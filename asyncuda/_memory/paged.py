@@ -1,6 +1,6 @@
 """Backs the device pool with pages, which can move to wherever a new array needs them."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,7 +18,7 @@ from .ranges import FreeRanges
 class _Growth:
     pages: range
     reused: int  # How many of them existed before.
-    gate: int
+    gate: int = 0
     blocks: list[Block] = field(default_factory=list)
 
 
@@ -43,6 +43,9 @@ class PagedBacking:
         self._on_broken = on_broken
         self._holes = FreeRanges()  # Addresses with no page behind them.
         self._holes.add(space.start, space.size)
+        self._space = space
+        self._mapped: set[int] = set()
+        self._unsure: list[int] = []  # The pages that an update is changing, until it is over.
         self._spare = 0  # Pages that a failed growth left unmapped.
         self._unready: dict[int, _Growth] = {}  # By page address.
 
@@ -71,15 +74,18 @@ class PagedBacking:
         created = needed - reused * self._page
         if self.held + created > self._most:
             return False
+        growth = _Growth(range(hole, hole + needed, self._page), reused)
+        self._unsure = [*growth.pages, *(page for _, pages in donors for page in pages)]
         self._holes.cut(hole, hole, needed)
         step = (MAP, hole, needed, self._vacate(donors))
-        gate = self._scheduler.chore(self._lane, "Mapping device memory", step)
-        growth = _Growth(range(hole, hole + needed, self._page), reused, gate._id)
-        gate._on_done = partial(self._grown, growth)
+        on_done = partial(self._grown, growth)
+        growth.gate = self._scheduler.chore(self._lane, "Mapping device memory", step, on_done)._id
         self._unready.update(dict.fromkeys(growth.pages, growth))
+        self._mapped.update(growth.pages)
         self._free.add(hole, needed)
         self._spare -= spare
         self.held += created
+        self._unsure = []
         return True
 
     def _whole_pages(self, most: int, besides: int | None = None) -> list[tuple[int, range]]:
@@ -102,6 +108,7 @@ class PagedBacking:
             addresses += pages
         for address in addresses:
             self._unready.pop(address, None)
+        self._mapped.difference_update(addresses)
         return addresses
 
     def gates_for(self, block: Block) -> list[int]:
@@ -117,13 +124,14 @@ class PagedBacking:
 
     def _grown(self, growth: _Growth, failure: Failure | None) -> None:
         pages = [page for page in growth.pages if self._unready.get(page) is growth]
-        for page in pages:
-            del self._unready[page]
         if failure is None:
+            for page in pages:
+                del self._unready[page]
             return
         for block in growth.blocks:
             block.broken = block.broken or failure
         self._on_broken(growth.blocks)
+        self._unsure = pages
         lost = set(pages)
         for start, stretch in self._whole_pages(self._most // self._page):
             # From the top, so that the range keeps its start.
@@ -131,9 +139,28 @@ class PagedBacking:
         spared = min(growth.reused, len(pages))
         self._spare += spared
         self.held -= (len(pages) - spared) * self._page
+        self._unsure = []
 
-    async def trim(self) -> None:
-        addresses = self._vacate(self._whole_pages(self._most // self._page))
-        self.held -= (len(addresses) + self._spare) * self._page
-        self._spare = 0
-        await self._scheduler.chore(self._lane, "gpu.trim()", (RELEASE, 0, 0, addresses))
+    def trim(self) -> Awaitable[None]:
+        stretches = self._whole_pages(self._most // self._page)
+        self._unsure = [page for _, pages in stretches for page in pages]
+        self._vacate(stretches)
+        return self._release_unsure()
+
+    def repair(self) -> list[tuple[int, int]]:
+        """Return the ranges that have memory behind them."""
+        # The engine may or may not have been told of these pages. Releasing is right either way.
+        self._mapped.difference_update(self._unsure)
+        for page in self._unsure:
+            self._unready.pop(page, None)
+        if self._unsure and self._scheduler.refusal is None:
+            self._release_unsure()
+        self.held = (len(self._mapped) + self._spare) * self._page
+        mapped = [(page, self._page) for page in self._mapped]
+        self._holes.reset([(self._space.start, self._space.size)], mapped)
+        return mapped
+
+    def _release_unsure(self) -> Awaitable[None]:
+        op = self._scheduler.chore(self._lane, "gpu.trim()", (RELEASE, 0, 0, self._unsure))
+        self.held, self._spare, self._unsure = len(self._mapped) * self._page, 0, []
+        return op

@@ -4,7 +4,7 @@ Only the driver can say where such memory is, and `empty` returns at once. So he
 the loop waits for a worker's driver call when the pool grows.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from .._checks import round_up
@@ -53,9 +53,14 @@ class PlainBacking:
     def gates_for(self, block: Block) -> list[int]:
         return []
 
-    async def trim(self) -> None:
+    def trim(self) -> Awaitable[None]:
         job = partial(self._release, self._take_idle())
-        await self._scheduler.portal.run(self._resources.loader.submit, job)
+        return self._scheduler.portal.run(self._resources.loader.submit, job)
+
+    def repair(self) -> list[tuple[int, int]]:
+        """Return the ranges that have memory behind them."""
+        self.held = sum(self._sizes.values())
+        return list(self._sizes.items())
 
     def _take_idle(self) -> list[int]:
         sizes = self._sizes if self._is_settled() else {}

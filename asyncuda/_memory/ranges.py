@@ -20,6 +20,16 @@ class FreeRanges:
             stop += self.pop(stop)
         self._insert(start, stop - start)
 
+    def reset(self, whole: list[tuple[int, int]], used: list[tuple[int, int]]) -> None:
+        """Become `whole` without `used`, which lies inside it. Both are starts and sizes."""
+        for table in (self._size_at, self._start_before, self._starts_by_size, self._sizes):
+            table.clear()
+        starts = [start for start, _ in whole] + [start + size for start, size in used]
+        stops = [start + size for start, size in whole] + [start for start, _ in used]
+        for start, stop in zip(sorted(starts), sorted(stops), strict=True):
+            if start < stop:
+                self.add(start, stop - start)
+
     def best_fit(self, size: int) -> int | None:
         """The start of the smallest range of at least `size` bytes."""
         index = bisect_left(self._sizes, size)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._layout import Layout, new_layout
+from .._layout import Layout, array_layout
 from .._portal import Portal
 from .._tuning import KiB
 from .._worker import Worker
@@ -25,9 +25,11 @@ class Results:
 
     def new(self, layout: Layout, after: list[int]) -> NDArray[Any]:
         """Tight, whatever the layout. What the download must follow is added to `after`."""
+        if layout.nbytes < SMALLEST_LENT and layout.dtype.names is None:
+            return np.empty(layout.shape, layout.dtype)
+        layout = array_layout(layout.dtype, layout.shape)  # Records get a dtype of their own.
         if layout.nbytes < SMALLEST_LENT:
             return np.empty(layout.shape, layout.dtype)
-        layout = new_layout(layout.shape, layout.dtype)
         lent = self._pinned.lend(layout)
         if lent is None:
             return pageable_array(layout, self._portal, self._janitor)

@@ -141,7 +141,9 @@ class Memory:
         self.release(self._plain.pop(start))
 
     def is_on_device(self, region: Region) -> bool:
-        return self._accessible.covers(region.start, region.stop) or any(
+        """Whether one allocation holds it. CUDA refuses a copy that spans two, even neighbours."""
+        span = region.start, region.stop
+        return (self.reserved.holds(*span) and self._accessible.covers(*span)) or any(
             each.start <= region.start and region.stop <= each.stop for each in self.foreign
         )
 

@@ -11,6 +11,7 @@ from .._region import Region
 from . import refusal
 from .refusal import require
 
+_LEGACY_STREAM = 1
 Touch = tuple[Region, bool]  # Some bytes, and whether they are written.
 
 
@@ -55,6 +56,7 @@ class Streams:
         self.fault: Fault | None = None
         self.pauses = 0
         self.streams: dict[int, Stream] = {}
+        self._legacy = Stream(0)
         self.events: dict[int, tuple[Stream, int] | None] = {}
         self._active: dict[Stream, None] = {}  # Those with unconfirmed work.
         self._handles = itertools.count(0x1000)
@@ -80,6 +82,10 @@ class Streams:
         return handle
 
     def stream(self, handle: int) -> Stream:
+        if handle == _LEGACY_STREAM:
+            return self._legacy
+        if handle not in self.streams:
+            self.lose(refusal.ILLEGAL_ADDRESS, "A stream was used after it was destroyed.")
         require(handle in self.streams, refusal.INVALID_HANDLE)
         return self.streams[handle]
 

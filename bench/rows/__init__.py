@@ -11,6 +11,7 @@ from . import (
     responsiveness,
     scheduling,
     small,
+    turns,
     weights,
 )
 
@@ -24,6 +25,7 @@ ROWS: dict[str, Callable[[Context], Awaitable[Row]]] = {
     "queue": small.queue,
     "stall": responsiveness.stall,
     "busy": responsiveness.busy,
+    "turns": turns.turns,
     "idle": footprint.idle,
     "depad": padding.depad,
     "alloc": allocation.alloc,

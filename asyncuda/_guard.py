@@ -1,0 +1,54 @@
+"""Keeps the books of the scheduler and the pools right when their code is cut into.
+
+Two things can cut in. Ctrl-C raises at almost any line, and a notebook then goes on. A finalizer
+runs whenever the garbage collector does, and may call the device. Neither can be switched off, so
+each update is wrapped: one that never returned is repaired before the next call, and a call from
+inside one is kept away from the books.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import ParamSpec, TypeVar
+
+_Args = ParamSpec("_Args")
+_T = TypeVar("_T")
+
+
+class Guard:
+    def __init__(self, wake_loop: Callable[[], None]) -> None:
+        self.depth = 0  # Updates that have begun and not returned.
+        # Each works out again all that can be derived, in this order. It may be cut short too.
+        self.repairs: list[Callable[[], None]] = []
+        self._wake_loop = wake_loop
+        self._code = self.protect(print).__code__
+
+    def protect(self, update: Callable[_Args, _T]) -> Callable[_Args, _T]:
+        def protected(*args: _Args.args, **kwargs: _Args.kwargs) -> _T:
+            self.depth += 1
+            try:
+                result = update(*args, **kwargs)
+                self.depth -= 1
+            except BaseException:
+                self._wake_loop()  # Other tasks may be waiting for what was left undone.
+                raise
+            return result
+
+        return protected
+
+    def settle(self) -> bool:
+        """Repair any update that was cut short. Return False if called from inside one."""
+        if not self.depth:
+            return True
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if frame.f_code is self._code and frame.f_locals["self"] is self:
+                return False
+            frame = frame.f_back
+        self.protect(self._repair)()
+        self.depth = 0
+        return True
+
+    def _repair(self) -> None:
+        for repair in self.repairs:
+            repair()

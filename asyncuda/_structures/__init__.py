@@ -1,0 +1,1 @@
+"""Arrays inside users' containers: finding them, and building a container around new ones."""

@@ -1,0 +1,58 @@
+"""Warnings about data that a copy of a structure leaves where it is."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from .kinds import SCALARS
+from .state import contents_of
+
+_log = logging.getLogger("asyncuda")
+_WAYS_OUT = (
+    "If that is intended, name its key in skip=. Otherwise convert it to an array, or tell "
+    "asyncuda.register_structure() how to find the arrays inside it."
+)
+
+
+class LeftBehind:
+    """Warns once for each type, so that a loop over batches does not fill the log."""
+
+    def __init__(self) -> None:
+        self._warned: set[tuple[str, type]] = set()
+
+    def has_warned_of(self, value: object) -> bool:
+        return ("leaf", type(value)) in self._warned
+
+    def leaf(self, where: str, value: object) -> None:
+        self._warn("leaf", value, f"{where} is a {_name(value)}, which stays where it is.")
+
+    def unwritten(self, where: str, value: object, source: object) -> None:
+        problem = f"is not written, since the source's {_name(source)} there does not fit it."
+        self._warn("out", value, f"{where}, a {_name(value)}, {problem}")
+
+    def no_arrays(self, where: str, value: object) -> None:
+        problem = "with no array in it, so nothing is copied."
+        self._warn("bare", value, f"{where} is a {_name(value)} {problem}")
+
+    def _warn(self, about: str, value: object, problem: str) -> None:
+        if (about, type(value)) not in self._warned:
+            self._warned.add((about, type(value)))
+            _log.warning("%s %s", problem, _WAYS_OUT)
+
+
+def _name(value: object) -> str:
+    return type(value).__qualname__
+
+
+def looks_like_data(value: Any) -> bool:
+    return (
+        isinstance(value, Mapping)
+        or callable(getattr(type(value), "to", None))
+        or any(map(_looks_like_an_array, (value, *contents_of(value))))
+    )
+
+
+def _looks_like_an_array(value: object) -> bool:
+    cls = type(value)
+    protocols = ("__array__", "__dlpack__", "__cuda_array_interface__")
+    return cls not in SCALARS and any(hasattr(cls, name) for name in protocols)

@@ -1,0 +1,289 @@
+"""Walks a structure, and finds its arrays."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._checks import brief
+from .._errors import CudaError
+from .kinds import SCALARS, Kind, custom_for, items_of, kind_of
+from .recipes import Call, Instance, Made, Recipe, Target, Values
+from .state import StatePlanner
+
+MOST_DEPTH = 64
+_PLAIN = (dict, list, tuple)
+
+
+class _Node:
+    """One container of the structure."""
+
+    __slots__ = ("cls", "keys", "kind", "names", "path", "recipe", "values")
+    recipe: Recipe
+    values: Values
+
+    def __init__(self, cls: type, kind: Kind, path: str, keys: Sequence[Any]) -> None:
+        self.cls = cls
+        self.kind = kind
+        self.path = path
+        self.keys = keys
+        self.names = keys  # What `skip` is compared with.
+        if kind is Kind.SEQUENCE:
+            fields = getattr(cls, "_fields", ())
+            self.names = fields if type(fields) is tuple and len(fields) == len(keys) else ()
+
+    def make(self, arrays: list[Any], made: Made) -> Any:
+        return self.recipe.make(arrays, made)
+
+    def path_to(self, position: int) -> str:
+        if self.kind is Kind.DATACLASS or (self.kind is Kind.SEQUENCE and self.names):
+            return f"{self.path}.{self.names[position]}"
+        return f"{self.path}[{brief(self.keys[position])}]"
+
+
+class Place(NamedTuple):
+    """Where a leaf is. Paths are spelled out only for errors and warnings."""
+
+    node: _Node
+    position: int
+
+    @property
+    def path(self) -> str:
+        """Such as `['images'][0]`."""
+        return self.node.path_to(self.position)
+
+    @property
+    def names(self) -> list[Any]:
+        """The name that `skip` could be given to leave it alone, if it has one."""
+        return list(self.node.names[self.position : self.position + 1])
+
+
+Other = tuple[Place, Any, Any]  # A leaf that is no array to copy, and what `out` has in its place.
+
+
+class Tree:
+    """A snapshot of a structure, so that its owner may change it while a copy is in flight.
+
+    `leaves` are its arrays, in order. A value that is no container is a tree of one leaf.
+    """
+
+    def __init__(
+        self,
+        value: object,
+        usual: type,
+        is_array: Callable[[Any], bool],
+        what: str,
+        skip: Collection[Any] = (),
+    ) -> None:
+        """`usual` is a type of which `is_array` always holds, and `what` names it in errors."""
+        self.leaves: list[Any] = []
+        self.others: list[tuple[Place, Any]] = []  # The leaves that are neither arrays nor scalars.
+        self.has_skipped = False
+        self._what = what
+        self._usual = {usual}
+        self._is_array = is_array
+        self._skip = skip
+        self._walked: list[tuple[_Node, Any, list[Any]]] = []
+        self._root: _Node | None = None
+        kind = kind_of(type(value))
+        if kind is None:
+            self.leaves.append(value)
+        else:
+            self._root = self._walk(value, kind, "", [])
+
+    @property
+    def is_structure(self) -> bool:
+        return self._root is not None
+
+    def _walk(self, container: Any, kind: Kind, path: str, ancestors: list[int]) -> _Node:
+        if id(container) in ancestors:
+            raise ValueError(
+                f"{self._what}{path} contains itself; break the cycle, or name its key in skip=."
+            )
+        if len(ancestors) == MOST_DEPTH:
+            raise ValueError(f"{self._what} is nested more than {MOST_DEPTH} deep; flatten it.")
+        keys, items = items_of(container, kind)
+        node = _Node(type(container), kind, path, keys)
+        self._walked.append((node, container, items))
+        types, skipped = set(map(type, items)), self._skipped_in(node)
+        if types == self._usual and not skipped:
+            node.values = Values.of_arrays(len(self.leaves), len(items))
+            self.leaves += items
+        elif types <= SCALARS:
+            node.values = Values(items, {})
+        else:
+            ancestors.append(id(container))
+            node.values = self._walk_items(node, items, skipped, ancestors)
+            ancestors.pop()
+        return node
+
+    def _skipped_in(self, node: _Node) -> Collection[int]:
+        if not self._skip:
+            return ()
+        skipped = {position for position, name in enumerate(node.names) if name in self._skip}
+        self.has_skipped |= bool(skipped)
+        return skipped
+
+    def _walk_items(
+        self, node: _Node, items: list[Any], skipped: Collection[int], ancestors: list[int]
+    ) -> Values:
+        kept = items.copy()
+        holes: dict[int, Target] = {}
+        for position, item in enumerate(items):
+            cls = type(item)
+            if cls in SCALARS or position in skipped:
+                continue
+            kind = kind_of(cls)
+            try:
+                is_array = cls not in _PLAIN and kind is not Kind.CUSTOM and self._is_array(item)
+            except Exception as error:
+                name_the_leaf(error, self._what, Place(node, position), may_skip=True)
+                raise
+            if is_array:
+                holes[position], kept[position] = len(self.leaves), None
+                self.leaves.append(item)
+            elif kind is None:
+                self.others.append((Place(node, position), item))
+            else:
+                child = self._walk(item, kind, node.path_to(position), ancestors)
+                holes[position], kept[position] = child, None
+        return Values(kept, holes)
+
+    def is_bare(self) -> bool:
+        """Whether it holds something, but nothing that could be an array."""
+        has_items = any(len(node.values.kept) > len(node.values.holes) for node, *_ in self._walked)
+        return has_items and not (self.leaves or self.has_skipped)
+
+    def place_of(self, leaf: int) -> Place | None:
+        """None if the tree is that one leaf."""
+        if self._root is None:
+            return None
+        return next(place for at, place in _places(self._root) if at == leaf)
+
+    def only_holder_of_tensors(self) -> tuple[type, str] | None:
+        """The class and path of a container that cannot hold our arrays, if there is one."""
+        for node, *_ in self._walked:
+            custom = custom_for(node.cls) if node.kind is Kind.CUSTOM else None
+            if custom and custom.holds_only_tensors:
+                return node.cls, node.path
+        return None
+
+    def counterparts(self, out: Any, what: str) -> tuple[list[Any], list[Other]]:
+        """What `out`, which must have the same structure, holds in the place of each array.
+
+        Also the places of other leaves at which it holds more than a scalar, with both values.
+        """
+        if self._root is None:
+            return [out], []
+        outs: list[Any] = []
+        others: list[Other] = []
+        self._pair(self._root, out, what, outs, others)
+        return outs, others
+
+    def _pair(self, node: _Node, out: Any, what: str, outs: list[Any], others: list[Other]) -> None:
+        values, theirs = node.values, self._items_like(node, out, what)
+        if values.only_arrays():
+            return outs.extend(theirs)
+        if not values.holes and SCALARS.issuperset(map(type, theirs)):
+            return
+        skipped = self._skipped_in(node)
+        for position, other in enumerate(theirs):
+            target = values.holes.get(position)
+            if isinstance(target, _Node):
+                self._pair(target, other, what, outs, others)
+            elif target is not None:
+                outs.append(other)
+            elif type(other) not in SCALARS and position not in skipped:
+                others.append((Place(node, position), values.kept[position], other))
+
+    def _items_like(self, node: _Node, other: object, what: str) -> list[Any]:
+        """The items of `other`, in the order of the node's keys."""
+        kind = kind_of(type(other))
+        if kind is None:
+            raise TypeError(
+                f"{what}{node.path} must be a {node.cls.__name__} like the source, "
+                f"not {type(other).__name__}."
+            )
+        keys, items = items_of(other, kind)
+        if keys == node.keys:
+            return items
+        theirs, ours = dict(zip(keys, items, strict=True)), dict.fromkeys(node.keys)
+        for holder, lacking, problem in (
+            (node, theirs, "is missing"),
+            (_Node(type(other), kind, node.path, keys), ours, "is not in the source"),
+        ):
+            skipped = self._skipped_in(holder)
+            for position, key in enumerate(holder.keys):
+                if key not in lacking and position not in skipped:
+                    path = holder.path_to(position)
+                    raise ValueError(f"{what}{path} {problem}; the two must match.")
+        return [theirs.get(key) for key in node.keys]
+
+    def plan_rebuilding(self, on_left_behind: Callable[[str, Any], None]) -> None:
+        """Prepare for `rebuild`, and let go of the source.
+
+        `on_left_behind` is given each array that a container holds beside its items.
+        """
+        special = []
+        for node, container, items in self._walked:
+            if node.cls in _PLAIN:
+                node.recipe = Instance(node.cls, node.cls, node.keys, node.values)
+            elif node.kind is Kind.CUSTOM:
+                node.recipe = Call(partial(_pack, container, node.keys), node.values)
+            else:
+                special.append((node, container, items))
+        if special:
+            left_behind: list[Any] = []
+            planner = StatePlanner(self._known(), self._is_array, left_behind.append)
+            for node, container, items in special:
+                node.recipe = planner.plan(
+                    container, node.kind, node.keys, items, node.values, self._skipped_in(node)
+                )
+                while left_behind:
+                    on_left_behind(f"an attribute of {self._what}{node.path}", left_behind.pop())
+        self.leaves, self.others, self._walked = [], [], []
+
+    def _known(self) -> dict[int, Target | None]:
+        known: dict[int, Target | None] = {id(other): None for _, other in self.others}
+        for node, _, items in self._walked:
+            known.update((id(items[position]), None) for position in self._skipped_in(node))
+        known.update((id(leaf), position) for position, leaf in enumerate(self.leaves))
+        known.update((id(container), node) for node, container, _ in self._walked)
+        return known
+
+    def rebuild(self, arrays: list[Any]) -> Any:
+        return self._root.make(arrays, {}) if self._root else arrays[0]
+
+
+def _places(node: _Node) -> Iterator[tuple[int, Place]]:
+    for position, target in node.values.all_holes().items():
+        if isinstance(target, _Node):
+            yield from _places(target)
+        elif isinstance(target, int):
+            yield target, Place(node, position)
+
+
+def _pack(original: object, keys: Sequence[Any], values: list[Any]) -> object:
+    custom = custom_for(type(original))
+    assert custom is not None
+    return custom.pack(original, dict(zip(keys, values, strict=True)))
+
+
+def name_the_leaf(error: Exception, what: str, place: Place | None, *, may_skip: bool) -> None:
+    """Say in the error which leaf it is about. Its type stays, since callers may catch that."""
+    where = f"{what} at {place.path}" if place else what
+    advice = ""
+    if may_skip and place and place.names and not isinstance(error, CudaError):
+        advice = f" To leave it where it is, pass skip={brief(place.names)}."
+    if len(error.args) == 1 and str(error) == error.args[0]:
+        error.args = (f"{where}: {error}{advice}",)
+    else:
+        error.add_note(f"In {where}.{advice}")
+
+
+def checked_skip(skip: Any, what: str) -> frozenset[Any]:
+    try:
+        return frozenset([skip] if isinstance(skip, str | bytes) else skip)
+    except TypeError:
+        raise TypeError(
+            f'{what}: skip must be keys in a list, as in ["labels"], not {brief(skip)}.'
+        ) from None
