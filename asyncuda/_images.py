@@ -15,8 +15,9 @@ _ELF_NO_BITS = 8
 _INFO_SECTION = b".nv.info."
 _VARIABLE_LENGTH = 4
 _PARAMETER_INFO, _WIDE_PARAMETER_INFO = 0x17, 0x45
-_PTX = re.compile(rb"^\s*\.version\s+\d+\.\d+", re.MULTILINE)
-_PTX_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?")
+# No search may read on past the next place where it could start, or its cost is quadratic.
+_PTX = re.compile(rb"^[^\S\n]*\.version\s+\d+\.\d+", re.MULTILINE)
+_PTX_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^()]*)\))?")
 _PTX_PARAMETER = re.compile(r"\.param\s+(?:\.align\s+(\d+)\s+)?\.[a-z]+(\d+)[^,\[]*(?:\[(\d+)\])?")
 
 

@@ -7,6 +7,7 @@ from cuda.bindings import nvrtc
 from support import add_twin, assert_same, noise, only_simulated
 
 import asyncuda
+from asyncuda import _images
 from asyncuda._kernels import compiler
 
 pytestmark = pytest.mark.anyio
@@ -203,3 +204,35 @@ def test_the_cache_saves_a_compile_but_never_serves_stale_or_damaged_code(tmp_pa
     assert type_with("typedef float T;") == ("float32", 3)
     monkeypatch.setenv("ASYNCUDA_CACHE_DIR", str(tmp_path / "type.h"))  # Not a folder.
     assert type_with("typedef float T;") == ("float32", 4)
+
+
+@only_simulated
+async def test_template_kernels_are_listed_whatever_decorates_them(gpu):
+    source = """
+    #define BOUNDS(n) __launch_bounds__(n)
+    // template <int N> __global__ void commented() {}
+    template <class T> __device__ T helper(T x) { return x; }
+    template <int N> __global__ void __launch_bounds__((N + 1) * 32) a(int (*rows)[N]) {}
+    template <int N = (1 > 0)> __global__ BOUNDS(32) void b (int x) {}
+    template <class T> static __global__ void /* f( */ c(T);
+    """
+    with pytest.raises(asyncuda.CompileError, match=r"There are: a<...>, b<...>, c<...>\.$"):
+        await gpu.kernel(source, "missing")
+
+
+# Each is so long that a search of quadratic cost would outlast the timeout of a test.
+@only_simulated
+@pytest.mark.parametrize(
+    "filler", ["\n", " \n", "/* ", "template < ", "template <> __global__ ", "x", "*/ #include <"]
+)
+async def test_a_long_source_is_read_in_linear_time(gpu, filler):
+    source = f'#define UNUSED R"({filler * 400_000})"\n{ADD}'
+    with pytest.raises(asyncuda.CompileError, match="There are: add"):
+        await gpu.kernel(source, "missing")
+
+
+@pytest.mark.parametrize("filler", [b"\n", b".entry a(", b".param ", b".version \n"])
+def test_long_ptx_is_read_in_linear_time(filler):
+    assert not _images.is_image(filler * 1_000_000)
+    kernels = _images.kernels_in(b".entry k(.param .u32 n)\n" + filler * 1_000_000)
+    assert kernels["k"] == [(0, 4)]

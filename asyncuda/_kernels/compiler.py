@@ -1,7 +1,6 @@
 """CUDA C++ to cubins, with NVRTC. It needs no GPU, and runs off the loop."""
 
 import functools
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,10 @@ from cuda.bindings import nvrtc
 from .._errors import CompileError
 from .._images import kernels_in, plain_name
 from . import cache
+from .includes import find_includes
 from .signature import Parameter, parse_probe, probe_expression
+from .templates import template_kernels
 
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
-_TEMPLATE_KERNEL = re.compile(
-    r"template\s*<[^;{]*?__global__(?:__launch_bounds__\s*\([^)]*\)|[^;{(])*?(\w+)\s*\((?![^)]*\)\s*\w+\s*\()"
-)
-_INCLUDE = re.compile(r'^\s*#\s*include\s*(?:[<"]([^>"\n]+)[>"]|(\w))', re.MULTILINE)
-_INCLUDE_PATH = re.compile(r"(?:-I|--include-path)[= ]*(.*)")
-_PRE_INCLUDE = re.compile(r"(?:-include|--pre-include)[= ]*(.*)")
 _SIGNATURE_HEADERS = {"half": "cuda_fp16.h", "bfloat16": "cuda_bf16.h", "fp8": "cuda_fp8.h"}
 
 # NVRTC has no C library, and nearly every kernel wants these types.
@@ -49,15 +43,18 @@ def compile_kernel(
     source: Source, name: str, options: tuple[str, ...], capability: tuple[int, int]
 ) -> Compiled:
     options = _all_options(source, options, capability)
-    includes = _included_texts(source, options)
-    key = (source, name, options, includes, _headers(), _checked(nvrtc.nvrtcVersion()))
-    found = cache.read(key) if includes is not None else None
+    scan = functools.partial(find_includes, source.text, source.path, options, _toolkit_folders())
+    includes = scan()
+    version = _checked(nvrtc.nvrtcVersion())
+    key = (source, name, options, includes.contents, _headers(), version) if includes else None
+    found = cache.read(key) if key else None
     if found is None:
         try:
             found = _compile(source, options, [f"&{name}", probe_expression(name)])
         except CompileError as error:
             raise _diagnose(source, name, options, error) from None
-        if includes is not None:
+        # If a header changed meanwhile, there is no telling which version was compiled.
+        if key and scan() == includes:
             cache.write(key, *found)
     (symbol, probe), image = found
     return Compiled(image, symbol, parse_probe(probe))
@@ -92,7 +89,7 @@ def _diagnose(
     except CompileError as source_error:
         return source_error
     names = [plain_name(symbol) for symbol in kernels_in(image) or ()]
-    names += [f"{found}<...>" for found in _TEMPLATE_KERNEL.findall(_COMMENT.sub("", source.text))]
+    names += [f"{found}<...>" for found in template_kernels(source.text)]
     problem = no_such_kernel(name, names)
     if any(name.partition("<")[0] == known.partition("<")[0] for known in names):
         problem.add_note(str(error))  # Such as a template that fails for these arguments.
@@ -130,30 +127,6 @@ def _headers() -> dict[str, str]:
         "stdint.h": _STDINT,
         "cstdint": "#include <stdint.h>\n",
     }
-
-
-def _included_texts(source: Source, options: tuple[str, ...]) -> dict[Path, str] | None:
-    """The user's own headers, for the cache's key. None if a macro hides which they are."""
-    folders = [Path(match[1]) for option in options if (match := _INCLUDE_PATH.fullmatch(option))]
-    folders = [folder for folder in folders if folder not in _toolkit_folders()]
-    pre_includes = "".join(
-        f'#include "{match[1]}"\n'
-        for option in options
-        if (match := _PRE_INCLUDE.fullmatch(option))
-    )
-    texts: dict[Path, str] = {}
-    unread = [(Path(), pre_includes + source.text)]
-    while unread:
-        here, text = unread.pop()
-        for header, macro in _INCLUDE.findall(text):
-            if macro:
-                return None
-            for folder in (here, *folders):
-                path = (folder / header).resolve()
-                if path not in texts and path.is_file():
-                    texts[path] = path.read_text(errors="replace")
-                    unread.append((path.parent, texts[path]))
-    return texts
 
 
 def _compile(
