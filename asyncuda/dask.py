@@ -12,16 +12,24 @@ Importing this makes a worker's `DeviceArray` serializable. It arrives on anothe
 import asyncio
 import copyreg
 import errno
+import gc
 import itertools
+import logging
 import os
 import socket
+import sys
 import time
+import traceback
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
 
 from dask.sizeof import sizeof
-from distributed import Worker, WorkerPlugin, get_worker
+from distributed import Status, Worker, WorkerPlugin, get_worker
+from distributed.sizeof import safe_sizeof
+from distributed.spill import SpillBuffer
 from numpy.typing import NDArray
 
 import asyncuda
@@ -35,7 +43,9 @@ _T = TypeVar("_T")
 class _Seat:
     gpu: asyncuda.Device
     loop: asyncio.AbstractEventLoop
+    number: int
     claim: socket.socket
+    settings: dict[str, Any]  # The arguments that `gpu` was opened with.
 
     def call(self, function: Callable[[], _T]) -> _T:
         """Dask serializes both on its loop and in threads."""
@@ -47,14 +57,27 @@ class _Seat:
 
         return asyncio.run_coroutine_threadsafe(on_loop(), self.loop).result()
 
+    def is_usable(self) -> bool:
+        try:
+            self.gpu.empty(0, "uint8")
+        except (asyncuda.ClosedError, asyncuda.DeviceLostError):
+            return False
+        return True
+
 
 _seats: dict[Worker, _Seat] = {}
+# Two clients may register at once, and opening takes a while.
+_locks: WeakKeyDictionary[Worker, asyncio.Lock] = WeakKeyDictionary()
+_weighing_for_spill = ContextVar("_weighing_for_spill", default=False)
 
 
 class DevicePlugin(WorkerPlugin):
     """Opens a device on each worker's loop. The arguments are those of `asyncuda.open`.
 
     With no `device` and no `ASYNCUDA_DEVICE`, the workers of a host are spread over its GPUs.
+
+    Registering it again keeps each worker's device and arrays. With other arguments it opens a new
+    device, or raises `RuntimeError` and keeps the old one if that still has arrays.
     """
 
     name = "asyncuda"
@@ -76,21 +99,77 @@ class DevicePlugin(WorkerPlugin):
         asyncuda.open(device, **self._options)  # Only checks them: nothing opens unless awaited.
 
     async def setup(self, worker: Worker) -> None:
+        if isinstance(worker.data, SpillBuffer):
+            worker.data.weight = worker.data.fast.weight = _host_bytes
+        async with _locks.setdefault(worker, asyncio.Lock()):
+            seat = _seats.get(worker)
+            if seat and seat.is_usable():
+                settings = await self._settings(seat.number)
+                if settings == seat.settings:
+                    return
+                _check_unused(seat, settings)
+            try:
+                await _close(worker)
+            except asyncuda.AsyncudaError:
+                logging.getLogger(__name__).exception("The replaced device had an unseen error.")
+            await self._open(worker)
+
+    async def teardown(self, worker: Worker) -> None:
+        others = [each for each in worker.plugins.values() if each is not self]
+        is_wanted = any(isinstance(each, DevicePlugin) for each in (*others, _plugin_being_added()))
+        if worker.status == Status.closing or not is_wanted:
+            async with _locks.setdefault(worker, asyncio.Lock()):
+                await _close(worker)
+
+    async def _settings(self, number: int) -> dict[str, Any]:
+        chosen = self._device
+        if chosen is None and not os.environ.get("ASYNCUDA_DEVICE"):
+            chosen = number % max(len(await asyncio.to_thread(asyncuda.devices)), 1)
+        return {"device": chosen, **self._options}
+
+    async def _open(self, worker: Worker) -> None:
         number, claim = _claim_a_number()
         try:
-            chosen = self._device
-            if chosen is None and not os.environ.get("ASYNCUDA_DEVICE"):
-                chosen = number % max(len(await asyncio.to_thread(asyncuda.devices)), 1)
-            gpu = await asyncuda.open(chosen, **self._options)
+            settings = await self._settings(number)
+            gpu = await asyncuda.open(**settings)
         except BaseException:
             claim.close()
             raise
-        _seats[worker] = _Seat(gpu, asyncio.get_running_loop(), claim)
+        _seats[worker] = _Seat(gpu, asyncio.get_running_loop(), number, claim, settings)
 
-    async def teardown(self, worker: Worker) -> None:
-        if seat := _seats.pop(worker, None):
-            seat.claim.close()
-            await seat.gpu.aclose()
+
+async def _close(worker: Worker) -> None:
+    if seat := _seats.pop(worker, None):
+        seat.claim.close()
+        await seat.gpu.aclose()
+
+
+def _plugin_being_added() -> object:
+    """Dask tears a plugin down alike to remove it and to replace it. Only the caller differs.
+
+    Putting the close off until no `setup` has followed would let unregistering return before the
+    device is closed, and lose the errors that closing raises.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_qualname == "Worker.plugin_add":
+            return frame.f_locals.get("plugin")
+    return None
+
+
+def _check_unused(seat: _Seat, wanted: dict[str, Any]) -> None:
+    if seat.gpu.statistics().device_in_use:
+        gc.collect()  # A failed task's traceback may be all that holds them.
+    if held := seat.gpu.statistics().device_in_use:
+        changes = ", ".join(
+            f"{name}={value!r} (it has {seat.settings[name]!r})"
+            for name, value in wanted.items()
+            if value != seat.settings[name]
+        )
+        raise RuntimeError(
+            f"DevicePlugin cannot reopen this worker's device with {changes}, since it holds "
+            f"{held:,} bytes of arrays. They and the device are unchanged; release their futures "
+            "and register again."
+        )
 
 
 def _claim_a_number() -> tuple[int, socket.socket]:
@@ -148,5 +227,19 @@ def _put_together(host: NDArray[Any], row_align: int | None, row_axis: int) -> o
     return seat.call(upload)
 
 
+def _size(array: asyncuda.DeviceArray) -> int:
+    """Dask needs the whole size to place tasks, and to serialize big arrays off its loop."""
+    return sys.getsizeof(array) if _weighing_for_spill.get() else array.nbytes
+
+
+def _host_bytes(key: object, value: object) -> int:
+    """What spilling a value would free. Its device arrays may lie at any depth."""
+    token = _weighing_for_spill.set(True)
+    try:
+        return int(safe_sizeof(value))
+    finally:
+        _weighing_for_spill.reset(token)
+
+
 copyreg.pickle(asyncuda.DeviceArray, _take_apart)
-sizeof.register(asyncuda.DeviceArray, lambda array: array.nbytes)
+sizeof.register(asyncuda.DeviceArray, _size)

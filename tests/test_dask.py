@@ -1,7 +1,8 @@
 import importlib.util
+import textwrap
 
 import pytest
-from support import run_python
+from support import run_child, run_python
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("distributed"), reason="needs Dask")
 
@@ -53,3 +54,105 @@ def test_the_workers_of_a_host_take_different_numbers():
     (first, one), (second, other) = _claim_a_number(), _claim_a_number()
     with one, other:
         assert first != second
+
+
+ONE_WORKER = """
+import copyreg, threading
+import dask
+from distributed import Client, Scheduler, Worker, wait
+import asyncuda.dask
+from asyncuda.dask import DevicePlugin
+
+async def upload(size=8):
+    return await asyncuda.dask.device().upload(noise(size))
+
+async def main():
+    local = dict(host="127.0.0.1", dashboard_address=None)
+    # The limit is to apply to Dask's own count, and not to the size of this process.
+    dask.config.set({f"distributed.worker.memory.{each}": False for each in ("spill", "pause")})
+    async with (
+        Scheduler(**local) as scheduler,
+        Worker(scheduler.address, nthreads=1, memory_limit=200 * MiB, **local) as worker,
+        Client(scheduler.address, asynchronous=True) as client,
+    ):
+        await client.register_plugin(DevicePlugin())
+        await check(client, worker)
+    assert not asyncuda.dask._seats
+
+def device_of(worker):
+    return asyncuda.dask._seats[worker].gpu
+
+def assert_closed(gpu):
+    with pytest.raises(asyncuda.ClosedError):
+        gpu.wait()
+"""
+
+
+def run_with_one_worker(device, check):
+    program = f"{ONE_WORKER}{textwrap.dedent(check)}\nasyncio.run(main())"
+    child = run_child(device, program)
+    assert child.returncode == 0, child.stderr
+
+
+def test_registering_again_keeps_the_arrays(device):
+    check = """
+    async def check(client, worker):
+        x = client.submit(upload)
+        await wait(x)
+        gpu = device_of(worker)
+        await client.register_plugin(DevicePlugin())
+        assert_same(await gpu.download(worker.data[x.key]), noise(8))
+        await client.register_plugin(DevicePlugin(), name="another")
+        await client.unregister_worker_plugin("another")
+        with pytest.raises(RuntimeError, match="device_limit=1048576.*256 bytes of arrays"):
+            await client.register_plugin(DevicePlugin(device_limit=MiB))
+        assert device_of(worker) is gpu
+        assert_same(await gpu.download(worker.data[x.key]), noise(8))
+        await client.unregister_worker_plugin("asyncuda")
+        assert_closed(gpu)
+        assert gpu.statistics().device_bytes == 0
+    """
+    run_with_one_worker(device, check)
+
+
+def test_registering_again_replaces_a_device_that_is_unused_or_closed(device):
+    check = """
+    async def check(client, worker):
+        first = device_of(worker)
+        cycle = [await first.upload(noise(8))]
+        cycle.append(cycle)
+        del cycle
+        await client.register_plugin(DevicePlugin(device_limit=MiB))
+        assert_closed(first)
+        with pytest.raises(asyncuda.OutOfMemoryError):
+            await client.submit(upload, MiB)
+        await device_of(worker).aclose()
+        plugin = DevicePlugin(device_limit=MiB)
+        await asyncio.gather(client.register_plugin(plugin), client.register_plugin(plugin))
+        await wait(x := client.submit(upload))
+        assert_same(await device_of(worker).download(worker.data[x.key]), noise(8))
+    """
+    run_with_one_worker(device, check)
+
+
+def test_only_host_bytes_are_spilled_and_big_arrays_are_sent_off_the_loop(device):
+    check = """
+    async def in_a_dict(size):
+        return {"x": await upload(size)}
+
+    async def check(client, worker):
+        arrays = [client.submit(each, 16 * MiB, pure=False) for each in (upload, in_a_dict) * 2]
+        await wait(arrays)
+        assert not worker.data.disk
+
+        threads, take_apart = [], copyreg.dispatch_table[asyncuda.DeviceArray]
+        copyreg.pickle(
+            asyncuda.DeviceArray, lambda x: threads.append(threading.get_ident()) or take_apart(x)
+        )
+        assert_same(await device_of(worker).download(await arrays[0]), noise(16 * MiB))
+        assert threads and threading.get_ident() not in threads
+
+        await wait(on_host := client.submit(np.ones, 128 * MiB, np.uint8))
+        assert list(worker.data.disk) == [on_host.key]
+    """
+    run_with_one_worker(device, check)
