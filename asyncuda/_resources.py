@@ -65,6 +65,7 @@ class Resources:
         driver.enter_context(context)
         self.context = context
         self.space = AddressSpace(driver, ordinal, self.device_limit)
+        self.device_limit = self.space.limit
         self.after_exports(self.space.unreserve)
         self.at_release(self._unpin_all)
         self.compilers = ThreadPoolExecutor(_tuning.usable_cpus(), "asyncuda-compiler")

@@ -2,12 +2,15 @@
 
 import math
 import os
+import resource
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 SMALLEST_PINNED_LIMIT = 64 * KiB
 _CGROUP = Path("/sys/fs/cgroup")
+_PROCESS = Path("/proc/self")
 
 
 @dataclass(frozen=True)
@@ -57,37 +60,59 @@ def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning
 
 def default_pinned_limit() -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for words in _cgroup_values("memory.max", "memory/memory.limit_in_bytes"):
-        if words[0] != "max":
-            limits.append(int(words[0]))
+    for folder in _cgroups("memory"):
+        words = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        limits += [int(word) for word in words if word.isdecimal()]
     return min(4 * GiB, min(limits) // 4)
 
 
 def usable_cpus() -> int:
     """Affinity alone ignores a container's quota."""
     counts = [len(os.sched_getaffinity(0))]
-    quotas = _cgroup_values("cpu.max")
-    old_style = _cgroup_values("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    if len(old_style) == 2:
-        quotas.append(old_style[0] + old_style[1])
-    for quota, period in quotas:
-        if quota not in ("max", "-1"):
-            counts.append(math.ceil(int(quota) / int(period)))
+    for folder in _cgroups("cpu"):
+        old_style = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        match _words(folder / "cpu.max") or old_style:
+            case [quota, period] if quota.isdecimal():  # With no limit it is "max" or -1.
+                counts.append(math.ceil(int(quota) / int(period)))
     return min(counts)
 
 
-def _cgroup_values(*names: str) -> list[list[str]]:
-    """The words in those files, in this process's cgroup and each one above it."""
-    folders = {_CGROUP}
-    for line in _words(Path("/proc/self/cgroup")):
-        if line.startswith("0::"):
-            own = Path(line.removeprefix("0::").lstrip("/"))
-            folders.update(_CGROUP / folder for folder in (own, *own.parents))
-    return [words for folder in folders for name in names if (words := _words(folder / name))]
+def free_addresses() -> int | None:
+    """The bytes of address space that `ulimit -v` still allows, or None if there is no limit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return None
+    pages, *_ = _words(_PROCESS / "statm") or ["0"]
+    return max(0, limit - int(pages) * resource.getpagesize())
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of each one above it, in either version."""
+    yield from (_CGROUP, _CGROUP / controller)
+    for line in _lines(_PROCESS / "cgroup"):
+        _, controllers, path = line.split(":", 2)
+        # Version 2 names no controllers. Version 1 has a tree for each set of them.
+        if not controllers or controller in controllers.split(","):
+            tree = _CGROUP / controllers
+            own = _within_mount(Path(path), tree)
+            yield from (tree / folder for folder in (own, *own.parents))
+
+
+def _within_mount(cgroup: Path, tree: Path) -> Path:
+    """A container may mount only its own part of the tree, yet be told the whole path."""
+    for line in _lines(_PROCESS / "mountinfo"):
+        root, mount_point = line.split(" ")[3:5]
+        if mount_point == str(tree) and cgroup.is_relative_to(root):
+            return cgroup.relative_to(root)
+    return cgroup.relative_to("/")
 
 
 def _words(path: Path) -> list[str]:
+    return [word for line in _lines(path) for word in line.split()]
+
+
+def _lines(path: Path) -> list[str]:
     try:
-        return path.read_text().split()
+        return [os.fsdecode(line) for line in path.read_bytes().split(b"\n") if line]
     except OSError:
         return []

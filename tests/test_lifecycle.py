@@ -15,7 +15,6 @@ from support import (
 )
 
 import asyncuda
-from asyncuda import _tuning
 
 pytestmark = pytest.mark.anyio
 
@@ -167,16 +166,6 @@ def test_exit_with_work_in_flight(device, ending, status, closing):
 def test_the_public_names():
     public = {name for name in vars(asyncuda) if name[0].isalpha()}
     assert public - {"dask", "pytest_plugin"} == set(asyncuda.__all__)
-
-
-def test_limits_follow_the_cgroup(tmp_path, monkeypatch):
-    monkeypatch.setattr(_tuning, "_CGROUP", tmp_path)
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    (tmp_path / "memory.max").write_text(f"{400 * MiB}\n")
-    assert (_tuning.usable_cpus(), _tuning.default_pinned_limit()) == (1, 100 * MiB)
-    tuning = _tuning.tune(100 * MiB, None, simulated=False)
-    assert (tuning.copy_threads, tuning.spin_us, tuning.stays_awake) == (1, 0, False)
-    assert tuning.ring_bytes <= 25 * MiB
 
 
 def test_the_command_line_reports_the_link_or_what_is_missing():

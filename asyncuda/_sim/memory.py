@@ -69,7 +69,10 @@ class Memory:
     def reserve(self, size: int, alignment: int) -> int:
         require(size and size % self.granularity == 0)
         alignment = max(alignment, self.granularity)
-        backing = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        try:
+            backing = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        except OSError:
+            raise refusal.Refusal(refusal.OUT_OF_MEMORY) from None
         start = round_up(address(backing), alignment)
         advise(start, size, mmap.MADV_HUGEPAGE)
         self._backing[start] = backing
