@@ -1,14 +1,23 @@
 """Draws a trace: as Perfetto's JSON, and as SVG."""
 
+import heapq
+import itertools
 import json
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from html import escape
 
 _COLOURS = {"upload": "#2a78d6", "kernel": "#e08a00", "download": "#1a9e6c", "other": "#8a8f98"}
 _OPACITIES = {"queued": 0.14, "staging": 0.45, "running": 1.0}
 _WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 960, 130, 30, 46, 17
 _MOST_TASK_ROWS = 200
+_INTERNAL_LANE = 0
+# An eighth of a microsecond is exact both as a float and in nanoseconds, so no sum is rounded.
+_TICK_NS = 125
+
+_Slice = tuple[float, float, dict[str, object]]  # Its start, its stop and its event.
 
 
 @dataclass
@@ -35,7 +44,24 @@ class Span:
         crossed = self.crossed if self.kind == "download" and self.crossed else ended
         points = [self.queued, started if on_link else issued, issued, crossed, ended]
         names = ("queued", "staging", "running", "staging")
-        return [each for each in zip(names, points, points[1:], strict=False) if each[1] < each[2]]
+        return [
+            (name, start, stop)
+            for name, start, stop in zip(names, points, points[1:], strict=False)
+            # A kernel that was seen to end together with the one before it still ran.
+            if start < stop or (start == stop and name == "running" and self.issued)
+        ]
+
+
+def _in_turn(spans: list[Span]) -> Iterator[Span]:
+    """A kernel is issued while its task's last one still runs, but is queued until that ends."""
+    busy_until: dict[int, int] = defaultdict(int)
+    for span in spans:
+        if span.lane != _INTERNAL_LANE and span.issued and span.ended:
+            turn = min(busy_until[span.lane], span.ended)
+            busy_until[span.lane] = max(busy_until[span.lane], span.ended)
+            if span.kind not in ("upload", "download"):
+                span = replace(span, issued=max(span.issued, turn))
+        yield span
 
 
 def _horizon(spans: list[Span], origin: int) -> int:
@@ -43,13 +69,13 @@ def _horizon(spans: list[Span], origin: int) -> int:
 
 
 def to_perfetto(spans: list[Span], origin: int) -> str:
+    def microseconds(time: int) -> float:
+        return (time - origin) // _TICK_NS * _TICK_NS / 1e3
+
     events: list[dict[str, object]] = []
+    slices: dict[int, list[_Slice]] = defaultdict(list)
     horizon = _horizon(spans, origin)
-    for lane, task in {span.lane: span.task for span in spans}.items():
-        events.append(
-            {"ph": "M", "name": "thread_name", "pid": 1, "tid": lane, "args": {"name": task}}
-        )
-    for number, span in enumerate(spans):
+    for number, span in enumerate(_in_turn(spans)):
         details = {"bytes": span.nbytes, "task": span.task, "finished": bool(span.ended)}
         for phase, start, stop in span.phases(horizon):
             event = {
@@ -57,15 +83,44 @@ def to_perfetto(spans: list[Span], origin: int) -> str:
                 "cat": phase,
                 "pid": 1,
                 "tid": span.lane,
-                "ts": (start - origin) / 1e3,
+                "ts": microseconds(start),
                 "args": details,
             }
             if phase == "queued":  # Those of one task overlap, which only async events may.
                 events.append({**event, "ph": "b", "id": number})
-                events.append({**event, "ph": "e", "id": number, "ts": (stop - origin) / 1e3})
+                events.append({**event, "ph": "e", "id": number, "ts": microseconds(stop)})
             else:
-                events.append({**event, "ph": "X", "dur": (stop - start) / 1e3})
+                slices[span.lane].append((microseconds(start), microseconds(stop), event))
+
+    tasks = {span.lane: span.task for span in spans}
+    spare_ids = itertools.count(max(tasks, default=0) + 1)
+    for lane, task in tasks.items():
+        for position, track in enumerate(_tracks(slices[lane])):
+            id, name = (next(spare_ids), f"{task} ({position + 1})") if position else (lane, task)
+            events.append(
+                {"ph": "M", "name": "thread_name", "pid": 1, "tid": id, "args": {"name": name}}
+            )
+            events += [{**each, "ph": "X", "tid": id, "dur": end - at} for at, end, each in track]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
+
+
+def _tracks(slices: list[_Slice]) -> list[list[_Slice]]:
+    """Perfetto rejects slices that overlap on one track, and internal work does run at once."""
+    tracks: list[list[_Slice]] = [[]]
+    free = [0]
+    busy: list[tuple[float, int]] = []  # When each of the other tracks is free again.
+    for start, stop, event in sorted(slices, key=lambda each: each[:2]):
+        while busy and busy[0][0] <= start:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        if start == stop:  # An instant overlaps nothing.
+            position = 0
+        else:
+            position = heapq.heappop(free) if free else len(tracks)
+            heapq.heappush(busy, (stop, position))
+        if position == len(tracks):
+            tracks.append([])
+        tracks[position].append((start, stop, event))
+    return tracks
 
 
 def to_svg(spans: list[Span], origin: int) -> str:
@@ -85,7 +140,7 @@ def to_svg(spans: list[Span], origin: int) -> str:
     parts = [_text(_LEFT - 8, tops[key] + 11, label[:20], "end") for key, label in labels.items()]
     parts += _axis(horizon - origin, scale, bottom)
     parts += _legend()
-    for span in reversed(spans):  # So that a wait lies behind what it waited for.
+    for span in reversed([*_in_turn(spans)]):  # So that a wait lies behind what it waited for.
         for phase, start, stop in span.phases(horizon):
             rows = [span.lane, span.kind] if phase == "running" else [span.lane]
             size = f", {span.nbytes:,} bytes" if span.nbytes else ""

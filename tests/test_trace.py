@@ -1,11 +1,14 @@
 import itertools
 import json
+import random
 from xml.etree import ElementTree
 
 import anyio
 import numpy as np
 import pytest
-from support import MiB, every_loop, noise
+from support import MiB, every_loop, let_device_work, noise
+
+from asyncuda._timeline import Span, to_perfetto
 
 pytestmark = pytest.mark.anyio
 NAME = '<script>&"\x01 task'
@@ -52,3 +55,46 @@ async def test_empty_and_unfinished_traces_can_be_saved(gpu, kernels, tmp_path):
     ElementTree.parse(tmp_path / "empty.svg")
     with pytest.raises(ValueError, match="'t.png'"):
         empty.save(tmp_path / "t.png")
+
+
+def slices_that_do_not_overlap(text):
+    """Viewers add in floating point, or in whole nanoseconds, so both must hold."""
+    events = json.loads(text)["traceEvents"]
+    slices = [event for event in events if event["ph"] == "X"]
+    tracks = {event["tid"] for event in events if event["ph"] == "M"}
+    assert {each["tid"] for each in slices} <= tracks
+    for track, read in itertools.product(tracks, (float, lambda time: int(time * 1000))):
+        times = [(read(each["ts"]), read(each["dur"])) for each in slices if each["tid"] == track]
+        around = []
+        for start, length in sorted(times, key=lambda each: (each[0], -each[1])):
+            around = [stop for stop in around if stop > start]
+            assert length >= 0 and all(start + length <= stop for stop in around)
+            around.append(start + length)
+    return slices
+
+
+async def test_back_to_back_kernels_follow_each_other_on_one_track(gpu, kernels, tmp_path):
+    x = gpu.zeros(8, np.float32)
+    await gpu.wait()
+    with gpu.trace() as trace:
+        async with kernels.held(x, x, 1):
+            for _ in range(20):
+                kernels.add(x, x, 1)
+            await let_device_work(gpu)
+        await gpu.wait()
+    trace.save(tmp_path / "t.json")
+    slices = slices_that_do_not_overlap((tmp_path / "t.json").read_text())
+    launches = [each for each in slices if each["name"].endswith("add")]
+    assert (len(launches), len({each["tid"] for each in launches})) == (21, 1)
+
+
+@pytest.mark.parametrize("lane", [0, 1], ids=["internal", "task"])
+@pytest.mark.parametrize("spread", [10**4, 10**13], ids=["crowded", "hours"])
+def test_no_times_make_slices_overlap(lane, spread):
+    pick, spans = random.Random(0), []
+    for _ in range(200):
+        start, kind = pick.randrange(spread), pick.choice(["upload", "download", "kernel", "other"])
+        times = sorted(start + each for each in pick.sample(range(1, 5000), 5))
+        spans.append(Span("op", kind, lane, "task", 0, *times))
+    slices = slices_that_do_not_overlap(to_perfetto(spans, 0))
+    assert sum(each["cat"] == "running" for each in slices) == len(spans)
