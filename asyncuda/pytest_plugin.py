@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -19,6 +20,10 @@ from ._open import open_without_loop
 from ._sim import Simulator
 
 _LIST_GPUS = "import asyncuda, json; print(json.dumps([each.name for each in asyncuda.devices()]))"
+_MARKER = "gpu: needs a real GPU; skipped without one"
+_SHARED_MARKER = (
+    "asyncuda: this project has its own gpu marker, so it skips only tests with asyncuda's fixtures"
+)
 _PATIENCE = 2.0  # Seconds for a test's unawaited work to finish; later errors fail its teardown.
 
 
@@ -31,6 +36,7 @@ class _Choice:
 
 _CHOICE = pytest.StashKey[_Choice]()
 _DEVICE = pytest.StashKey[Device]()
+_MARKER_REPORTED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -46,7 +52,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "gpu: needs a real GPU; skipped without one")
+    config.addinivalue_line("markers", _MARKER)
     wanted, worker = config.getoption("asyncuda_device"), getattr(config, "workerinput", {})
     if wanted not in ("auto", "sim") and not wanted.isdecimal():
         raise pytest.UsageError(f"--asyncuda-device is an ordinal, sim or auto, not {wanted!r}")
@@ -76,15 +82,37 @@ def pytest_configure_node(node: Any) -> None:
     node.workerinput["asyncuda_gpus"] = node.config.stash[_CHOICE].gpus
 
 
-def pytest_report_header(config: pytest.Config) -> str:
+def pytest_report_header(config: pytest.Config) -> list[str]:
     choice = config.stash[_CHOICE]
-    if choice.ordinal is None:
-        return "asyncuda: the gpu fixture is the simulator"
-    return f"asyncuda: the gpu fixture is GPU {choice.ordinal}, {choice.gpus[choice.ordinal]}"
+    device = "the simulator"
+    if choice.ordinal is not None:
+        device = f"GPU {choice.ordinal}, {choice.gpus[choice.ordinal]}"
+    return [f"asyncuda: the gpu fixture is {device}", *_report_marker(config)]
+
+
+def pytest_report_collectionfinish(config: pytest.Config) -> list[str]:
+    """A conftest in a subfolder registers its markers only after the header is printed."""
+    return _report_marker(config) if config.getoption("verbose") >= 0 else []
+
+
+def _report_marker(config: pytest.Config) -> list[str]:
+    if _MARKER_REPORTED in config.stash or not _project_has_marker(config):
+        return []
+    config.stash[_MARKER_REPORTED] = True
+    return [_SHARED_MARKER]
+
+
+def _project_has_marker(config: pytest.Config) -> bool:
+    lines = config.getini("markers")
+    return any(line != _MARKER and re.match(r"\s*gpu\s*([:(]|$)", line) for line in lines)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.get_closest_marker("gpu") and item.config.stash[_CHOICE].ordinal is None:
+    if not item.get_closest_marker("gpu") or item.config.stash[_CHOICE].ordinal is not None:
+        return
+    # A project may have a `gpu` or a `sim` of its own too, so ours are known by what they request.
+    uses_ours = {"asyncuda_device", "_asyncuda_sim"}.intersection(getattr(item, "fixturenames", ()))
+    if uses_ours or not _project_has_marker(item.config):
         _check_not_required(item.config)
         pytest.skip("needs a real GPU")
 
@@ -114,9 +142,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 
 @pytest.fixture
-def sim() -> Simulator:
-    """The simulator's controls. A test that asks for both gets this simulator as its `gpu`."""
+def _asyncuda_sim() -> Simulator:
     return Simulator()
+
+
+@pytest.fixture
+def sim(_asyncuda_sim: Simulator) -> Simulator:
+    """The simulator's controls. A test that asks for both gets this simulator as its `gpu`."""
+    return _asyncuda_sim
 
 
 @pytest.fixture

@@ -70,9 +70,36 @@ def test_a_missing_gpu_skips_unless_it_is_required(run):
         def test_fixture(gpu): pass
         def test_simulator(gpu, sim): pass
         """
-    run(tests).assert_outcomes(passed=2, skipped=1)
+    result = run(tests, "-o", "markers=gpu_heavy: another marker")
+    result.assert_outcomes(passed=2, skipped=1)
+    result.stdout.no_fnmatch_line("*its own gpu marker*")
     run(tests, "--require-gpu").assert_outcomes(passed=1, errors=2)
     run(tests, device="99").stderr.fnmatch_lines(["*no GPU 99*"])
+
+
+@pytest.mark.parametrize("place", ["ini", "conftest.py", "deep/conftest.py"])
+def test_a_projects_own_gpu_marker_is_left_alone(run, pytester, place):
+    (pytester.mkdir("deep") / "test_own.py").write_text(
+        "import pytest\n"
+        "gpu, sim = (pytest.fixture(name=name)(lambda: 1) for name in ('gpu', 'sim'))\n"
+        "@pytest.mark.gpu\n"
+        "def test_its_own_fixtures(gpu, sim): assert gpu == sim == 1\n"
+    )
+    if place == "ini":
+        pytester.makeini("[pytest]\nmarkers = gpu: runs on any accelerator")
+    else:
+        (pytester.path / place).write_text(
+            "def pytest_configure(config): config.addinivalue_line('markers', 'gpu(count)')"
+        )
+    tests = """
+        pytestmark = pytest.mark.gpu
+        def test_no_fixture(): pass
+        def test_our_device(gpu): pass
+        def test_our_simulator(sim): pass
+        """
+    result = run(tests)
+    result.assert_outcomes(passed=2, skipped=2)
+    assert result.stdout.str().count("asyncuda: this project has its own gpu marker") == 1
 
 
 def test_workers_are_spread_over_the_gpus(run, pytester):
