@@ -47,15 +47,23 @@ class _Bytes:
 
     def __init__(self) -> None:
         self._is_all = False
+        self._starts: set[int] = set()
+        self._unindexed: list[Region] = []  # Most questions are answered by the starts alone.
         self._regions: RegionIndex[Region] = RegionIndex()
 
     def add(self, region: Region | None) -> None:
         if region is None:
             self._is_all = True
-        elif not self._is_all:
-            self._regions.add(region, region)
+        elif region.run:
+            self._starts.add(region.start)
+            self._unindexed.append(region)
 
     def meets(self, region: Region | None) -> bool:
         if self._is_all or region is None:
-            return self._is_all or len(self._regions) > 0
+            return self._is_all or bool(self._starts)
+        if region.start in self._starts:
+            return True
+        while self._unindexed:
+            added = self._unindexed.pop()
+            self._regions.add(added, added)
         return any(each.overlaps(region) for each in self._regions.near(region))

@@ -64,7 +64,8 @@ class Exports:
             if self._closed:
                 raise ClosedError("The device is closed, so its arrays cannot be exported.")
             edges = Edges(0, Lane(), _EVERYTHING)
-            block.follow(edges, region, strict=True)
+            if block.has_failures():
+                block.follow(edges, region, strict=True)
             if edges.spoiled_by is not None:
                 raise edges.spoiled_by.spread_to("The export").error()
             if not block.was_awaited(region):

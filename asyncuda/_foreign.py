@@ -62,6 +62,9 @@ class _Borrowed(Block):
             self._ledger.follow(edges, region, reads=False, writes=True)
         self._follow_gates(edges)
 
+    def has_failures(self) -> bool:
+        return self._own is not None and self._own.has_failures()
+
     def spoil(self, id: int, failure: Failure) -> None:
         if self._own is not None:
             self._own.spoil(id, failure)

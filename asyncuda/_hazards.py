@@ -113,6 +113,10 @@ class Block:
             edges.needs.append(self.writer)
             edges.spoiled_by = edges.spoiled_by or self.spoiled
 
+    def has_failures(self) -> bool:
+        """Whether any write to it may have failed."""
+        return bool(self.broken or self.spoiled or (self.ledger and self.ledger.failed))
+
     def reset(self) -> None:
         """Forget its past, so that it can serve a new array."""
         self.writer = 0

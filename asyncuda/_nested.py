@@ -87,7 +87,7 @@ class NestedCopy:
         outs, others = tree.counterparts(out, f"{self._name}: out")
         sources, targets = self._each(self._source), self._each(self._target, outs)
         # Tied weights are exactly the same view, which only the last of them writes.
-        views = list(map(_view_of, targets))
+        views = [(_view_of(target), target.dtype.names) for target in targets]
         last = {view: position for position, view in enumerate(views)}
         is_last = [last[view] == position for position, view in enumerate(views)]
         self._each(self._copy_if_last, sources, targets, is_last)
@@ -138,8 +138,9 @@ class NestedCopy:
         return self._batch.on_device(out, "out", may_write=True)
 
     def _copy_if_last(self, _: object, source: Array, target: Array, is_last: bool) -> None:
+        crosses = isinstance(source, DeviceArray) != isinstance(target, DeviceArray)
         is_copy = self._direction is Direction.WITHIN
-        if is_last and (is_copy or _view_of(source) != _view_of(target)):
+        if is_last and (crosses or is_copy or _view_of(source) != _view_of(target)):
             self._copy(source, target)
         else:
             self._batch.check_fit(source, target)
@@ -213,8 +214,9 @@ def _holds_arrays(container: object) -> bool:
 
 def _view_of(array: Array) -> tuple[object, ...]:
     if isinstance(array, DeviceArray):
-        return True, array._ptr, array.shape, array.strides, array.dtype.str
-    return False, address(array), array.shape, array.strides, array.dtype.str
+        layout = array._layout
+        return True, array._ptr, layout.shape, layout.strides, layout.dtype.itemsize
+    return False, address(array), array.shape, array.strides, array.itemsize
 
 
 def _scalar_as(value: Any, dtype: np.dtype[Any]) -> Array:

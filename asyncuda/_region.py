@@ -43,7 +43,17 @@ class Region:
     With `offsets`, that pattern is repeated at each of them.
     """
 
-    __slots__ = ("__weakref__", "_runs", "_stand_in", "axes", "offsets", "run", "start", "stop")
+    __slots__ = (
+        "__weakref__",
+        "_runs",
+        "_stand_in",
+        "_stripe",
+        "axes",
+        "offsets",
+        "run",
+        "start",
+        "stop",
+    )
 
     def __init__(self, address: int, run: int, axes: Iterable[tuple[int, int]] = ()) -> None:
         ascending = []
@@ -66,6 +76,7 @@ class Region:
         self.offsets: Offsets | None = None
         self._stand_in: NDArray[Any] | None = None
         self._runs: Runs | None = None
+        self._stripe: tuple[int, int] | None = None
 
     def repeated_at(self, offsets: Offsets) -> "Region":
         repeated = Region(self.start + offsets.lowest, self.run, self.axes)
@@ -82,6 +93,11 @@ class Region:
             return too_many or self.runs().meets(other.runs())
         if self.start == other.start or not (self.axes or other.axes):
             return True
+        (period, width), (other_period, other_width) = self.stripe(), other.stripe()
+        if period and period == other_period:
+            apart = (other.start - self.start) % period
+            if width <= apart <= period - other_width:
+                return False
         try:
             return bool(np.shares_memory(self._array(), other._array(), _MOST_OVERLAP_WORK))  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
@@ -103,6 +119,8 @@ class Region:
         The stripes begin at `start`. Of those that fit, this is the one that covers least, and
         (0, 0) if none leaves a gap. It tells columns of one array apart, whose spans all meet.
         """
+        if self._stripe is not None:
+            return self._stripe
         best, width = (0, 0), self.run
         outermost = 0 if self.offsets is None else self.offsets.stride
         for index, (count, stride) in enumerate(self.axes):
@@ -110,6 +128,7 @@ class Region:
             if width < period and (not best[0] or width * best[0] < best[1] * period):
                 best = period, width
             width += (count - 1) * stride
+        self._stripe = best
         return best
 
     def count_runs(self) -> int:
