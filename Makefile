@@ -21,6 +21,7 @@ lint: $(call needs,test) $(call needs,lint)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c "from importlinter.cli import lint_imports_command as lint; lint()"
 
 bench: $(call needs,demo) $(ENGINE)
 	$(PYTHON) -m bench $(ROWS)

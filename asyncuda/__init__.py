@@ -1,8 +1,9 @@
 """Await GPU copies and kernel launches, without blocking the loop and without races."""
 
-from ._array import DeviceArray
-from ._device import Device
-from ._driver import devices
+from ._arrays.array import DeviceArray
+from ._cuda.driver import devices
+from ._device.device import Device
+from ._device.open import open
 from ._errors import (
     AbortedError,
     AsyncudaError,
@@ -15,8 +16,7 @@ from ._errors import (
     OutOfMemoryError,
 )
 from ._kernels.kernel import Kernel
-from ._op import Op
-from ._open import open
+from ._scheduler.op import Op
 from ._sim import Simulator
 from ._structures.kinds import register_structure
 

@@ -12,8 +12,8 @@ from cuda.bindings import nvrtc
 
 import asyncuda
 
-from ._driver import REAL_DRIVER
-from ._tuning import GiB, MiB
+from ._cuda.driver import REAL_DRIVER
+from ._util.units import GiB, MiB
 
 
 async def _speed(copy: Callable[[], asyncuda.Op[Any]], nbytes: int) -> str:

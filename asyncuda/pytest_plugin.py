@@ -13,10 +13,10 @@ from typing import Any
 
 import pytest
 
-from ._device import Device
-from ._driver import REAL_DRIVER
+from ._cuda.driver import REAL_DRIVER
+from ._device.device import Device
+from ._device.open import open_without_loop
 from ._errors import CudaError
-from ._open import open_without_loop
 from ._sim import Simulator
 
 _LIST_GPUS = "import asyncuda, json; print(json.dumps([each.name for each in asyncuda.devices()]))"

@@ -7,8 +7,8 @@ from hypothesis import settings
 from support import Kernels
 
 import asyncuda
-from asyncuda import _tuning
-from asyncuda._driver import REAL_DRIVER
+from asyncuda._cuda.driver import REAL_DRIVER
+from asyncuda._resources import tuning
 
 HAS_GPU = bool(asyncuda.devices())
 
@@ -61,11 +61,11 @@ async def kernels(gpu, anyio_backend):
 @pytest.fixture
 def retune(monkeypatch):
     """Changes the engine's settings for devices that open afterwards."""
-    tune = _tuning.tune
+    tune = tuning.tune
 
     def change(**settings):
         monkeypatch.setattr(
-            _tuning, "tune", lambda *given: dataclasses.replace(tune(*given), **settings)
+            tuning, "tune", lambda *given: dataclasses.replace(tune(*given), **settings)
         )
 
     return change

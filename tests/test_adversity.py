@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from support import SOURCE, Kernels, KiB, MiB, add_twin, assert_same, in_task, noise, run_child
 
 import asyncuda
-from asyncuda._driver import REAL_DRIVER
-from asyncuda._images import kernels_in
+from asyncuda._cuda.binaries import kernels_in
+from asyncuda._cuda.driver import REAL_DRIVER
 from asyncuda._kernels.compiler import Source, compile_kernel
 from asyncuda._kernels.signature import parse_probe
 
@@ -196,7 +196,7 @@ def test_ctrl_c_at_random_moments(device):
         signal.signal(signal.SIGALRM, interrupt)
         random.seed(0)
         if asyncuda.devices():
-            asyncuda._driver.REAL_DRIVER.retain_context(0)
+            asyncuda._cuda.driver.REAL_DRIVER.retain_context(0)
         for _ in range(40):
             with pytest.raises(KeyboardInterrupt):
                 asyncio.run(main())

@@ -7,7 +7,7 @@ from cuda.bindings import nvrtc
 from support import add_twin, assert_same, noise, only_simulated
 
 import asyncuda
-from asyncuda import _images
+from asyncuda._cuda import binaries
 from asyncuda._kernels import compiler
 
 pytestmark = pytest.mark.anyio
@@ -233,6 +233,6 @@ async def test_a_long_source_is_read_in_linear_time(gpu, filler):
 
 @pytest.mark.parametrize("filler", [b"\n", b".entry a(", b".param ", b".version \n"])
 def test_long_ptx_is_read_in_linear_time(filler):
-    assert not _images.is_image(filler * 1_000_000)
-    kernels = _images.kernels_in(b".entry k(.param .u32 n)\n" + filler * 1_000_000)
+    assert not binaries.is_image(filler * 1_000_000)
+    kernels = binaries.kernels_in(b".entry k(.param .u32 n)\n" + filler * 1_000_000)
     assert kernels["k"] == [(0, 4)]

@@ -20,8 +20,8 @@ from support import (
 )
 
 import asyncuda
-from asyncuda import _crossing, _routes
-from asyncuda._crossing import Way
+from asyncuda._copies import steps, strategy
+from asyncuda._copies.strategy import Way
 
 pytestmark = pytest.mark.anyio
 
@@ -117,8 +117,8 @@ async def test_each_way_across_the_link(gpu, kernels, monkeypatch, way, pinned):
     def choose(layout, *_):
         return way if layout.padded else Way.AS_2D
 
-    monkeypatch.setattr(_crossing, "_choose_way", choose)
-    monkeypatch.setattr(_routes, "plan_crossing", _crossing.plan_crossing.__wrapped__)
+    monkeypatch.setattr(strategy, "_choose_way", choose)
+    monkeypatch.setattr(steps, "plan_crossing", strategy.plan_crossing.__wrapped__)
     for shape in ((800_003, 12), (1301, 4093), (301, 1021)):
         a = await gpu.pinned(shape, np.uint8) if pinned else np.empty(shape, np.uint8)
         a[:] = random_bytes(shape)

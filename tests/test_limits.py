@@ -7,14 +7,14 @@ import pytest
 from support import GiB, MiB, assert_same, noise, run_child
 
 import asyncuda
-from asyncuda import _tuning
+from asyncuda._resources import tuning
 
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """Writes the files of a machine with 64 CPUs."""
-    monkeypatch.setattr(_tuning, "_CGROUP", tmp_path)
-    monkeypatch.setattr(_tuning, "_PROCESS", tmp_path / "self")
+    monkeypatch.setattr(tuning, "_CGROUP", tmp_path)
+    monkeypatch.setattr(tuning, "_PROCESS", tmp_path / "self")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
 
     def write(files):
@@ -26,15 +26,15 @@ def machine(tmp_path, monkeypatch):
 
 
 def limits():
-    return _tuning.usable_cpus(), _tuning.default_pinned_limit()
+    return tuning.usable_cpus(), tuning.default_pinned_limit()
 
 
 def test_limits_follow_the_cgroup(machine):
     machine({"cpu.max": "50000 100000", "memory.max": 400 * MiB})
     assert limits() == (1, 100 * MiB)
-    tuning = _tuning.tune(100 * MiB, None, simulated=False)
-    assert (tuning.copy_threads, tuning.spin_us, tuning.stays_awake) == (1, 0, False)
-    assert tuning.ring_bytes <= 25 * MiB
+    tuned = tuning.tune(100 * MiB, None, simulated=False)
+    assert (tuned.copy_threads, tuned.spin_us, tuned.stays_awake) == (1, 0, False)
+    assert tuned.ring_bytes <= 25 * MiB
 
 
 def test_a_nested_cgroup_v2_has_the_least_of_the_limits_above_it(machine):

@@ -11,12 +11,12 @@ from hypothesis.extra.numpy import basic_indices
 from strategies import shapes, windows
 from support import random_bytes
 
-from asyncuda import _views
-from asyncuda._byte_set import ByteSet
-from asyncuda._layout import new_layout
-from asyncuda._plan import plan_copy
-from asyncuda._region import Offsets, Region
-from asyncuda._region_index import RegionIndex
+from asyncuda._copies.axis_order import plan_copy
+from asyncuda._layout import views
+from asyncuda._layout.byte_set import ByteSet
+from asyncuda._layout.layout import new_layout
+from asyncuda._layout.region import Offsets, Region
+from asyncuda._layout.region_index import RegionIndex
 
 
 def offsets_of(side, base):
@@ -71,7 +71,7 @@ def addresses(shape, strides, offset):
 def test_slicing_and_reshaping_follow_numpy(data, shape, row_align):
     layout = new_layout(shape, "i2", row_align)
     key = data.draw(basic_indices(shape, allow_newaxis=True))
-    view, offset = _views.sliced(layout, key)
+    view, offset = views.sliced(layout, key)
     expected = np.asarray(addresses(shape, layout.strides, 0)[key])
     assert np.array_equal(addresses(view.shape, view.strides, offset), expected)
 
@@ -83,12 +83,12 @@ def test_slicing_and_reshaping_follow_numpy(data, shape, row_align):
             np.empty(9999, "i2")[5000:], view.shape, view.strides
         )
         if np.may_share_memory(stand_in.reshape(new_shape), stand_in):
-            shaped = _views.reshaped(view, new_shape)
+            shaped = views.reshaped(view, new_shape)
             got = addresses(shaped.shape, shaped.strides, offset)
             assert np.array_equal(got, expected.reshape(new_shape))
         else:
             with pytest.raises(ValueError, match="without a copy"):
-                _views.reshaped(view, new_shape)
+                views.reshaped(view, new_shape)
 
 
 @settings(max_examples=300)
@@ -96,7 +96,7 @@ def test_slicing_and_reshaping_follow_numpy(data, shape, row_align):
 def test_regions_agree_with_sets_of_bytes(keys):
     layout, regions, sets = new_layout((6, 8), "u1"), [], []
     for key in keys:
-        view, offset = _views.sliced(layout, key)
+        view, offset = views.sliced(layout, key)
         if view.size:
             regions.append(view.region(4096 + offset))
             sets.append(set(addresses(view.shape, view.strides, offset).ravel()))
@@ -145,8 +145,8 @@ def test_tangled_regions_agree_with_sets_of_bytes():
 
 def test_the_index_tells_columns_apart_without_comparing_them():
     layout, index = new_layout((50, 1000), "f4"), RegionIndex()
-    views = [_views.sliced(layout, np.s_[:, column]) for column in range(1000)]
-    columns = [view.region(4096 + offset) for view, offset in views]
+    parts = [views.sliced(layout, np.s_[:, column]) for column in range(1000)]
+    columns = [view.region(4096 + offset) for view, offset in parts]
     for number, column in enumerate(columns):
         index.add(number, column)
     assert max(len(index.near(column)) for column in columns) <= 6

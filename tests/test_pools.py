@@ -147,7 +147,7 @@ async def test_churn_does_not_fragment(device):
 
 
 async def test_a_device_without_virtual_memory_uses_plain_allocations(device, monkeypatch):
-    monkeypatch.setattr("asyncuda._driver.Driver.has_virtual_memory", lambda *_: False)
+    monkeypatch.setattr("asyncuda._cuda.driver.Driver.has_virtual_memory", lambda *_: False)
     async with asyncuda.open(device, device_limit=16 * MiB) as gpu:
         for size in (100, 5 * MiB, 7 * MiB, 15 * MiB):
             assert_same(await gpu.download(await gpu.upload(noise(size, U1))), noise(size, U1))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import MiB, every_loop, let_device_work, noise
 
-from asyncuda._timeline import Span, to_perfetto
+from asyncuda._scheduler.trace_formats import Span, to_perfetto
 
 pytestmark = pytest.mark.anyio
 NAME = '<script>&"\x01 task'

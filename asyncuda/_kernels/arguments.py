@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .._array import DeviceArray
-from .._checks import brief, whole_number
-from .._edges import OVERWRITE, READ, UPDATE
-from .._foreign import Foreign
-from .._hazards import Access
+from .._arrays.array import DeviceArray
+from .._interop.foreign import Foreign
+from .._ordering.block import Access
+from .._ordering.dependencies import OVERWRITE, READ, UPDATE
+from .._util.checks import brief, whole_number
 from .signature import Parameter
 
 _STRUCT_CODES = {

@@ -8,8 +8,8 @@ from typing import Any
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
+from .._cuda.binaries import kernels_in, plain_name
 from .._errors import CompileError
-from .._images import kernels_in, plain_name
 from . import cache
 from .includes import find_includes
 from .signature import Parameter, parse_probe, probe_expression

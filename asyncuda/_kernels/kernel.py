@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._checks import brief, whole_number
-from .._driver import LaunchLimits
+from .._cuda.driver import LaunchLimits
 from .._engine import LAUNCH
-from .._hazards import Access
-from .._op import KERNEL, Op
-from .._scheduler import Scheduler
+from .._ordering.block import Access
+from .._scheduler.op import KERNEL, Op
+from .._scheduler.scheduler import Scheduler
+from .._util.checks import brief, whole_number
 from .arguments import Binder
 
 # On the simulator: takes a launch's arguments, and gives bytes to append and an object to keep.

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from .._checks import brief
+from .._cuda.binaries import is_image, kernels_in, plain_name
 from .._errors import CompileError, CudaError, DeviceLostError, OutOfMemoryError
-from .._foreign import Foreign
-from .._images import is_image, kernels_in, plain_name
-from .._resources import Resources
-from .._scheduler import Scheduler
+from .._interop.foreign import Foreign
+from .._resources.resources import Resources
+from .._scheduler.scheduler import Scheduler
+from .._util.checks import brief
 from .arguments import Binder
 from .compiler import Compiled, Source, compile_kernel, compile_signature, no_such_kernel
+from .cpu_twins import stage_twin
 from .kernel import Function, Kernel
-from .twins import stage_twin
 
 _SUFFIXES = (".cu", ".ptx", ".cubin", ".fatbin")
 

@@ -4,14 +4,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from .._checks import round_up
-from .._edges import Lane
 from .._engine import MAP, RELEASE
-from .._failure import Failure
-from .._hazards import Block
-from .._scheduler import Scheduler
-from .address_space import AddressSpace
-from .ranges import FreeRanges
+from .._ordering.block import Block
+from .._ordering.dependencies import Lane
+from .._ordering.failure import Failure
+from .._resources.address_space import AddressSpace
+from .._scheduler.scheduler import Scheduler
+from .._util.checks import round_up
+from .free_ranges import FreeRanges
 
 
 @dataclass(eq=False)

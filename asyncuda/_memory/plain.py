@@ -7,13 +7,13 @@ the loop waits for a worker's driver call when the pool grows.
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from .._checks import round_up
 from .._errors import OutOfMemoryError
-from .._hazards import Block
-from .._layout import ALIGNMENT
-from .._resources import Resources
-from .._scheduler import Scheduler
-from .ranges import FreeRanges
+from .._layout.layout import ALIGNMENT
+from .._ordering.block import Block
+from .._resources.resources import Resources
+from .._scheduler.scheduler import Scheduler
+from .._util.checks import round_up
+from .free_ranges import FreeRanges
 
 
 class PlainBacking:

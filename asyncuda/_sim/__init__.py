@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from .._checks import whole_number
-from .._driver import Driver
+from .._cuda.driver import Driver
 from .._engine import Engine
-from .._region import Region
-from .._tuning import GiB
-from . import refusal
+from .._layout.region import Region
+from .._util.checks import whole_number
+from .._util.units import GiB
+from . import status_codes
 from .api import SimulatedDriver
 from .streams import Touch
 
 # The driver calls that each kind stands for, and how they fail.
 _FAILURES = {
-    "copy": (("cuMemcpy",), refusal.UNKNOWN),
-    "launch": (("cuLaunchKernel",), refusal.LAUNCH_OUT_OF_RESOURCES),
-    "allocate": (("cuMemCreate", "cuMemAlloc"), refusal.OUT_OF_MEMORY),
-    "pin": (("cuMemHostRegister",), refusal.OUT_OF_MEMORY),
+    "copy": (("cuMemcpy",), status_codes.UNKNOWN),
+    "launch": (("cuLaunchKernel",), status_codes.LAUNCH_OUT_OF_RESOURCES),
+    "allocate": (("cuMemCreate", "cuMemAlloc"), status_codes.OUT_OF_MEMORY),
+    "pin": (("cuMemHostRegister",), status_codes.OUT_OF_MEMORY),
 }
 
 

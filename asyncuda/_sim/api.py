@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from .._images import is_image, kernels_in
-from .._region import Region
-from . import refusal, work
+from .._cuda.binaries import is_image, kernels_in
+from .._layout.region import Region
+from . import status_codes, work
 from .entry_points import EntryPoints
 from .memory import Memory
-from .refusal import Refusal, require
+from .status_codes import Refusal, require
 from .streams import Streams
 from .work import Function, Issuer, Side
 
@@ -42,7 +42,7 @@ def _call(method: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
             self.calls[name] += 1
             try:
                 if needs_context:
-                    require(getattr(self._thread, "context", 0), refusal.INVALID_CONTEXT)
+                    require(getattr(self._thread, "context", 0), status_codes.INVALID_CONTEXT)
                     if self.streams.fault:
                         raise Refusal(self.streams.fault.code)
                 for saboteur in list(self.saboteurs):
@@ -73,13 +73,13 @@ class SimulatedDriver:
 
     def _on_bug(self, error: BaseException) -> None:
         with self.streams.changed:
-            self.streams.lose(refusal.LAUNCH_FAILED, f"The simulator raised {error!r}.", error)
+            self.streams.lose(status_codes.LAUNCH_FAILED, f"The simulator raised {error!r}.", error)
 
     def _check_unused(self, start: int, size: int) -> None:
         if user := self.streams.in_flight_on([(Region(start, size), True)]):
             explanation = f"Use after free: memory was freed while {user.name} may be using it."
-            self.streams.lose(refusal.ILLEGAL_ADDRESS, explanation)
-            raise Refusal(refusal.ILLEGAL_ADDRESS)
+            self.streams.lose(status_codes.ILLEGAL_ADDRESS, explanation)
+            raise Refusal(status_codes.ILLEGAL_ADDRESS)
 
     # Devices and contexts
 
@@ -97,7 +97,7 @@ class SimulatedDriver:
 
     @_call
     def cuDeviceGetName(self, length: int, ordinal: int) -> bytes:
-        require(ordinal == 0, refusal.INVALID_DEVICE)
+        require(ordinal == 0, status_codes.INVALID_DEVICE)
         return b"asyncuda simulator".ljust(length, b"\0")
 
     @_call
@@ -117,14 +117,14 @@ class SimulatedDriver:
 
     @_call
     def cuDevicePrimaryCtxRelease(self, ordinal: int) -> None:
-        require(self.retains, refusal.INVALID_CONTEXT)
+        require(self.retains, status_codes.INVALID_CONTEXT)
         self.retains -= 1
         if self.retains == 0:
             self.streams.power_off()
 
     @_call
     def cuCtxSetCurrent(self, context: int) -> None:
-        require(context in (0, _CONTEXT), refusal.INVALID_CONTEXT)
+        require(context in (0, _CONTEXT), status_codes.INVALID_CONTEXT)
         self._thread.context = context
 
     @_call
@@ -172,7 +172,7 @@ class SimulatedDriver:
 
     @_call
     def cuEventDestroy(self, event: int) -> None:
-        require(event in self.streams.events, refusal.INVALID_HANDLE)
+        require(event in self.streams.events, status_codes.INVALID_HANDLE)
         del self.streams.events[event]
 
     @_call
@@ -205,7 +205,7 @@ class SimulatedDriver:
 
     @_call
     def cuMemGetAllocationGranularity(self, properties: Any, option: Any) -> int:
-        require(self.attributes["VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED"], refusal.NOT_SUPPORTED)
+        require(self.attributes["VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED"], status_codes.NOT_SUPPORTED)
         return self.memory.granularity
 
     @_call
@@ -288,9 +288,9 @@ class SimulatedDriver:
     @_call
     def cuModuleLoadData(self, image: bytes) -> int:
         self.streams.wait_for_kernels()
-        require(is_image(image), refusal.INVALID_IMAGE)
+        require(is_image(image), status_codes.INVALID_IMAGE)
         kernels = kernels_in(image)
-        require(kernels is not None, refusal.NOT_SUPPORTED)
+        require(kernels is not None, status_codes.NOT_SUPPORTED)
         module = next(self._handles)
         self.modules[module] = {}
         for symbol, parameters in (kernels or {}).items():
@@ -301,7 +301,7 @@ class SimulatedDriver:
     @_call
     def cuModuleUnload(self, module: int) -> None:
         self.streams.wait_for_kernels()
-        require(module in self.modules, refusal.INVALID_HANDLE)
+        require(module in self.modules, status_codes.INVALID_HANDLE)
         for handle in self.modules.pop(module).values():
             del self._functions[handle]
 
@@ -315,11 +315,11 @@ class SimulatedDriver:
 
     @_call
     def cuModuleGetFunction(self, module: int, symbol: bytes) -> int:
-        require(symbol.decode() in self.modules[module], refusal.NOT_FOUND)
+        require(symbol.decode() in self.modules[module], status_codes.NOT_FOUND)
         return self.modules[module][symbol.decode()]
 
     def _function(self, handle: int) -> Function:
-        require(handle in self._functions, refusal.INVALID_HANDLE)
+        require(handle in self._functions, status_codes.INVALID_HANDLE)
         return self._functions[handle]
 
     @_call

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ctypes import POINTER, c_int, c_size_t, c_ubyte, c_uint, c_uint64
 from typing import Any
 
-from . import refusal
+from . import status_codes
 
 _Word = c_uint64  # Handles and addresses alike.
 
@@ -78,7 +78,7 @@ class EntryPoints:
                 return int(call(*args)[0])
             except BaseException as error:
                 self._on_bug(error)
-                return refusal.LAUNCH_FAILED
+                return status_codes.LAUNCH_FAILED
 
         return guarded
 

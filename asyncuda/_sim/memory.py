@@ -6,11 +6,11 @@ import mmap
 from bisect import bisect_right, insort
 from weakref import WeakSet
 
-from .._checks import round_up
 from .._engine import address, advise
-from .._region import Region
-from . import refusal
-from .refusal import require
+from .._layout.region import Region
+from .._util.checks import round_up
+from . import status_codes
+from .status_codes import require
 
 _JUNK = 0xA5
 _MAP_NORESERVE = 0x4000
@@ -72,7 +72,7 @@ class Memory:
         try:
             backing = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
         except OSError:
-            raise refusal.Refusal(refusal.OUT_OF_MEMORY) from None
+            raise status_codes.Refusal(status_codes.OUT_OF_MEMORY) from None
         start = round_up(address(backing), alignment)
         advise(start, size, mmap.MADV_HUGEPAGE)
         self._backing[start] = backing
@@ -88,7 +88,8 @@ class Memory:
     def create(self, size: int) -> int:
         require(size and size % self.granularity == 0)
         require(
-            self.used + size <= round_up(self.capacity, self.granularity), refusal.OUT_OF_MEMORY
+            self.used + size <= round_up(self.capacity, self.granularity),
+            status_codes.OUT_OF_MEMORY,
         )
         self.used += size
         handle = next(self._handles)
@@ -100,7 +101,7 @@ class Memory:
         self.used -= self.pages.pop(handle)
 
     def map(self, start: int, size: int, offset: int, handle: int) -> None:
-        require(offset == 0, refusal.NOT_SUPPORTED)
+        require(offset == 0, status_codes.NOT_SUPPORTED)
         require(self.pages.get(handle) == size and start % self.granularity == 0)
         require(self.reserved.holds(start, start + size))
         require(self.mapped.last_meeting(start, start + size) is None)
@@ -152,9 +153,11 @@ class Memory:
 
     def pin(self, start: int, size: int) -> None:
         require(start and size)
-        require(self.pinned.last_meeting(start, start + size) is None, refusal.ALREADY_REGISTERED)
+        require(
+            self.pinned.last_meeting(start, start + size) is None, status_codes.ALREADY_REGISTERED
+        )
         self.pinned.add(start, size)
 
     def unpin(self, start: int) -> None:
-        require(start in self.pinned.sizes, refusal.NOT_REGISTERED)
+        require(start in self.pinned.sizes, status_codes.NOT_REGISTERED)
         self.pinned.remove(start)

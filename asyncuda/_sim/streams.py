@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .._region import Region
-from . import refusal
-from .refusal import require
+from .._layout.region import Region
+from . import status_codes
+from .status_codes import require
 
 _LEGACY_STREAM = 1
 Touch = tuple[Region, bool]  # Some bytes, and whether they are written.
@@ -85,15 +85,15 @@ class Streams:
         if handle == _LEGACY_STREAM:
             return self._legacy
         if handle not in self.streams:
-            self.lose(refusal.ILLEGAL_ADDRESS, "A stream was used after it was destroyed.")
-        require(handle in self.streams, refusal.INVALID_HANDLE)
+            self.lose(status_codes.ILLEGAL_ADDRESS, "A stream was used after it was destroyed.")
+        require(handle in self.streams, status_codes.INVALID_HANDLE)
         return self.streams[handle]
 
     def enqueue(self, handle: int, work: Work) -> None:
         stream = self.stream(handle)
         if rival := self.in_flight_on(work.touches, besides=stream):
             self.lose(
-                refusal.ILLEGAL_ADDRESS,
+                status_codes.ILLEGAL_ADDRESS,
                 f"A wait is missing: {work.name} was issued while {rival.name}, on another "
                 "stream, may still be using the same bytes.",
             )
@@ -109,17 +109,17 @@ class Streams:
         return next((work for work in in_flight if work.conflicts_with(touches)), None)
 
     def record(self, event: int, handle: int) -> None:
-        require(event in self.events, refusal.INVALID_HANDLE)
+        require(event in self.events, status_codes.INVALID_HANDLE)
         stream = self.stream(handle)
         self.events[event] = (stream, stream.issued)
 
     def query_event(self, event: int) -> None:
-        require(event in self.events, refusal.INVALID_HANDLE)
+        require(event in self.events, status_codes.INVALID_HANDLE)
         if recorded := self.events[event]:
             self.confirm(*recorded)
 
     def confirm(self, stream: Stream, count: int) -> None:
-        require(stream.finished >= count, refusal.NOT_READY)
+        require(stream.finished >= count, status_codes.NOT_READY)
         while stream.issued - len(stream.unconfirmed) < count:
             stream.unconfirmed.popleft()
         if not stream.unconfirmed:
@@ -178,7 +178,7 @@ class Streams:
             work.run()
         except BaseException as error:
             with self.changed:
-                self.lose(refusal.LAUNCH_FAILED, f"{work.name} raised {error!r}.", error)
+                self.lose(status_codes.LAUNCH_FAILED, f"{work.name} raised {error!r}.", error)
         with self.changed:
             stream.running = False
             stream.finished += 1

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._region import Region, array_at
-from . import refusal
+from .._layout.region import Region, array_at
+from . import status_codes
 from .memory import Memory
-from .refusal import require
+from .status_codes import require
 from .streams import Streams, Touch, Work
 
 MOST_THREADS = 1024
@@ -66,7 +66,7 @@ class Issuer:
         def run() -> None:
             if before is not None and sample(of) != before:
                 explanation = "A pinned host array was changed while an upload was reading it."
-                self._streams.lose(refusal.ILLEGAL_ADDRESS, explanation)
+                self._streams.lose(status_codes.ILLEGAL_ADDRESS, explanation)
             to[...] = of
 
         self._streams.enqueue(stream, Work("a copy", run, [(target, True), (source, False)]))
@@ -99,7 +99,7 @@ class Issuer:
         require(all(1 <= count <= most for count, most in zip(counts, limits, strict=True)))
         require(math.prod(counts[3:]) <= MOST_THREADS and shared <= function.most_shared)
         size = sum(function.parameters[-1]) if function.parameters else 0
-        require(len(arguments) == size + _TOKEN_BYTES, refusal.LAUNCH_OUT_OF_RESOURCES)
+        require(len(arguments) == size + _TOKEN_BYTES, status_codes.LAUNCH_OUT_OF_RESOURCES)
         twin = self._twins[arguments[size:]]
         name = f"the twin of {function.symbol}"
         faulty = self.faulty_launches > 0
@@ -108,10 +108,12 @@ class Issuer:
         def run() -> None:
             with self._streams.changed:
                 if faulty:
-                    return self._streams.lose(refusal.LAUNCH_FAILED, "fault_next_launch() was set.")
+                    return self._streams.lose(
+                        status_codes.LAUNCH_FAILED, "fault_next_launch() was set."
+                    )
                 if not all(self._memory.is_on_device(region) for region, _ in twin.touches):
                     explanation = f"Use after free: {name} was given memory that is not mapped."
-                    return self._streams.lose(refusal.ILLEGAL_ADDRESS, explanation)
+                    return self._streams.lose(status_codes.ILLEGAL_ADDRESS, explanation)
             twin.run()
 
         self._streams.enqueue(stream, Work(name, run, twin.touches, is_kernel=True))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._checks import brief
-from .._memo import per_class
+from .._util.checks import brief
+from .._util.memo import per_class
 
 _T = TypeVar("_T")
 # Values of these types are never arrays, and hold none.

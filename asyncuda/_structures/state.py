@@ -21,7 +21,7 @@ from itertools import islice
 from types import BuiltinFunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from .._memo import per_class
+from .._util.memo import per_class
 from .kinds import SCALARS, Kind
 from .recipes import Call, Instance, Recipe, Setter, Target, Values
 

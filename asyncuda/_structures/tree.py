@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._checks import brief
 from .._errors import CudaError
+from .._util.checks import brief
 from .kinds import SCALARS, Kind, custom_for, items_of, kind_of
 from .recipes import Call, Instance, Made, Recipe, Target, Values
 from .state import StatePlanner

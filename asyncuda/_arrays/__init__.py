@@ -1,0 +1,1 @@
+"""DeviceArray, and lending one to another library."""

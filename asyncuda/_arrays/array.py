@@ -1,0 +1,171 @@
+"""Arrays in device memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .._engine import Lease
+from .._layout import views
+from .._layout.layout import Layout
+from .._layout.region import Region
+from .._ordering.block import Block
+from .dlpack import CUDA
+from .exports import Exports
+
+
+class DeviceArray:
+    """An array on the GPU. Its memory is freed with its last view, after the work that uses it."""
+
+    __slots__ = ("__weakref__", "_guard", "_layout", "_lease", "_ptr", "_region")
+
+    def __init__(
+        self, lease: "Lease[Block]", layout: Layout, ptr: int, region: Region | None = None
+    ) -> None:
+        self._lease = lease
+        self._layout = layout
+        self._ptr = ptr
+        self._region = region  # None if it is the whole block.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._layout.dtype
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes."""
+        return self._layout.strides
+
+    @property
+    def size(self) -> int:
+        return self._layout.size
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its elements, without padding."""
+        return self._layout.nbytes
+
+    @property
+    def pitch(self) -> int:
+        """The bytes from the start of one row to the start of the next."""
+        return self._layout.pitch
+
+    @property
+    def ptr(self) -> int:
+        """The device address of its first element."""
+        self._live_block("ptr")
+        return self._ptr
+
+    @property
+    def strided(self) -> "DeviceArray":
+        """The same view, marked as one that a kernel may take although it is not C-contiguous."""
+        return self._view(views.launchable(self._layout), 0)
+
+    def __getitem__(self, key: Any) -> "DeviceArray":
+        """A view, by NumPy's basic indexing: integers, slices, `None` and `...`."""
+        return self._view(*views.sliced(self._layout, key))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self!r} has no first axis, and so no len().")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def reshape(self, *shape: int | Sequence[int]) -> "DeviceArray":
+        """A view of another shape, in which one size may be -1. It never copies."""
+        return self._view(views.reshaped(self._layout, shape[0] if len(shape) == 1 else shape), 0)
+
+    def view(self, dtype: DTypeLike) -> "DeviceArray":
+        """The same bytes as another dtype. If that has another size, the last axis changes."""
+        return self._view(views.retyped(self._layout, dtype), 0)
+
+    def _view(self, layout: Layout, offset: int) -> "DeviceArray":
+        block, ptr = self._live_block("Making a view"), self._ptr + offset
+        if layout.nbytes == self.nbytes:
+            return DeviceArray(self._lease, layout, ptr, self._region)
+        self._note_whole(block)
+        return DeviceArray(self._lease, layout, ptr, layout.region(ptr))
+
+    def _note_whole(self, block: Block) -> None:
+        """Call this before using a part of the array."""
+        if block.whole is None:
+            block.whole = self._layout.region(self._ptr)
+
+    def free(self) -> None:
+        """Free the memory now, for all views of it. Work that is already queued still finishes."""
+        self._lease.end()
+
+    def _live_block(self, caller: str) -> Block:
+        block = self._lease.item
+        if block is None:
+            raise ValueError(f"{caller}: {self!r} was already freed; make a new array.")
+        return block
+
+    def _block_on(self, owner: object, caller: str, writes: int = False) -> Block:
+        block = self._lease.item
+        if block is not None and block.owner is owner and not (writes and block.is_read_only):
+            return block
+        block = self._live_block(caller)
+        if block.owner is not owner:
+            raise ValueError(
+                f"{caller}: {self!r} belongs to another Device; download it, and upload it here."
+            )
+        raise ValueError(
+            f"{caller}: {self!r} is read-only, or its library lent only a copy of it, and it "
+            "would be written; pass gpu.copy() of it, or make the kernel's parameter const."
+        )
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._exporting()[0].device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Export with no copy. `BufferError` unless all work on the array has been awaited."""
+        exports, block = self._exporting()
+        if copy or (dl_device is not None and tuple(dl_device) != exports.device):
+            raise BufferError("An export never copies; use gpu.copy() or gpu.download() for that.")
+        versioned = max_version is not None and max_version[0] >= 1
+        return exports.capsule(block, self._layout, self._ptr, self._region, stream, versioned)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        exports, block = self._exporting()
+        if exports.device[0] != CUDA:
+            raise AttributeError("The simulator's arrays are in host memory; use DLPack.")
+        self._guard = exports.guard(block, self._region)
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "descr": self.dtype.descr,
+            "data": (self._ptr if self.size else 0, False),
+            "strides": None if self._layout.contiguous else self.strides,
+            "stream": None,  # Its work is over.
+        }
+
+    def _exporting(self) -> tuple[Exports, Block]:
+        block = self._live_block("Exporting")
+        if block.is_read_only:
+            raise BufferError(f"{self!r} is another library's read-only array; pass the original.")
+        self._note_whole(block)  # It may come back as a foreign view of a part.
+        exports: Exports = block.owner.exports  # type: ignore[attr-defined]
+        return exports, block
+
+    def __array__(self, *args: object, **kwargs: object) -> Any:
+        raise TypeError(f"{self!r} is in device memory; use `await gpu.download(x)` to read it.")
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"

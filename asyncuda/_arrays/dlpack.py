@@ -1,0 +1,135 @@
+"""DLPack's view of an array, in NumPy's terms."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._engine import read_capsule
+from .._layout.layout import tight_strides
+
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+
+_NUMPY_TYPES = {
+    "bool": (6, 8),
+    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
+    **{f"complex{bits}": (5, bits) for bits in (64, 128)},
+}
+_FP8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+_TYPES = {
+    **_NUMPY_TYPES,
+    "bfloat16": (4, 16),
+    **{f"float8_{name}": (code, 8) for code, name in enumerate(_FP8, start=7)},
+}
+# NumPy has no type for two 4-bit floats in a byte, so a record of one byte stands for it.
+_PACKED_FP4 = "float4_e2m1fn_x2"
+_CODES = {name: (*kind, 1) for name, kind in _TYPES.items()} | {_PACKED_FP4: (17, 4, 2)}
+_NAMES = {code: name for name, code in _CODES.items()}
+_LOWEST_ADDRESS = 4096
+
+
+class Description(NamedTuple):
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In bytes.
+    dtype: np.dtype[Any]
+    read_only: bool
+    owner: object  # Keeps the memory alive.
+
+
+def type_code(dtype: np.dtype[Any]) -> tuple[int, int, int]:
+    """DLPack's code, bits and lanes."""
+    name = _PACKED_FP4 if dtype.names == (_PACKED_FP4,) and dtype.itemsize == 1 else dtype.name
+    if name not in _CODES:
+        raise BufferError(f"DLPack has no type for {dtype}; export array.view() as one it has.")
+    return _CODES[name]
+
+
+def offers(value: object, protocol: str) -> bool:
+    """A mapping's `__getattr__` may look up keys, so there only its class is asked."""
+    return hasattr(type(value) if isinstance(value, Mapping) else value, protocol)
+
+
+def stream_handle(stream: int | None) -> int:
+    """The legacy stream stands in for a per-thread one, since it waits for all of those."""
+    return LEGACY_STREAM if stream in (None, 0, _PER_THREAD_STREAM) else int(stream or 0)
+
+
+def is_immutable(array: object) -> bool:
+    """JAX's arrays are, though its capsules do not say so."""
+    return type(array).__module__.startswith("jax")
+
+
+def describe(array: Any, stream: int | None = None, *, may_write: bool = False) -> Description:
+    """Borrow an array. Its producer makes `stream` wait for the work on its current stream."""
+    if getattr(array, "requires_grad", False):
+        array = array.detach()
+    try:
+        capsule = _export(array, stream)
+    except BufferError as error:
+        raise TypeError(f"this {type(array).__name__} cannot share its memory: {error}") from None
+    address, kind, shape, steps, read_only = read_capsule(capsule)
+    if kind not in _NAMES:
+        raise TypeError(f"NumPy has no dtype for DLPack's (code, bits, lanes) of {kind}.")
+    dtype = dtype_named(_NAMES[kind])
+    if steps is None:
+        strides = tight_strides(shape, dtype.itemsize)
+    else:
+        strides = tuple(signed(step * dtype.itemsize) for step in steps)
+    check_has_memory(array, address, shape)
+    read_only = read_only or is_immutable(array)
+    if may_write and not read_only and _exports_a_copy(array, stream, address):
+        read_only = True
+    return Description(address, shape, strides, dtype, read_only, capsule)
+
+
+def signed(stride: int) -> int:
+    """CuPy spells a negative stride as an unsigned one."""
+    return (stride + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def check_has_memory(array: object, address: int, shape: tuple[int, ...]) -> None:
+    if address < _LOWEST_ADDRESS and 0 not in shape:
+        raise TypeError(
+            f"this {type(array).__name__} has no memory of its own; pass the plain array that "
+            "holds its values."
+        )
+
+
+def _exports_a_copy(array: Any, stream: int | None, address: int) -> bool:
+    """Not every producer says so. While the first export is held, a second copy lies elsewhere."""
+    if type(array).__module__.partition(".")[0] == "cupy":
+        return False
+    try:
+        return read_capsule(_export(array, stream))[0] != address
+    except (BufferError, RuntimeError, TypeError, ValueError):  # It can be exported only once.
+        return False
+
+
+def _export(array: Any, stream: int | None) -> object:
+    try:
+        return array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError as error:
+        if type(error) is not TypeError:  # Only Python's own says that it is from before DLPack 1.
+            raise
+        return array.__dlpack__(stream=stream)
+
+
+def knows(name: str) -> bool:
+    return name in _CODES
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name == _PACKED_FP4:
+        return np.dtype([(name, np.uint8)])
+    if name in _NUMPY_TYPES:
+        return np.dtype(name)
+    try:
+        dtype: np.dtype[Any] = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    except (ImportError, AttributeError):
+        raise TypeError(f"{name} needs a recent ml_dtypes; pip install ml_dtypes.") from None
+    return dtype

@@ -1,0 +1,153 @@
+"""Arrays that other libraries hold. Any thread may export one, and any thread may let go of it."""
+
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .._engine import Bell, Exporter
+from .._errors import ClosedError
+from .._layout.layout import Layout
+from .._layout.region import Region
+from .._layout.region_index import RegionIndex
+from .._ordering.block import Block, Exposure
+from .._ordering.dependencies import Edges, Lane, Streams
+from . import dlpack
+
+# Given the stream that a consumer named, or None if it could not, finds those it may be using.
+FindStreams = Callable[[int | None], Streams]
+_MOST_STREAMS = 8
+
+
+class Exports:
+    def __init__(self, bell: Bell, device: tuple[int, int], find_streams: FindStreams) -> None:
+        self._find_streams = find_streams
+        self.device = device  # As DLPack names it.
+        self._bell = bell  # Kept open for as long as the exporter may ring it.
+        self._exporter = Exporter(bell.fd)
+        self._lock = threading.RLock()
+        self._tokens = itertools.count(1)
+        self._held: dict[int, Block] = {}
+        self._exposed: RegionIndex[Block] = RegionIndex()  # Exported since they were allocated.
+        self._returned: list[int] = []
+        self._closed = False
+
+    def capsule(
+        self,
+        block: Block,
+        layout: Layout,
+        ptr: int,
+        region: Region | None,
+        stream: Any,
+        versioned: bool,
+    ) -> object:
+        itemsize = layout.dtype.itemsize
+        if any(stride < 0 or stride % itemsize for stride in layout.strides):
+            raise BufferError(
+                f"Strides of {layout.strides} cannot be exported; gpu.copy() the view."
+            )
+        steps = tuple(stride // itemsize for stride in layout.strides)
+        description = (ptr, self.device, dlpack.type_code(layout.dtype), layout.shape, steps)
+        is_ordered = self.device[0] == dlpack.CUDA and stream != -1
+        streams = self._find_streams(dlpack.stream_handle(stream)) if is_ordered else {}
+        return self._lend(block, region, streams, versioned, description)
+
+    def guard(self, block: Block, region: Region | None) -> object:
+        """For `__cuda_array_interface__`, which has no deleter: the loan lasts as long as this."""
+        nothing = (0, self.device, (1, 8, 1), (), ())
+        return self._lend(block, region, self._find_streams(None), True, nothing)
+
+    def _lend(
+        self, block: Block, region: Region | None, streams: Streams, versioned: bool, about: Any
+    ) -> object:
+        with self._lock:
+            if self._closed:
+                raise ClosedError("The device is closed, so its arrays cannot be exported.")
+            edges = Edges(0, Lane(), _EVERYTHING)
+            if block.has_failures():
+                block.follow(edges, region, strict=True)
+            if edges.spoiled_by is not None:
+                raise edges.spoiled_by.spread_to("The export").error()
+            if not block.was_awaited(region):
+                raise BufferError(
+                    "This array has work that has not been awaited, so another library could see "
+                    "it half done; `await gpu.wait(x)` first."
+                )
+            token = next(self._tokens)
+            capsule = self._exporter.capsule(token, versioned, *about)
+            exposure = block.exposure = block.exposure or Exposure()
+            if block.size and not exposure.tokens:
+                self._exposed.add(block, Region(block.address, block.size))
+            exposure.streams = streams | exposure.streams
+            self._held[token] = block
+            exposure.tokens.add(token)
+        return capsule
+
+    def has_loans(self) -> bool:
+        return bool(self._held)
+
+    def block_at(self, region: Region) -> Block | None:
+        """Our own block, if a foreign array is only a view of one."""
+        return next(iter(self._exposed.near(region)), None)
+
+    def retire(self, block: Block) -> None:
+        """For a dropped block that no one holds, once its reuse is set to follow its streams."""
+        with self._lock:
+            if block in self._exposed:
+                self._exposed.remove(block)
+            block.exposure = None
+
+    def collect(self, dropped: list[Block], fence: Callable[[Block, Streams], None]) -> None:
+        """Add to `dropped` the blocks that were dropped while exported, and are now held by none.
+
+        A live block that has met many streams is given to `fence`, and then forgets them.
+        """
+        if not self._held or self._closed:
+            return
+        self._exporter.take(self._returned)
+        while self._returned:
+            token = self._returned[-1]
+            block = self._held.get(token)
+            if block is not None and (exposure := block.exposure) is not None:
+                exposure.tokens.discard(token)
+                if exposure.is_dropped and not exposure.tokens:
+                    dropped.append(block)
+                elif len(exposure.streams) > _MOST_STREAMS:
+                    with self._lock:
+                        if not exposure.tokens:
+                            fence(block, exposure.streams)
+                            exposure.streams = {}
+            self._held.pop(token, None)
+            self._returned.pop()
+
+    def close(self) -> tuple[list[Region], Streams]:
+        """The memory that is still held, and the streams that may be using any that was lent."""
+        with self._lock:
+            self._closed = True
+            self._exporter.detach()
+            exposures = [block.exposure for block in self._exposed if block.exposure]
+        self._forget_returned()
+        blocks = list(self._held.values())
+        held = [Region(block.address, block.size) for block in blocks if block.size]
+        return held, dict(each for exposure in exposures for each in exposure.streams.items())
+
+    def _forget_returned(self) -> None:
+        returned = self._returned.copy()
+        self._exporter.take(returned)
+        for token in returned:
+            self._held.pop(token, None)
+
+    def wait_until_returned(self) -> None:
+        while self._held:
+            self._exporter.wait()
+            self._forget_returned()
+
+
+class _Everything:
+    """Another thread cannot know which operations are over, so it counts none as over."""
+
+    def __contains__(self, id: object) -> bool:
+        return True
+
+
+_EVERYTHING = _Everything()

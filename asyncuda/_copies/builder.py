@@ -1,0 +1,276 @@
+"""Any copy but the plainest: its arrays are checked and routed one by one, as one operation."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arrays.array import DeviceArray
+from .._engine import address, pack
+from .._errors import BufferOverflowError
+from .._interop.foreign import Foreign
+from .._interop.host_arrays import as_host_array, check_writable, is_cpu_tensor, may_hide_fields
+from .._layout import views
+from .._layout.layout import Layout, array_layout, dense_like, new_layout
+from .._layout.region import Region
+from .._layout.region_index import RegionIndex
+from .._memory.device_pool import DevicePool
+from .._ordering.dependencies import OVERWRITE, READ
+from .._scheduler.scheduler import Scheduler
+from .._util.units import MiB
+from .axis_order import plan_swap
+from .download_buffers import Results
+from .row_index import Index, Rows
+from .steps import Route, Router
+
+_LARGEST_PACKED = MiB
+
+Array = DeviceArray | NDArray[Any]
+
+
+class Pack(NamedTuple):
+    """Small arrays that lie side by side in one, until the copy is done."""
+
+    whole: DeviceArray
+    positions: list[int]
+    layouts: list[Layout]
+
+
+class Batch:
+    """Each method takes one source and its `out`, or None, and returns the array it will fill.
+
+    Their errors leave it to the caller to say which call, and which array, they are about.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        pool: DevicePool,
+        results: Results,
+        router: Router,
+        foreign: Foreign,
+        index: Index | None,
+        padding: tuple[int | None, int],
+    ) -> None:
+        self.route = Route()
+        self.after: list[int] = []
+        self._scheduler = scheduler
+        self._pool = pool
+        self._results = results
+        self._router = router
+        self._foreign = foreign
+        self._index = index
+        self._src_rows = index.src if index else None
+        self._out_rows = index.out if index else None
+        self._padding = padding
+        self._touched: RegionIndex[tuple[int, bool]] = RegionIndex()  # With whether it is written.
+        self._torch_fence: list[int] = []
+
+    def on_device(self, value: object, what: str, *, may_write: bool = False) -> DeviceArray:
+        return self._foreign.array(value, what, may_write=may_write, torch_fence=self._torch_fence)
+
+    def upload(self, src: object, out: object) -> DeviceArray:
+        host = as_host_array(src, "the source")
+        keeps_strides = is_cpu_tensor(src) and self._index is None and self._padding[0] is None
+        strides = host.strides if keeps_strides and not host.flags.c_contiguous else None
+        target = self._device_target(out, host.shape, host.dtype, strides)
+        self.route.keep.append(host)
+        self._across(self.route, target, host, self._index, up=True, new=out is None)
+        return target
+
+    def download(self, src: object, out: object) -> object:
+        source = self._device_source(src)
+        shape = self._moved_shape(source.shape, out)
+        if out is None:
+            layout = source._layout if self._index is None else array_layout(source.dtype, shape)
+            host = self._results.new(layout, self.after)
+            self.route.keep.append(host)
+            self._across(self.route, source, host, self._index, up=False)
+            return host
+        self._download_into(source, self._host_target(out, shape, source.dtype), self._index)
+        return out
+
+    def copy(self, src: object, out: object) -> DeviceArray:
+        source = self._device_source(src)
+        if out is not None and _has_memory(source):
+            self._claim(_device_region(source, self._src_rows), writes=False)
+        target = self._device_target(out, source.shape, source.dtype)
+        if self._index is None:
+            self._router.within(self.route, source, target, new=out is None)
+        else:
+            self._router.indexed_within(self.route, source, target, self._index, new=out is None)
+        return target
+
+    def copy_on_host(self, src: NDArray[Any], out: NDArray[Any]) -> None:
+        """By way of the device, so that it is ordered and cancelled like any other copy."""
+        shape = self._moved_shape(src.shape, out)
+        self._host_target(out, shape, src.dtype)
+        self._claim(_host_region(src, self._src_rows), writes=False)
+        gather, scatter = self._index.halves() if self._index else (None, None)
+        scratch, first = self._pool.new_array(array_layout(src.dtype, shape)), Route()
+        self._across(first, scratch, src, gather, up=True)
+        self.route.first_up += first.up
+        self.route.accesses += [*first.accesses, (scratch._live_block("A copy"), None, OVERWRITE)]
+        self.route.scratch += [*first.scratch, scratch]
+        self.route.keep += [*first.keep, src]
+        self._download_into(scratch, out, scatter)
+
+    def check_fit(self, src: Array, out: Array) -> None:
+        """Raise what a copy between the two would, but queue nothing."""
+        self._check_out(self._moved_shape(src.shape, out), src.dtype, out)
+        if isinstance(out, DeviceArray):
+            out._block_on(self._scheduler, "out", True)
+        else:
+            check_writable(out)
+
+    def can_pack(self, count: int) -> bool:
+        return count > 1 and self._index is None and self._padding == (None, -1)
+
+    def pack(self, sources: list[NDArray[Any]]) -> Pack | None:
+        """Upload the small, plain arrays side by side, so that they cross as one copy."""
+        positions, layouts, table, nbytes, span = pack(sources, _packed_layout)
+        whole = self._pool.try_new_array(new_layout(span, np.uint8)) if len(layouts) > 1 else None
+        if whole is None:
+            return None
+        self.route.accesses.append((whole._live_block("Packing"), None, OVERWRITE))
+        self.route.keep.append(sources)
+        self.route.up.append((whole._ptr, table, nbytes))
+        return Pack(whole, positions, layouts)
+
+    def _across(
+        self,
+        route: Route,
+        device: DeviceArray,
+        host: NDArray[Any],
+        index: Index | None,
+        *,
+        up: bool,
+        new: bool = False,
+    ) -> None:
+        if index is None:
+            self._router.across(route, device, host, up=up, new=new)
+        else:
+            self._router.indexed_across(route, device, host, index, up=up, new=new)
+
+    def _download_into(self, source: DeviceArray, host: NDArray[Any], index: Index | None) -> None:
+        if not may_hide_fields(host):
+            return self._across(self.route, source, host, index, up=False)
+        for name in host.dtype.names or ():
+            field = source._view(*views.field_of(source._layout, name))
+            self._download_into(field, host[name], index)
+
+    def _device_source(self, src: object) -> DeviceArray:
+        src = self.on_device(src, "the source")
+        if self._index is not None:  # Before its rows are used to find its bytes.
+            self._index.moved_shape(src.shape, self._src_rows, "the source")
+        self._access(src, self._src_rows, READ, "the source")
+        return src
+
+    def _host_target(
+        self, out: object, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> NDArray[Any]:
+        host = as_host_array(out, "out", may_write=True)
+        self._check_out(shape, dtype, host)
+        check_writable(host)
+        self._claim(_host_region(host, self._out_rows), writes=True)
+        self.route.keep.append(host)
+        return host
+
+    def _device_target(
+        self,
+        out: object,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        strides: tuple[int, ...] | None = None,
+    ) -> DeviceArray:
+        shape, is_given = self._moved_shape(shape, out), out is not None
+        if out is None:
+            layout = new_layout(shape, dtype, *self._padding)
+            out = self._pool.new_array(dense_like(layout, strides) if strides else layout)
+        elif self._padding[0] is not None:
+            raise ValueError("out already has its layout, so leave out row_align.")
+        else:
+            out = self.on_device(out, "out", may_write=True)
+            self._check_out(shape, dtype, out)
+        region = self._access(out, self._out_rows, OVERWRITE, "out")
+        if is_given and _has_memory(out):
+            self._claim(region or _device_region(out, None), writes=True)
+        return out
+
+    def _moved_shape(self, src_shape: tuple[int, ...], out: object) -> tuple[int, ...]:
+        if self._index is None:
+            return src_shape
+        if out is None and self._out_rows:
+            raise ValueError("out_rows names rows of out, so pass out.")
+        return self._index.moved_shape(src_shape, self._src_rows, "the source")
+
+    def _check_out(self, shape: tuple[int, ...], dtype: np.dtype[Any], out: Array) -> None:
+        out_shape = (
+            self._index.moved_shape(out.shape, self._out_rows, "out") if self._index else out.shape
+        )
+        if shape != out_shape or dtype is not out.dtype:
+            _check_match(new_layout(shape, dtype), new_layout(out_shape, out.dtype))
+
+    def _access(self, array: DeviceArray, rows: Rows | None, mode: int, what: str) -> Region | None:
+        block, region = array._block_on(self._scheduler, what, mode != READ), array._region
+        if rows is not None:
+            array._note_whole(block)
+            region = _device_region(array, rows)
+        self.route.accesses.append((block, region, mode))
+        return region
+
+    def _claim(self, region: Region, *, writes: bool) -> None:
+        """The parts of one operation run in no set order, so none may write what another uses."""
+        if region.run:
+            if any(writes or written for _, written in self._touched.overlapping(region)):
+                raise ValueError(
+                    "out overlaps the source, or another out; copy to a new array first."
+                )
+            self._touched.add((len(self._touched), writes), region)
+
+
+def _packed_layout(host: NDArray[Any]) -> Layout | None:
+    if host.dtype.hasobject or not 0 < host.nbytes <= _LARGEST_PACKED:
+        return None
+    return None if plan_swap(host.dtype)[1] else array_layout(host.dtype, host.shape)
+
+
+def _has_memory(array: DeviceArray) -> bool:
+    """If its pages could not be mapped, its addresses may since have gone to another."""
+    return array._live_block("A copy").broken is None
+
+
+def _host_region(host: NDArray[Any], rows: Rows | None) -> Region:
+    if rows is None and host.flags.c_contiguous:
+        return Region(address(host), host.nbytes)
+    axes = list(zip(host.shape, host.strides, strict=True))
+    return _region(address(host), host.itemsize, axes, rows)
+
+
+def _device_region(array: DeviceArray, rows: Rows | None) -> Region:
+    if rows is None:
+        return array._region or array._layout.region(array._ptr)
+    axes = list(zip(array.shape, array.strides, strict=True))
+    return _region(array._ptr, array.dtype.itemsize, axes, rows)
+
+
+def _region(start: int, itemsize: int, axes: list[tuple[int, int]], rows: Rows | None) -> Region:
+    if any(count == 0 for count, _ in axes) or (rows is not None and not rows.positions.size):
+        return Region(start, 0)
+    if rows is None:
+        return Region(start, itemsize, axes)
+    return Region(start, itemsize, axes[1:]).repeated_at(rows.offsets(axes[0][1]))
+
+
+def _check_match(src: Layout, out: Layout) -> None:
+    if src.dtype != out.dtype:
+        raise TypeError(
+            f"the source is {src.dtype} but out is {out.dtype}, and nothing is cast; "
+            "convert with astype(), or reinterpret with view()."
+        )
+    if src.shape != out.shape:
+        error = BufferOverflowError if src.nbytes > out.nbytes else ValueError
+        raise error(
+            f"the source has shape {src.shape} ({src.nbytes:,} bytes) but out has shape "
+            f"{out.shape} ({out.nbytes:,} bytes); slice or reshape one to match the other."
+        )

@@ -1,0 +1,37 @@
+"""New host arrays for downloads."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._layout.layout import Layout, array_layout
+from .._loop.wakeups import Portal
+from .._loop.worker import Worker
+from .._memory.pinned_pool import PinnedPool
+from .._resources.host_memory import pageable_array
+from .._util.units import KiB
+
+SMALLEST_LENT = 128 * KiB
+
+
+class Results:
+    """Page faults make fresh memory slow to fill, so big results are lent if possible."""
+
+    def __init__(self, pinned: PinnedPool, portal: Portal, janitor: Worker) -> None:
+        self._pinned = pinned
+        self._portal = portal
+        self._janitor = janitor
+
+    def new(self, layout: Layout, after: list[int]) -> NDArray[Any]:
+        """Tight, whatever the layout. What the download must follow is added to `after`."""
+        if layout.nbytes < SMALLEST_LENT and layout.dtype.names is None:
+            return np.empty(layout.shape, layout.dtype)
+        layout = array_layout(layout.dtype, layout.shape)  # Records get a dtype of their own.
+        if layout.nbytes < SMALLEST_LENT:
+            return np.empty(layout.shape, layout.dtype)
+        lent = self._pinned.lend(layout)
+        if lent is None:
+            return pageable_array(layout, self._portal, self._janitor)
+        after.append(lent[1]._id)
+        return lent[0]

@@ -1,0 +1,277 @@
+"""Routes each leaf of a structure, and puts the result together afterwards."""
+
+import enum
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from .._arrays.array import DeviceArray
+from .._engine import address
+from .._interop.foreign import Foreign
+from .._interop.host_arrays import as_host_array, is_host_array
+from .._memory.device_pool import DevicePool
+from .._scheduler.op import Op
+from .._structures.kinds import kind_of
+from .._structures.left_behind import LeftBehind, looks_like_data
+from .._structures.tree import Place, Tree, name_the_leaf
+from .builder import Array, Batch, Pack
+
+Convert = Callable[[Any], object]
+
+
+class Direction(enum.Enum):
+    UP = "gpu.upload()"
+    DOWN = "gpu.download()"
+    WITHIN = "gpu.copy()"
+
+
+class NestedCopy:
+    """One call of upload, download or copy."""
+
+    def __init__(
+        self,
+        direction: Direction,
+        src: object,
+        skip: Collection[Any],
+        batch: Batch,
+        foreign: Foreign,
+        warnings: LeftBehind,
+    ) -> None:
+        self._direction = direction
+        self._name = name = direction.value
+        self._src = src
+        self._batch = batch
+        self._foreign = foreign
+        self._warnings = warnings
+        if direction is Direction.UP:
+            self._tree = Tree(src, np.ndarray, is_host_array, f"{name}: the source", skip)
+        else:
+            self._tree = Tree(src, DeviceArray, foreign.is_array, f"{name}: the source", skip)
+
+    def route(self, out: object, convert: Convert | None, pool: DevicePool) -> "Result | None":
+        """Add every copy to the batch. Returns None if the operation simply gives `out`."""
+        tree, batch = self._tree, self._batch
+        if out is None and convert is None and (holder := tree.only_holder_of_tensors()):
+            raise TypeError(
+                f"{self._name}: the source{holder[1]} is a {holder[0].__name__}, which holds only "
+                "tensors; pass its to_dict(), or an out, or a convert that makes tensors."
+            )
+        pack = None
+        unconverted: dict[int, object] = {}
+        if out is None:
+            if self._direction is Direction.UP and batch.can_pack(len(tree.leaves)):
+                is_plain = set(map(type, tree.leaves)) == {np.ndarray}
+                pack = batch.pack(tree.leaves if is_plain else self._each(self._source))
+            arrays = self._route_to_new(pack)
+            self._warn_of(tree.others, has_arrays=bool(arrays))
+        else:
+            arrays, unconverted = self._route_to(out)
+            if convert is None:
+                return None
+        tree.plan_rebuilding(self._warnings.leaf)
+        return Result(self._name, tree, arrays, pack, pool, convert, unconverted)
+
+    def _route_to_new(self, pack: Pack | None) -> list[Any]:
+        batch, count = self._batch, len(self._tree.leaves)
+        if pack is not None and len(pack.positions) == count:
+            return [None] * count
+        route = {Direction.UP: batch.upload, Direction.DOWN: batch.download}.get(
+            self._direction, batch.copy
+        )
+        return self._each(route, [None] * count, leave_out=set(pack.positions) if pack else ())
+
+    def _route_to(self, out: object) -> tuple[list[Any], dict[int, object]]:
+        """The arrays that are filled; and by position, what `out` holds that does not cross."""
+        tree = self._tree
+        outs, others = tree.counterparts(out, f"{self._name}: out")
+        sources, targets = self._each(self._source), self._each(self._target, outs)
+        # Tied weights are exactly the same view, which only the last of them writes.
+        views = [(_view_of(target), target.dtype.names) for target in targets]
+        last = {view: position for position, view in enumerate(views)}
+        is_last = [last[view] == position for position, view in enumerate(views)]
+        self._each(self._copy_if_last, sources, targets, is_last)
+        copied = {(place.node, place.position) for place, *_ in others}
+        for place, value, given in others:
+            self._copy_without_crossing(place, value, given)
+        rest = [each for each in tree.others if (each[0].node, each[0].position) not in copied]
+        self._warn_of(rest, has_arrays=bool(outs or others))
+        is_on_device = self._direction is not Direction.DOWN
+        return targets, {
+            position: outs[position]
+            for position, target in enumerate(targets)
+            if isinstance(target, DeviceArray) != is_on_device
+        }
+
+    def _each(
+        self, function: Callable[..., Any], *columns: list[Any], leave_out: Collection[int] = ()
+    ) -> list[Any]:
+        """Call it on each leaf and its items of `columns`, and name the leaf in any error."""
+        results: list[Any] = []
+        try:
+            for row in zip(self._tree.leaves, *columns, strict=True):
+                results.append(None if len(results) in leave_out else function(*row))
+        except Exception as error:
+            name_the_leaf(error, self._name, self._tree.place_of(len(results)), may_skip=True)
+            raise
+        return results
+
+    def _source(self, leaf: object) -> Any:
+        if self._direction is Direction.UP:
+            return as_host_array(leaf, "the source")
+        return self._batch.on_device(leaf, "the source")
+
+    def _target(self, _: object, out: object) -> Array:
+        """Inside a structure, a leaf's `out` may be on the same side as the leaf itself."""
+        if out is None:
+            raise TypeError("out has None in the place of an array.")
+        is_on_host = self._direction is Direction.DOWN
+        if self._tree.is_structure and self._direction is Direction.UP:
+            is_on_host = not self._foreign.is_array(out) and is_host_array(out)
+        elif self._tree.is_structure and is_on_host:
+            is_on_host = is_host_array(out) or not self._foreign.is_array(out)
+        return self._as_target(out, is_on_host)
+
+    def _as_target(self, out: object, is_on_host: bool) -> Array:
+        if is_on_host:
+            return as_host_array(out, "out", may_write=True)
+        return self._batch.on_device(out, "out", may_write=True)
+
+    def _copy_if_last(self, _: object, source: Array, target: Array, is_last: bool) -> None:
+        crosses = isinstance(source, DeviceArray) != isinstance(target, DeviceArray)
+        is_copy = self._direction is Direction.WITHIN
+        if is_last and (crosses or is_copy or _view_of(source) != _view_of(target)):
+            self._copy(source, target)
+        else:
+            self._batch.check_fit(source, target)
+
+    def _copy(self, source: Array, target: Array) -> None:
+        batch = self._batch
+        if isinstance(source, DeviceArray):
+            (batch.copy if isinstance(target, DeviceArray) else batch.download)(source, target)
+        elif isinstance(target, DeviceArray):
+            batch.upload(source, target)
+        else:
+            batch.copy_on_host(source, target)
+
+    def _copy_without_crossing(self, place: Place, value: Any, given: Any) -> None:
+        """For a scalar, or an array that is not on the side that the call copies from."""
+        if value is given:
+            return
+        try:
+            source, target = self._fitting_pair(value, given)
+        except (TypeError, ValueError, OverflowError):
+            if _is_data(given) if kind_of(type(given)) is None else _holds_arrays(given):
+                self._warnings.unwritten(f"{self._name}: out{place.path}", given, value)
+            self._warn_of([(place, value)], has_arrays=True)
+            return
+        try:
+            if _view_of(source) != _view_of(target):
+                self._copy(source, target)
+        except Exception as error:
+            name_the_leaf(error, self._name, place, may_skip=True)
+            raise
+
+    def _fitting_pair(self, value: Any, given: Any) -> tuple[Array, Array]:
+        source: Array
+        if isinstance(value, int | float | complex | np.generic):
+            prefers_host = self._direction is Direction.DOWN or not self._foreign.is_array(given)
+            target = self._as_target(given, prefers_host and is_host_array(given))
+            source = _scalar_as(value, target.dtype)
+        elif is_host_array(value) and is_host_array(given):
+            source, target = as_host_array(value, "the source"), self._as_target(given, True)
+        else:
+            source = self._batch.on_device(value, "the source")
+            target = self._as_target(given, False)
+        self._batch.check_fit(source, target)
+        return source, target
+
+    def _warn_of(self, others: list[tuple[Place, Any]], *, has_arrays: bool) -> None:
+        for place, value in others:
+            if self._is_on_the_right_side(value) or self._warnings.has_warned_of(value):
+                has_arrays = True
+            elif _is_data(value):
+                self._warnings.leaf(f"{self._name}: the source{place.path}", value)
+                has_arrays = True
+        if not has_arrays and self._tree.is_bare():
+            self._warnings.no_arrays(f"{self._name}: the source", self._src)
+
+    def _is_on_the_right_side(self, value: object) -> bool:
+        if self._direction is Direction.UP:
+            return self._foreign.is_here(value)
+        return self._direction is Direction.DOWN and is_host_array(value)
+
+
+def _is_data(value: object) -> bool:
+    return isinstance(value, Op) or looks_like_data(value)
+
+
+def _holds_arrays(container: object) -> bool:
+    return bool(
+        Tree(container, np.ndarray, lambda each: hasattr(type(each), "dtype"), "out").leaves
+    )
+
+
+def _view_of(array: Array) -> tuple[object, ...]:
+    if isinstance(array, DeviceArray):
+        layout = array._layout
+        return True, array._ptr, layout.shape, layout.strides, layout.dtype.itemsize
+    return False, address(array), array.shape, array.strides, array.itemsize
+
+
+def _scalar_as(value: Any, dtype: np.dtype[Any]) -> Array:
+    """A Python float is rounded to a float dtype, as NumPy does. Anything else must stay exact."""
+    with np.errstate(all="ignore"):
+        if np.iscomplexobj(value) and dtype.kind != "c":
+            raise TypeError("A complex number does not fit.")
+        array = np.array(value).astype(dtype)
+        is_rounded = type(value) in (float, complex) and dtype.kind in "fcV" and np.isfinite(array)
+        if not (is_rounded or array == value or (array != array and value != value)):
+            raise ValueError("The number does not fit.")
+    return array
+
+
+class Result:
+    """Makes an operation's result. If `convert` raises, the next waiter goes on from there."""
+
+    def __init__(
+        self,
+        name: str,
+        tree: Tree,
+        arrays: list[Any],
+        pack: Pack | None,
+        pool: DevicePool,
+        convert: Convert | None,
+        unconverted: dict[int, object],
+    ) -> None:
+        self._name = name
+        self._tree = tree
+        self._arrays = arrays
+        self._pack = pack
+        self._parts: list[DeviceArray] = []
+        self._pool = pool
+        self._convert = convert
+        self._unconverted = unconverted
+        self._converted: list[object] = []
+
+    def make(self) -> Any:
+        arrays, pack = self._arrays, self._pack
+        if pack is not None:
+            self._pool.split(pack.whole, pack.layouts, self._parts)
+            if len(self._parts) == len(arrays):
+                arrays[:] = self._parts
+            else:
+                for position, array in zip(pack.positions, self._parts, strict=True):
+                    arrays[position] = array
+        if self._convert is None:
+            return self._tree.rebuild(arrays)
+        converted, convert, unconverted = self._converted, self._convert, self._unconverted
+        try:
+            for position in range(len(converted), len(arrays)):
+                is_kept = position in unconverted
+                converted.append(unconverted[position] if is_kept else convert(arrays[position]))
+        except Exception as error:
+            if place := self._tree.place_of(len(converted)):
+                name_the_leaf(error, f"{self._name}: convert", place, may_skip=False)
+            raise
+        return self._tree.rebuild(converted)

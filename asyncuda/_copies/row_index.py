@@ -1,0 +1,95 @@
+"""`index=`: which rows of the source go to which rows of `out`."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import BufferOverflowError
+from .._layout.region import Offsets
+from .._util.checks import brief
+
+_DENSE = 16
+
+
+class Rows:
+    def __init__(self, given: NDArray[Any], what: str) -> None:
+        self.positions = given.astype(np.int64, order="C")  # Our own copy, which the engine reads.
+        self._lowest, self.highest = (int(given.min()), int(given.max())) if given.size else (0, -1)
+        if self._lowest < 0:
+            raise ValueError(
+                f"{what} has {self._lowest}, which is out of range: rows count from 0."
+            )
+        self._offsets: dict[int, Offsets] = {}
+
+    def offsets(self, stride: int) -> Offsets:
+        """Kept, since the arrays of one call tend to share a stride."""
+        if stride not in self._offsets:
+            self._offsets[stride] = Offsets(self.positions, self._lowest, self.highest, stride)
+        return self._offsets[stride]
+
+    def find_repeated(self) -> int | None:
+        positions = self.positions
+        if self.highest < _DENSE * len(positions):  # Then ticking rows off is quicker than sorting.
+            ticked = np.zeros(self.highest + 1, bool)
+            ticked[positions] = True
+            if np.count_nonzero(ticked) == len(positions):
+                return None
+        ordered = np.sort(positions)
+        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+        return int(repeated[0]) if repeated.size else None
+
+
+class Index:
+    """None for a side that is taken in order."""
+
+    def __init__(self, given: Any, name: str) -> None:
+        if (
+            not isinstance(given, tuple | list)
+            or len(given) != 2
+            or all(side is None for side in given)
+        ):
+            raise TypeError(
+                f"{name}: index must be (src_rows, out_rows), of which one may be None, "
+                f"not {brief(given)}."
+            )
+        self.src = _rows(given[0], f"{name}: src_rows")
+        self.out = _rows(given[1], f"{name}: out_rows")
+        counts = [len(side.positions) for side in (self.src, self.out) if side]
+        if counts[0] != counts[-1]:
+            raise ValueError(f"{name}: index has {counts[0]} src_rows but {counts[1]} out_rows.")
+        self.count = counts[0]
+        if self.out and (repeated := self.out.find_repeated()) is not None:
+            raise ValueError(f"{name}: out_rows names row {repeated} twice; keep one.")
+
+    def halves(self) -> "tuple[Index, Index]":
+        """One that gathers the rows into a tight array, and one that scatters them from it."""
+        gather, scatter = copy.copy(self), copy.copy(self)
+        gather.out = scatter.src = None
+        return gather, scatter
+
+    def moved_shape(self, shape: tuple[int, ...], rows: Rows | None, what: str) -> tuple[int, ...]:
+        """The shape of what is taken from, or put in, an array of this shape."""
+        if not shape:
+            raise ValueError(f"{what} has no axes, so it has no rows for index= to pick.")
+        if rows is not None and rows.highest >= shape[0]:
+            raise ValueError(f"{what} has {shape[0]} rows, so row {rows.highest} is out of range.")
+        if rows is None and shape[0] != self.count:
+            overflows = (shape[0] > self.count) == (self.src is None)
+            error = BufferOverflowError if overflows else ValueError
+            raise error(f"{what} has {shape[0]} rows, but index names {self.count}; slice it.")
+        return (self.count, *shape[1:])
+
+
+def _rows(given: Any, what: str) -> Rows | None:
+    if given is None:
+        return None
+    array = (
+        np.arange(given.start, given.stop, given.step)
+        if type(given) is range
+        else np.asarray(given)
+    )
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"{what} must be a flat sequence of integers, not {brief(given)}.")
+    return Rows(array, what)

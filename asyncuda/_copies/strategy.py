@@ -1,0 +1,112 @@
+"""Chooses how an array crosses the link. It touches no memory, so each choice is made once.
+
+Rows that lie apart on the device can cross in three ways:
+
+- as a 2D copy, which is slow for narrow rows;
+- with their padding, which the copy threads add or drop, at the price of staging and of the
+  padding's share of the link;
+- tight, with a 2D copy on the device before or after, which needs scratch memory and free SMs.
+"""
+
+import enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._engine import APART
+from .._layout.layout import Layout, new_layout
+from .._util.memo import memoized
+from .._util.units import KiB
+from .axis_order import Plan, Side, Words, plan_copy, plan_swap
+
+_SMALL = 256 * KiB  # Below this, a second step costs more than a slow copy.
+# From these, a 2D copy across the link is about as fast as a flat one.
+_WIDE_ROW_UP, _WIDE_ROW_DOWN = 2 * KiB, 16 * KiB
+_FAIR_ROW = 512  # From here, it reads gappy host rows as fast as the copy threads do.
+_NARROW_ROW = 128  # Below this, it is slower than staging.
+_MOST_PADDING = 1.34  # Pitch over row bytes, up to which the padding may cross the link.
+
+
+class Way(enum.Enum):
+    AS_2D = enum.auto()
+    WITH_PADDING = enum.auto()
+    TIGHT = enum.auto()
+
+
+class Crossing(NamedTuple):
+    """A segment for the engine, with its addresses counted from the arrays' first elements."""
+
+    device: Side
+    host: Side
+    rest: tuple[Any, ...]  # The segment from `nbytes` on.
+    carries_padding: bool = False
+    scratch: Layout | None = None  # If set, it crosses tight, to or from such an array.
+
+
+@memoized
+def plan_crossing(
+    host_dtype: np.dtype[Any],
+    layout: Layout,
+    host_strides: tuple[int, ...],
+    slot_bytes: int,
+    up: bool,
+    is_new: bool,
+    is_pinned: bool,
+    may_use_scratch: bool,
+) -> Crossing:
+    period, words = checked_swap(host_dtype, slot_bytes)
+    sides = (0, layout.strides), (0, host_strides)
+    plan = plan_copy(layout.shape, layout.dtype.itemsize, *sides, other_is_host=True)
+    can_stage_rows = layout.padded and layout.pitch <= slot_bytes and layout.pitch % period == 0
+    way = _choose_way(layout, plan, can_stage_rows, up, is_new, is_pinned, may_use_scratch)
+    if way is Way.WITH_PADDING:
+        padded = (layout.span, APART, False, layout.row_bytes, layout.pitch, period, words)
+        return Crossing(Side(0, layout.span), plan.other, padded, carries_padding=True)
+    scratch = new_layout(layout.nbytes, np.uint8) if way is Way.TIGHT else None
+    direct = not words and suits_cuda(plan.other, layout.nbytes if scratch else plan.device.run)
+    rest = (layout.nbytes, APART, direct, 0, 0, period, words)
+    return Crossing(plan.device, plan.other, rest, scratch=scratch)
+
+
+def _choose_way(
+    layout: Layout,
+    plan: Plan,
+    can_stage_rows: bool,
+    up: bool,
+    is_new: bool,
+    is_pinned: bool,
+    may_use_scratch: bool,
+) -> Way:
+    width, is_small = plan.device.run, layout.span < _SMALL
+    may_carry_padding = can_stage_rows and (
+        is_small or layout.pitch <= _MOST_PADDING * layout.row_bytes
+    )
+    if may_carry_padding and (is_small or not is_pinned):
+        return Way.WITH_PADDING
+    if is_small or not plan.device.axes or width >= (_WIDE_ROW_UP if up else _WIDE_ROW_DOWN):
+        return Way.AS_2D
+    if plan.copies == 1 and may_use_scratch:
+        return Way.TIGHT
+    if may_carry_padding and (is_new or width < _NARROW_ROW):
+        return Way.WITH_PADDING
+    return Way.AS_2D
+
+
+def checked_swap(dtype: np.dtype[Any], slot_bytes: int) -> tuple[int, list[Words]]:
+    period, words = plan_swap(dtype)
+    if period > slot_bytes:
+        raise ValueError(
+            f"items of {period:,} bytes are too large to byte-swap on the way; convert the "
+            'array with astype(array.dtype.newbyteorder("=")).'
+        )
+    return period, words
+
+
+def suits_cuda(host: Side, device_run: int) -> bool:
+    """Whether CUDA can read this host layout itself, about as fast as it would a staging slot."""
+    if not host.axes or host.run >= _SMALL:
+        return True
+    rows, pitch = host.axes[0]
+    return (
+        host.run >= min(device_run, _FAIR_ROW) and pitch >= host.run and rows * host.run >= _SMALL
+    )

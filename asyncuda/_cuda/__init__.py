@@ -1,0 +1,1 @@
+"""Checked calls into the driver, and CUDA's binary formats."""

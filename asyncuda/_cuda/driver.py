@@ -1,0 +1,266 @@
+"""Checked calls into CUDA, or into the simulator. Nothing above sees a status code.
+
+Any of these may block, so none is made on the loop's thread.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+from .._engine import ENTRY_POINTS
+from .._errors import (
+    INVALID_DEVICE,
+    NO_DEVICE,
+    CudaError,
+    DeviceLostError,
+    NoDeviceError,
+    cuda_error,
+)
+
+_INVALID_VALUE = 1
+_NOT_FOUND = 500
+_NOT_REGISTERED = 713
+_UNKNOWN = 999
+_ENTRY_POINT_VERSION = 13000
+_LEGACY_DEFAULT_STREAM = 1
+_OLDEST_DRIVER = 13000
+_WAY_OUT = 'To run without one, use asyncuda.open("sim") or set ASYNCUDA_DEVICE=sim.'
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A GPU. `memory` is in bytes."""
+
+    ordinal: int
+    name: str
+    memory: int
+    compute_capability: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class LaunchLimits:
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared: int
+
+
+class Driver:
+    def __init__(self, library: Any = cuda) -> None:
+        self._library = library
+        # By ordinal, so that opening a lost device again gives the first cause.
+        self.faults: dict[int, DeviceLostError] = {}
+
+    def _call(self, name: str, *args: object) -> Any:
+        try:
+            status, *outputs = getattr(self._library, name)(*args)
+        except RuntimeError as error:  # No driver, or one that lacks the function.
+            raise CudaError(f"{name} is not available: {error}", _NOT_FOUND) from None
+        except (ValueError, KeyError) as error:  # A status newer than the bindings.
+            raise CudaError(f"{name} failed: {error}", _UNKNOWN) from None
+        if status:
+            raise cuda_error(name, int(status))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    # Devices and contexts
+
+    def start(self) -> int:
+        """Initialise CUDA, and return the number of GPUs."""
+        try:
+            self._call("cuInit", 0)
+            version = self.version()
+            count: int = self._call("cuDeviceGetCount")
+        except DeviceLostError:
+            raise
+        except CudaError as error:
+            if error.code == _NOT_FOUND:
+                reason, code = "no NVIDIA driver (libcuda.so.1) is installed", NO_DEVICE
+            else:
+                reason, code = str(error), error.code
+            raise NoDeviceError(f"No GPU is usable: {reason}. {_WAY_OUT}", code) from None
+        if version < _OLDEST_DRIVER:
+            raise NoDeviceError(
+                f"No GPU is usable: the driver offers CUDA {version // 1000}, and CUDA 13 "
+                f"(driver 580 or later) is needed. {_WAY_OUT}",
+                NO_DEVICE,
+            )
+        return count
+
+    def version(self) -> int:
+        return int(self._call("cuDriverGetVersion"))
+
+    def find(self, ordinal: int) -> DeviceInfo:
+        count = self.start()
+        if ordinal >= count:
+            there = "is 1 GPU" if count == 1 else f"are {count} GPUs"
+            raise NoDeviceError(
+                f"There is no GPU {ordinal}: there {there}, numbered from 0. {_WAY_OUT}",
+                INVALID_DEVICE,
+            )
+        return self.describe(ordinal)
+
+    def describe(self, ordinal: int) -> DeviceInfo:
+        name: bytes = self._call("cuDeviceGetName", 256, ordinal)
+        return DeviceInfo(
+            ordinal,
+            name.partition(b"\0")[0].decode(),
+            self._call("cuDeviceTotalMem", ordinal),
+            (
+                self._attribute(ordinal, "COMPUTE_CAPABILITY_MAJOR"),
+                self._attribute(ordinal, "COMPUTE_CAPABILITY_MINOR"),
+            ),
+        )
+
+    def launch_limits(self, ordinal: int) -> LaunchLimits:
+        return LaunchLimits(
+            tuple(self._attribute(ordinal, f"MAX_GRID_DIM_{axis}") for axis in "XYZ"),
+            tuple(self._attribute(ordinal, f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ"),
+            self._attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+
+    def _attribute(self, ordinal: int, name: str) -> int:
+        attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self._call("cuDeviceGetAttribute", attribute, ordinal))
+
+    def retain_context(self, ordinal: int) -> int:
+        return int(self._call("cuDevicePrimaryCtxRetain", ordinal))
+
+    def release_context(self, ordinal: int) -> None:
+        self._call("cuDevicePrimaryCtxRelease", ordinal)
+
+    def enter_context(self, context: int) -> None:
+        """Prepare this thread to make driver calls."""
+        self._call("cuCtxSetCurrent", context)
+        # In any other mode, our calls would break a graph capture on another thread.
+        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self._call("cuThreadExchangeStreamCaptureMode", relaxed)
+
+    def entry_points(self) -> list[int]:
+        addresses = []
+        for name in ENTRY_POINTS:
+            address, _ = self._call(
+                "cuGetProcAddress", name.encode(), _ENTRY_POINT_VERSION, _LEGACY_DEFAULT_STREAM
+            )
+            if not address:
+                raise CudaError(f"The CUDA driver lacks {name}; upgrade it.", _NOT_FOUND)
+            addresses.append(int(address))
+        return addresses
+
+    # Streams
+
+    def stream_priorities(self) -> tuple[int, int]:
+        """The least urgent and the most urgent, which is the smaller number."""
+        least, greatest = self._call("cuCtxGetStreamPriorityRange")
+        return least, greatest
+
+    def create_stream(self, priority: int) -> int:
+        flags = int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        return int(self._call("cuStreamCreateWithPriority", flags, priority))
+
+    def synchronize(self, stream: int) -> None:
+        self._call("cuStreamSynchronize", stream)
+
+    def destroy_stream(self, stream: int) -> None:
+        self._call("cuStreamDestroy", stream)
+
+    # Pinned memory
+
+    def pin(self, address: int, size: int) -> None:
+        self._call("cuMemHostRegister", address, size, cuda.CU_MEMHOSTREGISTER_PORTABLE)
+
+    def unpin(self, address: int) -> None:
+        """Does nothing if the memory is not pinned."""
+        try:
+            self._call("cuMemHostUnregister", address)
+        except CudaError as error:
+            if error.code != _NOT_REGISTERED:
+                raise
+
+    # Device memory
+
+    def has_virtual_memory(self, ordinal: int) -> bool:
+        return bool(self._attribute(ordinal, "VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED"))
+
+    def page_granularity(self, ordinal: int) -> int:
+        minimum = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        return int(self._call("cuMemGetAllocationGranularity", _page_properties(ordinal), minimum))
+
+    def reserve(self, size: int, alignment: int) -> int:
+        return int(self._call("cuMemAddressReserve", size, alignment, 0, 0))
+
+    def unreserve(self, address: int, size: int) -> None:
+        self._call("cuMemAddressFree", address, size)
+
+    def release_page(self, handle: int) -> None:
+        self._call("cuMemRelease", handle)
+
+    def unmap(self, address: int, size: int) -> None:
+        self._call("cuMemUnmap", address, size)
+
+    def allocate(self, size: int) -> int:
+        return int(self._call("cuMemAlloc", size))
+
+    def free(self, address: int) -> None:
+        self._call("cuMemFree", address)
+
+    # Kernels
+
+    def load_module(self, image: bytes) -> int:
+        return int(self._call("cuModuleLoadData", image))
+
+    def unload_module(self, module: int) -> None:
+        self._call("cuModuleUnload", module)
+
+    def function_names(self, module: int) -> list[str]:
+        count = self._call("cuModuleGetFunctionCount", module)
+        functions = self._call("cuModuleEnumerateFunctions", count, module) if count else []
+        return [self._call("cuFuncGetName", int(function)).decode() for function in functions]
+
+    def load_function(self, module: int, symbol: str) -> int:
+        function = int(self._call("cuModuleGetFunction", module, symbol.encode()))
+        self._call("cuFuncLoad", function)  # Or its first launch would, and block the engine.
+        return function
+
+    def parameters(self, function: int) -> list[tuple[int, int]]:
+        """The offset and size of each."""
+        found: list[tuple[int, int]] = []
+        while True:
+            try:
+                offset, size = self._call("cuFuncGetParamInfo", function, len(found))
+            except CudaError as error:
+                if error.code == _INVALID_VALUE:
+                    return found
+                raise
+            found.append((offset, size))
+
+    def function_attribute(self, function: int, name: str) -> int:
+        attribute = getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+        return int(self._call("cuFuncGetAttribute", attribute, function))
+
+    def allow_shared_memory(self, function: int, size: int) -> None:
+        attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self._call("cuFuncSetAttribute", function, attribute, size)
+
+
+def _page_properties(ordinal: int) -> Any:
+    properties = cuda.CUmemAllocationProp()
+    properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = ordinal
+    return properties
+
+
+REAL_DRIVER = Driver()
+
+
+def devices() -> list[DeviceInfo]:
+    """Describe each GPU; with no driver or no GPU, return `[]`.
+
+    The first call starts CUDA, which can take a second: make it before the loop runs, or in a
+    thread.
+    """
+    try:
+        count = REAL_DRIVER.start()
+    except NoDeviceError:
+        return []
+    return [REAL_DRIVER.describe(ordinal) for ordinal in range(count)]

@@ -1,0 +1,1 @@
+"""The Device that users hold, and how one is opened and closed."""

@@ -1,0 +1,173 @@
+"""Closing a device: in order if there is time, and safely if there is not."""
+
+import logging
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+
+import anyio
+
+from .._errors import ClosedError, CudaError, DeviceLostError
+from .._loop.backends import Waiter, wake
+from .._loop.wakeups import Portal
+from .._ordering.failure import Failure
+from .._resources.resources import Resources
+from .._scheduler.op import BORROWING
+from .._scheduler.scheduler import Scheduler
+
+_PATIENCE = 0.5  # Seconds that an interrupted close still gives running kernels.
+_TEST_PATIENCE = 30.0
+
+
+class _Handle:
+    """Held by all that can start work on the device: the Device, its kernels and its pipelines."""
+
+
+class Closer:
+    def __init__(self, portal: Portal, resources: Resources) -> None:
+        self.scheduler: Scheduler | None = None  # None if opening failed.
+        self._portal = portal
+        self._resources = resources
+        self._waiters: list[Waiter] = []
+        self._over = threading.Event()
+        self._started = self._released = False
+        self._release_error: CudaError | None = None
+        # For a device that is dropped unclosed, after its loop has gone.
+        self._finalizer = weakref.finalize(portal, resources.loader.submit, resources.release)
+        self._finalizer.atexit = False
+        self._on_drop: weakref.finalize[..., _Handle] | None = None
+        self._is_dropped = False
+
+    def close_when_dropped(self, has_no_arrays: Callable[[], bool]) -> object:
+        """Return a handle. If that dies first, warn, and close once the last array has gone."""
+
+        def close_if_unused() -> None:
+            if not (self._started or (self.scheduler and self.scheduler.ops)) and has_no_arrays():
+                self._is_dropped = True
+                self._start()
+
+        def watch() -> None:
+            self._portal.listen_for_leases(self, True)
+            self._portal.listeners.append(close_if_unused)
+            close_if_unused()
+
+        handle = _Handle()
+        self._portal.on_device_dropped = watch
+        self._on_drop = weakref.finalize(handle, _warn_unclosed, weakref.ref(self._portal))
+        self._on_drop.atexit = False
+        return handle
+
+    async def close(self, cause: BaseException | None) -> None:
+        """With no `cause`, finish queued work and raise unseen errors; otherwise withdraw it."""
+        self._portal.loop.current_task()
+        self._start()
+        interrupted = cause is not None and not isinstance(cause, Exception)
+        try:
+            if cause is not None and self.scheduler:
+                self.scheduler.withdraw_all()
+            if not interrupted:
+                await self._wait_for_release()
+        finally:
+            try:
+                if not self._released:
+                    await self._leave_early()
+            finally:
+                self._detach()
+        self._report(cause)
+
+    def close_without_loop(self) -> None:
+        """Block until closed. For when the loop has stopped, as it has after a test."""
+        self._start()
+        if not self._over.wait(_TEST_PATIENCE) and self.scheduler:
+            self.scheduler.withdraw_all()
+            self._over.wait(_TEST_PATIENCE)
+        self._detach()
+        self._report(None)
+
+    def _start(self) -> None:
+        if self._started:
+            return
+        self._started = True
+        self._finalizer.detach()
+        if self._on_drop is not None:
+            self._on_drop.detach()
+        if self.scheduler:
+            closed = ClosedError("The device is closed; open another with asyncuda.open().")
+            self.scheduler.refuse(Failure(closed))
+        self._resources.loader.submit(self._release)
+
+    def _release(self) -> None:
+        try:
+            self._release_error = self._resources.release()
+        finally:
+            self._over.set()
+            self._portal.post(self._on_released)
+
+    def _on_released(self) -> None:
+        self._released = True
+        for waiter in self._waiters:
+            wake(waiter)
+        if self._is_dropped:
+            self._detach()
+            try:
+                self._report(None)
+            except Exception:
+                logging.getLogger("asyncuda").exception("A device that was never closed failed.")
+
+    async def _wait_for_release(self) -> None:
+        while not self._released and not self._portal.closed:
+            self._waiters.append(self._portal.loop.waiter())
+            await self._waiters[-1]
+
+    async def _leave_early(self) -> None:
+        """Copies are waited for, since they use the caller's memory. Kernels may never end."""
+        loop = self._portal.loop
+        if self.scheduler:
+            self.scheduler.withdraw_all()
+            for op in list(self.scheduler.ops.values()):
+                if op._kind == BORROWING:
+                    await loop.wait_despite_cancellation(op._waiters, op.done)
+        with anyio.move_on_after(_PATIENCE, shield=True):
+            await self._wait_for_release()
+
+    def _detach(self) -> None:
+        """The loader goes on releasing, if it has not finished, once the kernels end."""
+        if self.scheduler:
+            self.scheduler.abandon()
+        self._portal.close()
+        if self._released:
+            self._portal.bell.close()
+            self._portal.calls.clear()
+        for waiter in self._waiters:
+            wake(waiter)
+
+    def _report(self, cause: BaseException | None) -> None:
+        errors = [each.error() for each in self.scheduler.errors.unseen()] if self.scheduler else []
+        release_error, self._release_error = self._release_error, None
+        already_lost = self._resources.ordinal in self._resources.driver.faults
+        if release_error and not (already_lost and isinstance(release_error, DeviceLostError)):
+            errors.append(release_error)
+        if cause is None and errors:
+            cause = errors.pop(0)
+            cause.add_note("No one saw this error, so it is raised when the device closes.")
+            _note_others(cause, errors)
+            raise cause
+        if cause is not None:
+            _note_others(cause, errors)
+
+
+def _warn_unclosed(portal_ref: "weakref.ref[Portal]") -> None:
+    if portal := portal_ref():
+        portal.post(portal.on_device_dropped)
+    warnings.warn(
+        "An asyncuda device was dropped without being closed; use `async with asyncuda.open()`, "
+        "or `await gpu.aclose()`.",
+        ResourceWarning,
+        stacklevel=3,
+    )
+
+
+def _note_others(error: BaseException, others: list[Exception]) -> None:
+    for other in others:
+        error.add_note(f"Also, unseen until the device closed: {other!r}")

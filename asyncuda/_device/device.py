@@ -1,0 +1,344 @@
+"""The Device that users hold. Its methods only delegate."""
+
+import os
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Sequence,
+)
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from .._arrays.array import DeviceArray
+from .._copies.nested import Convert
+from .._copies.transfers import Transfers
+from .._interop.foreign import Foreign
+from .._interop.host_arrays import as_host_array, is_cpu_tensor
+from .._kernels.kernel import Kernel
+from .._kernels.loading import KernelLoader
+from .._layout.layout import layout_like, new_layout
+from .._memory.device_pool import DevicePool
+from .._memory.pinned_pool import PinnedPool
+from .._pipelines.pipeline import pipeline
+from .._resources.resources import Resources
+from .._scheduler.op import INTERNAL, Op
+from .._scheduler.scheduler import Scheduler
+from .._scheduler.trace import Trace
+from .._structures.tree import checked_skip
+from .close import Closer
+
+_T = TypeVar("_T")
+_Result = TypeVar("_Result")
+Shape = int | Sequence[int]
+HostArray = NDArray[Any] | bytes | bytearray | memoryview
+Keys = Iterable[Hashable]
+Index = tuple[ArrayLike | None, ArrayLike | None]
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A snapshot of a device's memory, in bytes, and its work."""
+
+    device_bytes: int
+    """Device memory that the pool holds, in use or cached."""
+    device_in_use: int
+    """Held by arrays, and by dropped arrays whose work is not over."""
+    pinned_bytes: int
+    """All pinned memory, staging included."""
+    pinned_in_use: int
+    """Held by arrays from `pinned` and by results of `download`."""
+    ops_in_flight: int
+
+
+class Device:
+    """An open GPU, from `asyncuda.open`. It belongs to the event loop that opened it.
+
+    Operations start when called. Those of one task run in order; those of different tasks wait
+    for each other only where they touch the same device bytes and one of them writes.
+    """
+
+    def __init__(self, scheduler: Scheduler, resources: Resources, closer: Closer) -> None:
+        self._scheduler = scheduler
+        self._resources = resources
+        self._closer = closer
+        self._pool = DevicePool(scheduler, resources)
+        self._pinned = PinnedPool(scheduler, resources)
+        self._foreign = Foreign(scheduler, resources)
+        self._transfers = Transfers(scheduler, self._pool, self._pinned, self._foreign, resources)
+        self._handle = closer.close_when_dropped(self._pool.is_empty)
+        self._kernels = KernelLoader(scheduler, resources, self._foreign, self._handle)
+
+    @property
+    def ordinal(self) -> int:
+        return self._resources.ordinal
+
+    @property
+    def simulated(self) -> bool:
+        return self._resources.simulator is not None
+
+    @overload
+    def upload(
+        self,
+        src: HostArray,
+        *,
+        out: DeviceArray | None = None,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        index: Index | None = None,
+    ) -> Op[DeviceArray]: ...
+    @overload
+    def upload(
+        self,
+        src: object,
+        *,
+        out: object = None,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        index: Index | None = None,
+        convert: Convert | None = None,
+        skip: Keys = (),
+    ) -> Op[Any]: ...
+    def upload(
+        self,
+        src: object,
+        *,
+        out: object = None,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        index: Index | None = None,
+        convert: Convert | None = None,
+        skip: Keys = (),
+    ) -> Op[Any]:
+        """Copy an array, or a structure of them, to the device. Leave it alone until done.
+
+        `index=(src_rows, out_rows)` gathers and scatters along the first axis. `convert` is
+        applied to each resulting array. The values of the keys and fields in `skip` pass untouched.
+
+        If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
+        """
+        return self._transfers.upload(src, out, (row_align, row_axis), index, convert, skip)
+
+    @overload
+    def download(self, src: DeviceArray, *, index: Index | None = None) -> Op[NDArray[Any]]: ...
+    @overload
+    def download(
+        self, src: object, *, out: object = None, index: Index | None = None, skip: Keys = ()
+    ) -> Op[Any]: ...
+    def download(
+        self, src: object, *, out: object = None, index: Index | None = None, skip: Keys = ()
+    ) -> Op[Any]:
+        """Copy a device array, or a structure of them, to the host. Leave `out` alone until done.
+
+        If cancelled, `out` may be partly written.
+        """
+        return self._transfers.download(src, out, index, skip)
+
+    @overload
+    def copy(
+        self,
+        src: DeviceArray,
+        *,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        index: Index | None = None,
+    ) -> Op[DeviceArray]: ...
+    @overload
+    def copy(
+        self,
+        src: object,
+        *,
+        out: object = None,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        index: Index | None = None,
+        skip: Keys = (),
+    ) -> Op[Any]: ...
+    def copy(
+        self,
+        src: object,
+        *,
+        out: object = None,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        index: Index | None = None,
+        skip: Keys = (),
+    ) -> Op[Any]:
+        """Copy on the device. A new array is tight unless `row_align` is given.
+
+        If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
+        """
+        return self._transfers.copy(src, out, (row_align, row_axis), index, skip)
+
+    def empty(
+        self, shape: Shape, dtype: DTypeLike, *, row_align: int | None = None, row_axis: int = -1
+    ) -> DeviceArray:
+        """A new array, at once, or `OutOfMemoryError` if live arrays would pass `device_limit`.
+
+        With `row_align`, each row starts at a multiple of that many bytes, and the padding is
+        zero. A row is `row_axis` and the axes after it.
+        """
+        return self._pool.empty(new_layout(shape, dtype, row_align, row_axis))
+
+    def zeros(
+        self, shape: Shape, dtype: DTypeLike, *, row_align: int | None = None, row_axis: int = -1
+    ) -> DeviceArray:
+        """Like `empty`, and queues filling it with zeros."""
+        return self._pool.empty(new_layout(shape, dtype, row_align, row_axis), zeroed=True)
+
+    def empty_like(
+        self, like: Any, *, row_align: int | None = None, row_axis: int = -1
+    ) -> DeviceArray:
+        """`empty` with the shape and dtype of a device or host array, but not its padding."""
+        return self._pool.empty(layout_like(_typed(like, self._foreign), row_align, row_axis))
+
+    async def allocate(
+        self, shape: Shape, dtype: DTypeLike, *, row_align: int | None = None, row_axis: int = -1
+    ) -> DeviceArray:
+        """Like `empty`, but waits its turn for room under `device_limit`."""
+        return await self._pool.allocate(new_layout(shape, dtype, row_align, row_axis))
+
+    async def pinned(self, shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
+        """A NumPy array in pinned memory, which needs no staging. Waits its turn for room.
+
+        It returns to the pool with its last view, and stays valid after the device closes.
+        """
+        return await self._pinned.new_array(new_layout(shape, dtype))
+
+    async def kernel(
+        self,
+        source: str | bytes | os.PathLike[str],
+        name: str,
+        *,
+        signature: str | None = None,
+        options: Iterable[str] = (),
+        cpu: Callable[..., object] | None = None,
+    ) -> Kernel:
+        """Compile and load a kernel. Loading waits for running kernels, so do it up front.
+
+        Args:
+            source: CUDA C++ text, the `Path` of a .cu, .ptx, .cubin or .fatbin file, or the
+                bytes of one.
+            name: The `__global__` function, such as `"scale"` or `"ops::scale<float>"`.
+            signature: For PTX and binaries, its C++ parameters: `"const float* x, int n"`.
+            options: For NVRTC, such as `"-DTILE=16"`.
+            cpu: What the simulator runs instead, once per launch, with arrays as NumPy views.
+        """
+        return await self._kernels.load(source, name, signature, options, cpu)
+
+    def asarray(self, array: object) -> DeviceArray:
+        """A view of another library's device array, ordered after its current stream as of now.
+
+        Before using what that library writes to it later, call `wait` on its stream or an event.
+        """
+        self._scheduler.enter()
+        return self._foreign.array(array, "gpu.asarray(): the array", may_write=True)
+
+    def wait(self, *things: object) -> Op[None]:
+        """Done when this task's work so far is, and that on the given arrays, streams and events.
+
+        The task's later work follows it, whether or not it is awaited.
+        """
+        return self._foreign.wait(things)
+
+    def priority(self, level: Literal["high", "normal", "low"]) -> AbstractContextManager[None]:
+        """Give what is called inside, and in tasks started inside, that share of the GPU.
+
+        Order is unchanged, so what an urgent operation must follow becomes urgent too.
+        """
+        return self._scheduler.prioritized(level)
+
+    def map(
+        self,
+        fn: Callable[[_T], Awaitable[_Result]],
+        source: Iterable[_T] | AsyncIterable[_T],
+        *,
+        depth: int = 3,
+    ) -> AbstractAsyncContextManager[AsyncIterator[_Result]]:
+        """Run `fn(item)` in a task each, `depth` at a time, and give the results in order.
+
+        The first failure is raised at its place, and cancels the later items. Leaving the block
+        cancels all that are left, and closes `source` if it is a generator. A plain iterable is
+        read in a thread.
+        """
+        return pipeline(self._scheduler, fn, source, depth, "gpu.map()", self._handle)
+
+    def prefetch(
+        self,
+        source: Iterable[object] | AsyncIterable[object],
+        *,
+        depth: int = 2,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        convert: Convert | None = None,
+        skip: Keys = (),
+    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
+        """Give finished uploads of the items, in order, like `map` over `upload`.
+
+        The next uploads are under way before each is given, so they overlap even a training step
+        that never awaits.
+        """
+        skipped = checked_skip(skip, "gpu.prefetch()")
+
+        def upload(item: object) -> Op[Any]:
+            return self._transfers.upload(item, None, (row_align, row_axis), None, convert, skipped)
+
+        return pipeline(
+            self._scheduler, upload, source, depth, "gpu.prefetch()", self._handle, eager=True
+        )
+
+    def trace(self) -> AbstractContextManager[Trace]:
+        """Record a timeline of the operations called inside the block, to `save` afterwards."""
+        self._scheduler.enter()
+        return self._scheduler.tracer.recording()
+
+    def statistics(self) -> Statistics:
+        self._scheduler.refresh()
+        self._pool.collect()
+        self._pinned.collect()
+        if self._scheduler.portal.closed:
+            return Statistics(0, 0, 0, 0, 0)
+        return Statistics(
+            self._pool.held,
+            self._pool.in_use,
+            self._pinned.held,
+            self._pinned.in_use,
+            sum(self._scheduler.in_flight) - self._scheduler.in_flight[INTERNAL],
+        )
+
+    async def trim(self) -> None:
+        """Give idle device and pinned memory back. Unpinning waits for running kernels."""
+        self._scheduler.enter()
+        unpinning = self._pinned.trim()
+        await self._pool.trim()
+        for op in unpinning:
+            await op
+
+    async def aclose(self) -> None:
+        """Finish queued work, free everything, and raise any error that no one saw.
+
+        If cancelled, it withdraws queued work, and running kernels finish in the background.
+        """
+        await self._closer.close(None)
+
+    def __repr__(self) -> str:
+        return f"<asyncuda.Device {self.ordinal}: {self._resources.info.name}>"
+
+
+def _typed(like: Any, foreign: Foreign) -> Any:
+    """A tensor's dtype is not NumPy's, but that of a view of it is."""
+    if isinstance(getattr(like, "dtype", None), np.dtype) or not hasattr(like, "__dlpack__"):
+        return like
+    what = "gpu.empty_like(): the array"
+    return (
+        as_host_array(like, what)
+        if is_cpu_tensor(like)
+        else foreign.array(like, what, may_write=False)
+    )

@@ -1,0 +1,134 @@
+"""Choosing a device and opening it."""
+
+import os
+from collections.abc import Generator
+from functools import partial
+from types import TracebackType
+from typing import Any, Literal
+
+from .._cuda.driver import REAL_DRIVER
+from .._errors import DeviceLostError
+from .._interop.streams import consumer_streams
+from .._loop.backends import LateLoop, Loop, running_loop
+from .._loop.wakeups import Portal
+from .._resources.resources import Resources
+from .._resources.tuning import SMALLEST_PINNED_LIMIT
+from .._scheduler.scheduler import Scheduler
+from .._sim import Simulator
+from .._util.checks import whole_number
+from .close import Closer
+from .device import Device
+
+_MOST_COPY_THREADS = 256
+
+
+def open(
+    device: int | Simulator | Literal["sim"] | None = None,
+    *,
+    pinned_limit: int | None = None,
+    device_limit: int | None = None,
+    copy_threads: int | None = None,
+) -> "Opening":
+    """Open a GPU, by `async with`, or by `await` and later `await gpu.aclose()`.
+
+    Args:
+        device: An ordinal, a `Simulator` or `"sim"`. By default `ASYNCUDA_DEVICE`, or else 0.
+        pinned_limit: The most host memory to pin, in bytes. By default 4 GiB or a quarter of the
+            process's memory, whichever is less.
+        device_limit: The most device memory for arrays, in bytes. By default all of it.
+        copy_threads: Threads that stage pageable memory. By default seven for every eight CPUs,
+            up to 14.
+    """
+    if pinned_limit is not None:
+        pinned_limit = whole_number(pinned_limit, "pinned_limit, in bytes,", SMALLEST_PINNED_LIMIT)
+    if device_limit is not None:
+        device_limit = whole_number(device_limit, "device_limit, in bytes,", 1)
+    if copy_threads is not None:
+        copy_threads = whole_number(copy_threads, "copy_threads", 1, _MOST_COPY_THREADS)
+    return Opening(_choose(device), (pinned_limit, device_limit, copy_threads))
+
+
+def _choose(device: object) -> int | Simulator:
+    if device is None:
+        setting = os.environ.get("ASYNCUDA_DEVICE", "").strip() or "0"
+        if setting != "sim" and not setting.isdecimal():
+            raise ValueError(f'ASYNCUDA_DEVICE must be an ordinal or "sim", not {setting!r}')
+        device = setting if setting == "sim" else int(setting)
+    if isinstance(device, Simulator):
+        return device
+    if isinstance(device, str):
+        if device != "sim":
+            raise ValueError(f'device must be an ordinal, a Simulator or "sim", not {device!r}')
+        return Simulator()
+    return whole_number(device, "The device's ordinal", 0)
+
+
+class Opening:
+    """What `open` returns: await it, or enter it."""
+
+    def __init__(
+        self, device: int | Simulator, options: tuple[int | None, int | None, int | None]
+    ) -> None:
+        self._device = device
+        self._options = options
+
+    def __await__(self) -> Generator[Any, Any, Device]:
+        return self._open().__await__()
+
+    async def __aenter__(self) -> Device:
+        self._opened = await self._open()
+        return self._opened
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if not isinstance(error, GeneratorExit):  # There is no loop left to wait on.
+            await self._opened._closer.close(error)
+
+    async def _open(self) -> Device:
+        portal, resources, closer = _prepare(self._device, running_loop())
+        try:
+            await portal.run(resources.loader.submit, partial(resources.acquire, *self._options))
+            return _assemble(portal, resources, closer)
+        except BaseException as error:
+            await closer.close(error)
+            raise
+
+
+def open_without_loop(device: int | Simulator) -> Device:
+    """Block until it is open. It joins the first loop that uses it."""
+    portal, resources, closer = _prepare(device, LateLoop())
+    try:
+        resources.loader.call(partial(resources.acquire, None, None, None))
+    except BaseException:
+        closer.close_without_loop()
+        raise
+    return _assemble(portal, resources, closer)
+
+
+def _prepare(device: int | Simulator, loop: Loop) -> tuple[Portal, Resources, Closer]:
+    portal = Portal(loop)
+    if isinstance(device, Simulator):
+        resources = Resources(device._driver, 0, device, portal.bell, partial(consumer_streams, 0))
+    else:
+        resources = Resources(
+            REAL_DRIVER, device, None, portal.bell, partial(consumer_streams, device)
+        )
+    return portal, resources, Closer(portal, resources)
+
+
+def _assemble(portal: Portal, resources: Resources, closer: Closer) -> Device:
+    on_fault = partial(_on_fault, resources)
+    closer.scheduler = Scheduler(
+        portal, resources.engine, resources.exports, on_fault, resources.tuning.stays_awake
+    )
+    return Device(closer.scheduler, resources, closer)
+
+
+def _on_fault(resources: Resources, error: DeviceLostError) -> None:
+    if resources.simulator is not None:
+        resources.simulator._explain(error)
+    resources.driver.faults.setdefault(resources.ordinal, error)

@@ -1,0 +1,1 @@
+"""Other libraries' arrays, streams and events."""

@@ -1,0 +1,226 @@
+"""Other libraries' device arrays."""
+
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype
+
+from .._arrays import dlpack
+from .._arrays.array import DeviceArray
+from .._arrays.dlpack import Description, offers
+from .._engine import STREAM_FENCE
+from .._layout.layout import checked_dtype, may_overlap_itself, tight_strides, view_layout
+from .._layout.region import Region
+from .._ordering.access_log import Ledger
+from .._ordering.block import Block
+from .._ordering.dependencies import Edges
+from .._ordering.export_rule import Record
+from .._ordering.failure import Failure
+from .._resources.resources import Resources
+from .._scheduler.op import Op
+from .._scheduler.scheduler import Scheduler
+from .._util.checks import brief
+from . import pytorch
+from .streams import consumer_streams, fence_on
+
+_ON_HOST = (dlpack.CPU, dlpack.CUDA_HOST)
+_ON_GPU = (dlpack.CUDA, dlpack.CUDA_MANAGED)
+
+
+class _Borrowed(Block):
+    """Holds a foreign array for as long as operations hold this. Its hazards are kept by address:
+    in our own block if it is a view of one, and otherwise in a ledger that never marks garbage."""
+
+    __slots__ = ("_keep", "_ledger", "_own")
+
+    def __init__(
+        self, owner: object, whole: Region, ledger: Ledger, own: Block | None, keep: object
+    ) -> None:
+        super().__init__(owner, whole.start, 0)
+        self.whole = whole
+        self._ledger = ledger
+        self._own = own
+        self._keep = keep
+
+    def access(self, edges: Edges, region: Region | None, mode: int) -> None:
+        region = region or self._whole()
+        if self._own is not None:
+            self._own.access(edges, region, mode)
+        elif region.run:
+            # Failure does not spread through foreign memory, so what it needs it only follows.
+            needed = len(edges.needs)
+            self._ledger.access(edges, region, mode)
+            edges.after += edges.needs[needed:]
+            del edges.needs[needed:]
+        self._follow_gates(edges)
+
+    def follow(self, edges: Edges, region: Region | None, *, strict: bool) -> None:
+        region = region or self._whole()
+        if self._own is not None:
+            self._own.follow(edges, region, strict=strict)
+        else:
+            self._ledger.follow(edges, region, reads=False, writes=True)
+        self._follow_gates(edges)
+
+    def has_failures(self) -> bool:
+        return self._own is not None and self._own.has_failures()
+
+    def spoil(self, id: int, failure: Failure) -> None:
+        if self._own is not None:
+            self._own.spoil(id, failure)
+
+    def records(self, region: Region | None) -> list[Record]:
+        work = (self._own or self._ledger).records(region or self._whole())
+        return [Record(0, None, None, True), *work]
+
+
+class _Loan:
+    """Shaped like the pool's leases, but with nothing to give back."""
+
+    def __init__(self, block: Block) -> None:
+        self.item: Block | None = block
+
+    def end(self) -> None:
+        self.item = None
+
+
+class Foreign:
+    def __init__(self, scheduler: Scheduler, resources: Resources) -> None:
+        self._scheduler = scheduler
+        self._resources = resources
+        self._ledger = Ledger({})
+        # Producers make one of these wait for their work. Each maps to its last fence.
+        self._handovers = OrderedDict.fromkeys(resources.handover_streams, 0)
+
+    def is_array(self, value: Any) -> bool:
+        """Whether it is a device array, ours or not. On the simulator, CPU tensors are."""
+        if pytorch.is_tensor_type(type(value)) and value.is_cuda:
+            return True
+        if isinstance(value, DeviceArray | np.ndarray | np.generic | type):
+            return isinstance(value, DeviceArray)
+        if offers(value, "__dlpack_device__"):
+            on_host = value.__dlpack_device__()[0] in _ON_HOST
+            return not on_host or self._resources.simulator is not None
+        return offers(value, "__cuda_array_interface__")
+
+    def is_here(self, value: Any) -> bool:
+        """Whether it is an array on this device."""
+        if type(value) is DeviceArray:
+            block = value._lease.item
+            return block is None or block.owner is self._scheduler
+        if not self.is_array(value):
+            return False
+        if not offers(value, "__dlpack_device__"):
+            return True
+        kind, ordinal = value.__dlpack_device__()
+        if self._resources.simulator is not None:
+            return kind in _ON_HOST
+        return kind in _ON_GPU and ordinal == self._resources.ordinal
+
+    def array(
+        self, value: Any, what: str, *, may_write: bool, torch_fence: list[int] | None = None
+    ) -> DeviceArray:
+        """Ours as it is; or a foreign one, ordered after its producer's current stream.
+
+        The tensors of one call share a `torch_fence`, which the first of them fills.
+        """
+        if type(value) is DeviceArray:
+            return value
+        simulator = self._resources.simulator
+        is_tensor = pytorch.is_tensor_type(type(value))
+        if is_tensor and value.is_cuda:
+            self._check_device(dlpack.CUDA, value.get_device(), what)
+            found, gates = pytorch.describe(value), [] if torch_fence is None else torch_fence
+            if not gates:
+                step, keep = pytorch.mark_current_stream(self._resources.ordinal)
+                gates.append(self._scheduler.fence(step, keep=keep))
+        elif is_tensor and value.is_cpu and simulator is not None:
+            found, gates = pytorch.describe(value), []
+        else:
+            found, gates = self._describe(value, what, may_write)
+        address, shape, strides, dtype, read_only, owner = found
+        pitch = strides[-2] if len(shape) > 1 else sum(shape) * dtype.itemsize
+        layout = view_layout(dtype, shape, strides, max(len(shape) - 1, 0), pitch, False)
+        whole = layout.region(address)
+        own = self._resources.exports.block_at(whole) if whole.run else None
+        keep = owner if simulator is None else (owner, simulator._admit(whole))
+        block = _Borrowed(self._scheduler, whole, self._ledger, own, keep)
+        block.gates = gates
+        block.is_read_only = read_only or (
+            not layout.contiguous and may_overlap_itself(shape, strides, dtype.itemsize)
+        )
+        return DeviceArray(_Loan(block), layout, address)  # type: ignore[arg-type]
+
+    def _describe(self, value: Any, what: str, may_write: bool) -> tuple[Description, list[int]]:
+        """With the fences that its first use must follow."""
+        if not self.is_array(value):
+            if isinstance(value, Op):
+                raise TypeError(f"{what} is an operation; await it to get its array.")
+            raise TypeError(
+                f"{what} must be a DeviceArray, or another library's device array, not "
+                f"{type(value).__name__}; for host memory, use `await gpu.upload(...)`."
+            )
+        if not offers(value, "__dlpack_device__"):
+            found, stream = _describe_interface(value, what)
+            if stream is None:
+                return found, []
+            keep = found.owner, consumer_streams(self._resources.ordinal, stream)
+            return found, [self._scheduler.fence((STREAM_FENCE, stream), keep=keep)]
+        kind, ordinal = value.__dlpack_device__()
+        self._check_device(kind, ordinal, what)
+        if self._resources.simulator is not None:
+            return dlpack.describe(value, may_write=may_write), []
+        idle = (each for each, fence in self._handovers.items() if fence not in self._scheduler.ops)
+        stream = next(idle, next(iter(self._handovers)))
+        found = dlpack.describe(value, stream, may_write=may_write)
+        fence = self._scheduler.fence((STREAM_FENCE, stream), keep=found.owner)
+        self._handovers[stream] = fence
+        self._handovers.move_to_end(stream)
+        return found, [fence]
+
+    def _check_device(self, kind: int, ordinal: int, what: str) -> None:
+        if self._resources.simulator is not None:
+            if kind not in _ON_HOST:
+                raise ValueError(f"{what} is on a real GPU, but this device is the simulator.")
+        elif kind not in _ON_GPU:
+            raise ValueError(f"{what} is on DLPack device type {int(kind)}, which is not CUDA.")
+        elif ordinal != self._resources.ordinal:
+            raise ValueError(
+                f"{what} is on GPU {ordinal}, but this device is GPU {self._resources.ordinal}; "
+                f"move it, or use asyncuda.open({ordinal})."
+            )
+
+    def wait(self, things: tuple[Any, ...]) -> Op[None]:
+        name, scheduler = "gpu.wait()", self._scheduler
+        lane = scheduler.enter()
+        work, fences = [], []
+        for thing in things:
+            if step := fence_on(thing):
+                fences.append((step, thing))
+            elif self.is_array(thing):
+                array = self.array(thing, name, may_write=False)
+                work.append((array._block_on(scheduler, name), array._region))
+            else:
+                raise TypeError(
+                    f"{name} takes device arrays, streams and events, not {brief(thing)}."
+                )
+        needs = [scheduler.fence(step, keep=thing) for step, thing in fences if step[1]]
+        return scheduler.follow(lane, work, needs=needs)
+
+
+def _describe_interface(value: Any, what: str) -> tuple[Description, int | None]:
+    interface = value.__cuda_array_interface__
+    fields = interface.get("descr") or ()
+    has_names = any(field[0] for field in fields)
+    given = descr_to_dtype(list(fields)) if has_names else np.dtype(interface["typestr"])
+    if interface.get("mask") is not None or given != checked_dtype(given):
+        raise TypeError(f"{what} is masked, or not in native byte order; pass a plain array.")
+    shape, (address, read_only) = tuple(interface["shape"]), interface["data"]
+    strides = tuple(map(dlpack.signed, interface.get("strides") or ()))
+    strides = strides or tight_strides(shape, given.itemsize)
+    dlpack.check_has_memory(value, address or 0, shape)
+    found = Description(address or 0, shape, strides, given, read_only, value)
+    # Before version 3 no stream is named, and the legacy one is the best guess.
+    stream = interface.get("stream", dlpack.LEGACY_STREAM)
+    return found, None if stream is None else dlpack.stream_handle(stream)

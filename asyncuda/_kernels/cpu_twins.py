@@ -1,0 +1,41 @@
+"""Hands the simulator what to run in place of a kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._arrays.array import DeviceArray
+from .._layout.region import array_at
+from .._ordering.block import Access
+from .._ordering.dependencies import READ
+from .._sim import Simulator
+
+
+def stage_twin(
+    simulator: Simulator,
+    name: str,
+    twin: Callable[..., object] | None,
+    args: list[Any],
+    accesses: list[Access],
+) -> tuple[bytes, object]:
+    if twin is None:
+        raise TypeError(
+            f"{name}.launch(): the simulator cannot run CUDA code; pass the kernel's NumPy twin "
+            "to gpu.kernel() as cpu=."
+        )
+    modes = iter(mode for _, _, mode in accesses)
+    twin_args, touched = [], []
+    for arg in args:
+        if isinstance(arg, DeviceArray):
+            writes = next(modes) != READ
+            if arg.size:
+                touched.append((arg._layout.region(arg._ptr), writes))
+                arg = array_at(arg._ptr, arg.shape, arg.strides, arg.dtype)
+            else:
+                arg = np.empty(arg.shape, arg.dtype)
+            arg.flags.writeable = writes
+        elif isinstance(arg, np.ndarray | np.void):
+            arg = arg.copy()  # Passed by value.
+        twin_args.append(arg)
+    return simulator._stage_launch(lambda: twin(*twin_args), touched)

@@ -1,0 +1,1 @@
+"""Shapes, strides and sets of bytes. Nothing here touches memory."""

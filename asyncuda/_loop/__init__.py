@@ -1,0 +1,1 @@
+"""What asyncuda needs from asyncio and trio, and from threads."""

@@ -1,0 +1,85 @@
+"""The way from other threads back to the loop."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from .._engine import Bell
+from .._errors import ClosedError
+from .backends import Loop, Waiter, wake
+
+_T = TypeVar("_T")
+Submit = Callable[[Callable[[], None]], object]
+
+
+class Portal:
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.bell = Bell()
+        self.calls: list[Callable[[], object]] = []  # Run once, on the loop, at the next ring.
+        self.listeners: list[Callable[[], None]] = []  # Run at every ring.
+        self.stay_awake: Callable[[], bool] = bool  # While true, the bell is left ringing.
+        self.on_device_dropped: Callable[[], object] = bool
+        self._waiters: set[Waiter] = set()
+        self._listening: set[object] = set()
+        self.closed = False
+        loop.watch(self.bell.fd, self._answer)
+
+    def post(self, call: Callable[[], object]) -> None:
+        """Run `call` on the loop, from any thread."""
+        self.calls.append(call)
+        self.bell.ring()
+
+    def listen_for_leases(self, who: object, on: bool) -> None:
+        """While anyone listens, such as a task that waits for memory, a drop wakes the loop."""
+        (self._listening.add if on else self._listening.discard)(who)
+        self.bell.listening = bool(self._listening)
+
+    async def run(self, submit: Submit, job: Callable[[], _T]) -> _T:
+        """Run `job` on another thread. If cancelled, leave at once while it goes on."""
+        waiter = self.loop.waiter()
+        outcome: dict[str, Any] = {}
+
+        def run_and_report() -> None:
+            try:
+                outcome["result"] = job()
+            except BaseException as error:
+                outcome["error"] = error
+            self.post(partial(wake, waiter))
+
+        try:
+            self._waiters.add(waiter)
+            if not self.closed:  # Or nothing would wake the waiter.
+                submit(run_and_report)
+                await waiter
+        finally:
+            self._waiters.discard(waiter)
+        if "error" in outcome:
+            raise outcome.pop("error")
+        if "result" not in outcome:
+            raise ClosedError("The device was closed before this call could finish.")
+        result: _T = outcome.pop("result")
+        return result
+
+    def close(self) -> None:
+        """Stop listening. The bell stays open, since the engine may still ring it."""
+        if not self.closed:
+            self.closed = True
+            self.loop.unwatch(self.bell.fd)
+            self.listeners.clear()
+            for waiter in self._waiters:
+                wake(waiter)
+
+    def _answer(self) -> None:
+        try:
+            if not self.stay_awake():
+                self.bell.silence()
+            for listener in self.listeners.copy():
+                listener()
+            calls = self.calls
+            while calls:
+                calls[0]()
+                del calls[:1]
+        except KeyboardInterrupt:
+            self.bell.ring()  # Those who wait for the rest must still hear of it.
+            raise

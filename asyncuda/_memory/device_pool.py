@@ -1,0 +1,354 @@
+"""The device pool: hands out addresses at once, and reuses memory as soon as that is safe."""
+
+import sys
+from collections.abc import Awaitable
+from functools import partial
+
+from .._arrays.array import DeviceArray
+from .._engine import STREAM_FENCE, ZERO
+from .._errors import OutOfMemoryError
+from .._layout.layout import Layout
+from .._ordering.block import Block
+from .._ordering.dependencies import OVERWRITE, Lane, Streams
+from .._ordering.export_rule import SETTLED
+from .._ordering.failure import Failure
+from .._resources.resources import Resources
+from .._scheduler.op import DEVICE_ONLY, INTERNAL
+from .._scheduler.scheduler import Scheduler
+from .._util.checks import round_up
+from .free_ranges import FreeRanges
+from .paged import PagedBacking
+from .plain import PlainBacking
+from .wait_queue import Turns
+
+_MOST_CACHED = 256
+_BULK = 16  # More dropped arrays than this bypass the cache.
+_BATCH = 128  # Dropped arrays taken back at a time, so that dropping many does not stall the loop.
+
+
+class DevicePool:
+    def __init__(self, scheduler: Scheduler, resources: Resources) -> None:
+        self.in_use = 0
+        self._scheduler = scheduler
+        self.limit = resources.device_limit
+        self._exports = scheduler.exports
+        self._lease = scheduler.portal.bell.lease
+        # Those of arrays, and of dropped arrays that are still used. A repair derives all else.
+        self._blocks: set[Block] = set()
+        self._free = FreeRanges()
+        self._cache: dict[int, list[Block]] = {}  # Idle blocks by size, not yet merged into _free.
+        self._cached = 0
+        self._dropped: list[Block] = []
+        self._draining: dict[Block, None] = {}  # Dropped, but with work in flight.
+        self._draining_bytes = 0
+        self._barrier = 0  # An operation after the work on memory that was reclaimed early.
+        self._lane = Lane()
+        self._account = scheduler.account.get
+        self._turns = Turns(scheduler, self)
+        self._backing: PagedBacking | PlainBacking
+        if resources.space.size:
+            self._backing = PagedBacking(
+                scheduler, resources.space, self.limit, self._free, self._lane, self._give_up
+            )
+        else:
+            self._backing = PlainBacking(
+                scheduler, resources, self._free, lambda: not self._barrier
+            )
+        protect = scheduler.guard.protect
+        self.try_new_array = protect(self._try_new_array)
+        self._collect = protect(self._take_back)
+        scheduler.on_repair(self._repair)
+        scheduler.portal.listeners.append(self._collect_some)
+
+    @property
+    def held(self) -> int:
+        return self._backing.held
+
+    def empty(self, layout: Layout, zeroed: bool = False) -> DeviceArray:
+        lane = self._scheduler.enter()
+        array = self.new_array(layout)
+        if zeroed or layout.padded:
+            self._zero(lane, array)
+        return array
+
+    async def allocate(self, layout: Layout) -> DeviceArray:
+        self._scheduler.enter()
+        if layout.block_bytes > self.limit:
+            raise self._out_of_memory(layout.block_bytes)
+        array = await self._turns.take(partial(self.try_new_array, layout), layout.block_bytes)
+        block = array._live_block("gpu.allocate()")
+        try:
+            # In a lane of its own, to wait for the memory and not for the task's other work.
+            lane = Lane()
+            if layout.padded:
+                self._zero(lane, array)
+            await self._scheduler.follow(lane, [(block, None)], kind=INTERNAL)
+            self._scheduler.enter()
+            if block.broken:
+                raise block.broken.error()
+        except BaseException:
+            array.free()
+            raise
+        return array
+
+    def _zero(self, lane: Lane, array: DeviceArray) -> None:
+        if array.size:
+            name = "Zeroing a new array"
+            accesses = [(array._live_block(name), None, OVERWRITE)]
+            steps = [(ZERO, [(array._ptr, 0, array._layout.span)])]
+            self._scheduler.submit(lane, name, DEVICE_ONLY, steps, accesses, None)
+
+    def new_array(self, layout: Layout) -> DeviceArray:
+        """Its padding, if any, is for the caller to zero."""
+        array = self.try_new_array(layout)
+        if array is None:
+            raise self._out_of_memory(layout.block_bytes)
+        return array
+
+    def _try_new_array(self, layout: Layout, reclaim: bool = True) -> DeviceArray | None:
+        if self._dropped:
+            self._take_back(_BATCH)
+        size = layout.block_bytes
+        cached = self._cache.get(size)
+        if cached and self.in_use + size <= self.limit:
+            block = cached.pop()
+            self._cached -= 1
+        else:
+            address = self._find_room(size, reclaim) if size else 0
+            if address is None:
+                return None
+            block = self._new_block(address, size)
+        self.in_use += size
+        block.account = account = self._account()
+        if account is not None:
+            account.charge(self, size)
+        ptr = round_up(block.address, layout.alignment) if layout.alignment else block.address
+        array = DeviceArray(self._lease(block, self._dropped, False), layout, ptr)
+        self._blocks.add(block)  # After it has a lease, or nothing would ever take it out.
+        return array
+
+    def split(self, pack: DeviceArray, layouts: list[Layout], arrays: list[DeviceArray]) -> None:
+        """Cut an idle array into adjacent `arrays`, each freed by itself. Safe to repeat."""
+        whole = pack._live_block("Unpacking")
+        if self._scheduler.guard.settle() and whole in self._blocks:
+            self._scheduler.guard.protect(self._split)(whole, layouts, arrays)
+
+    def _split(self, whole: Block, layouts: list[Layout], arrays: list[DeviceArray]) -> None:
+        owner, address, account = whole.owner, whole.address, whole.account
+        lease, dropped, changed = self._lease, self._dropped, {whole}
+        arrays.clear()
+        for layout in layouts:
+            size = layout.block_bytes
+            block = Block(owner, address, size)
+            block.account = account
+            block.writer_lane = SETTLED
+            changed.add(block)
+            arrays.append(DeviceArray(lease(block, dropped, False), layout, address))
+            address += size
+        self._blocks ^= changed  # One step, so that Ctrl-C finds either the whole or its parts.
+
+    def is_empty(self) -> bool:
+        self.collect()
+        return not self._blocks
+
+    def live_bytes(self) -> int:
+        self.collect()
+        return self.in_use - self._draining_bytes
+
+    def _new_block(self, address: int, size: int) -> Block:
+        block = Block(self._scheduler, address, size)
+        if size:
+            block.gates = self._backing.gates_for(block)
+            if self._barrier:
+                block.gates.append(self._barrier)
+        return block
+
+    def _find_room(self, size: int, reclaim: bool) -> int | None:
+        """Cheapest first: a free range, then what is cached or dropped, then more pages."""
+        address = self._take(size)
+        if address is None:
+            self._take_back(0)
+        while address is None and (self._cached or self._dropped):
+            self._take_back(_BATCH)
+            self._flush_cache()
+            address = self._take(size)
+        while address is None:
+            if self.in_use + size <= self.limit and self._backing.grow(size):
+                return self._take(size)
+            live = self.in_use - self._draining_bytes
+            if not (reclaim and self._draining and live + size <= self.limit):
+                return None
+            self._reclaim(size)
+            address = self._take(size)
+        return address
+
+    def _take(self, size: int) -> int | None:
+        return self._free.take(size) if self.in_use + size <= self.limit else None
+
+    def _reclaim(self, size: int) -> None:
+        """Reuse dropped arrays before their work is over; whoever gets them waits for that work.
+
+        So whether an allocation succeeds depends on what is live, and not on timing.
+        """
+        blocks = []
+        for block in self._draining:
+            blocks.append(block)
+            size -= block.size
+            if size <= 0:
+                break
+        work, ids = [(block, None) for block in blocks], list[int]()
+        on_done = partial(self._passed, ids)
+        ids.append(self._scheduler.follow(self._lane, work, kind=INTERNAL, on_done=on_done)._id)
+        self._barrier = ids[0]
+        self._give_up(blocks)
+
+    def _passed(self, ids: list[int], _: Failure | None) -> None:
+        if self._barrier in ids:
+            self._barrier = 0
+            self._turns.wake_first()
+
+    def _give_up(self, blocks: list[Block]) -> None:
+        """Take their ranges back now, and leave them nothing to give back later."""
+        for block in blocks:
+            if block in self._blocks:
+                self._disown(block)
+                self._uncache(block)
+        self._turns.wake_first()
+
+    def collect(self) -> None:
+        if self._scheduler.guard.settle():
+            self._collect(sys.maxsize)
+
+    def _collect_some(self) -> None:
+        if self._dropped or self._exports.has_loans():
+            self._collect(_BATCH)
+            if self._dropped:
+                self._scheduler.portal.bell.ring()
+
+    def _take_back(self, most: int) -> None:
+        self._exports.collect(self._dropped, self._gate_on_streams)
+        # They leave the list only when all are handled, so that Ctrl-C loses none.
+        taken = self._dropped[:most]
+        is_bulk = len(self._dropped) > _BULK
+        start = stop = 0  # Arrays dropped together often lie together, and go back as one range.
+        for block in reversed(taken):
+            if block not in self._blocks:
+                continue
+            size = block.size
+            if block.account is not None:
+                block.account.charge(self, -size)
+                block.account = None
+            if block.exposure is not None and not self._retire_export(block):
+                continue
+            if block.uses:
+                self._drain(block)
+            elif not (is_bulk and size):
+                self._release(block)
+            else:
+                self._disown(block)
+                block.size = 0
+                if block.address == stop:
+                    stop += size
+                elif block.address + size == start:
+                    start -= size
+                else:
+                    if start < stop:
+                        self._free.add(start, stop - start)
+                    start, stop = block.address, block.address + size
+        if start < stop:
+            self._free.add(start, stop - start)
+        del self._dropped[: len(taken)]
+        if taken and self._turns.waiting:
+            self._turns.wake_first()
+
+    def _retire_export(self, block: Block) -> bool:
+        """Whether no other library holds it. If so, its reuse follows their streams."""
+        exposure = block.exposure
+        assert exposure is not None
+        exposure.is_dropped = True
+        if exposure.tokens:
+            return False
+        if exposure.streams and self._scheduler.refusal is None:
+            # Any access follows the streams, and the block is not reused before it is over.
+            self._scheduler.fence(accesses=[(block, None, OVERWRITE)])
+        self._exports.retire(block)
+        return True
+
+    def _gate_on_streams(self, block: Block, streams: Streams) -> None:
+        fence = self._scheduler.fence(*((STREAM_FENCE, each) for each in streams), keep=streams)
+        block.gates = [*(block.gates or ()), fence]
+
+    def _drain(self, block: Block) -> None:
+        if block not in self._draining:
+            block.on_idle = self._drained
+            self._draining[block] = None
+            self._draining_bytes += block.size
+
+    def _drained(self, block: Block) -> None:
+        if block in self._blocks:
+            self._release(block)
+            self._turns.wake_first()
+
+    def _disown(self, block: Block) -> None:
+        self._blocks.remove(block)
+        self.in_use -= block.size
+        if block.on_idle is not None:
+            del self._draining[block]
+            self._draining_bytes -= block.size
+
+    def _release(self, block: Block) -> None:
+        self._disown(block)
+        size = block.size
+        if block.gates or not size or self._cached >= _MOST_CACHED:
+            return self._uncache(block)
+        block.reset()
+        self._cached += 1
+        cached = self._cache.get(size)
+        if cached is None:
+            self._cache[size] = [block]
+        else:
+            cached.append(block)
+
+    def _uncache(self, block: Block) -> None:
+        if block.size:
+            self._free.add(block.address, block.size)
+            block.size = 0
+
+    def _flush_cache(self) -> None:
+        for blocks in self._cache.values():
+            for block in blocks:
+                self._uncache(block)
+        self._cache.clear()
+        self._cached = 0
+
+    def _repair(self) -> None:
+        # Cached blocks are never used again, so a late lease on one gives nothing back.
+        self._cache.clear()
+        self._cached = 0
+        self._exports.collect(self._dropped, self._gate_on_streams)
+        count = len(self._dropped)
+        self._dropped[:count] = dict.fromkeys(self._dropped[:count])
+        blocks = self._blocks
+        self._draining = {block: None for block in blocks if block.on_idle is not None}
+        self._draining_bytes = sum(block.size for block in self._draining)
+        self.in_use = sum(block.size for block in blocks)
+        used = [(block.address, block.size) for block in blocks if block.size]
+        self._free.reset(self._backing.repair(), used)
+        self._turns.wake_first()
+
+    async def trim(self) -> None:
+        self.collect()
+        await self._scheduler.guard.protect(self._start_trim)()
+
+    def _start_trim(self) -> Awaitable[None]:
+        self._flush_cache()
+        return self._backing.trim()
+
+    def _out_of_memory(self, size: int) -> OutOfMemoryError:
+        live = self.live_bytes()
+        advice = "Free some arrays, lower a pipeline's depth, or await gpu.allocate() to wait."
+        return OutOfMemoryError(
+            f"Cannot allocate {size:,} bytes on the device: {live:,} are live, "
+            f"{self.held - live:,} are cached, and device_limit is {self.limit:,}. "
+            + ("It can never fit." if size > self.limit else advice)
+        )

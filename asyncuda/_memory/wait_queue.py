@@ -1,0 +1,64 @@
+"""Tasks that wait for room in a pool, served first come, first served."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TypeVar
+
+from .._loop.backends import Waiter, wake
+from .._ordering.failure import Failure
+from .._ordering.memory_usage import Pool, Request
+from .._scheduler.scheduler import Scheduler
+
+_T = TypeVar("_T")
+
+
+class Turns:
+    def __init__(self, scheduler: Scheduler, pool: Pool) -> None:
+        self.waiting: OrderedDict[Request, Waiter] = OrderedDict()
+        self._scheduler = scheduler
+        self._pool = pool
+        scheduler.on_refusal.append(self._wake_all)
+
+    async def take(self, attempt: Callable[[], _T | None], size: int) -> _T:
+        """Call `attempt` in turn, and again whenever memory returns, until it gives something."""
+        request = Request(self._pool, size, self._scheduler.account.get(), self._put_first)
+        # Not `finally`, which Ctrl-C could cut short and so leave the request first in line.
+        try:
+            taken = await self._wait(request, attempt)
+            self._leave(request)
+        except BaseException:
+            self._leave(request)
+            raise
+        return taken
+
+    async def _wait(self, request: Request, attempt: Callable[[], _T | None]) -> _T:
+        scheduler = self._scheduler
+        scheduler.portal.listen_for_leases(request, True)
+        while True:
+            scheduler.enter()
+            self.waiting[request] = scheduler.loop.waiter()
+            if next(iter(self.waiting)) is request and (taken := attempt()) is not None:
+                return taken
+            waiter = self.waiting[request] = scheduler.loop.waiter()
+            if request.owner is not None and request not in request.owner.requests:
+                request.owner.begin_waiting(request)
+            await waiter
+
+    def _leave(self, request: Request) -> None:
+        if request.owner is not None:
+            request.owner.end_waiting(request)
+        self._scheduler.portal.listen_for_leases(request, False)
+        self.waiting.pop(request, None)
+        self.wake_first()
+
+    def wake_first(self) -> None:
+        if self.waiting:
+            wake(next(iter(self.waiting.values())))
+
+    def _put_first(self, request: Request) -> None:
+        self.waiting.move_to_end(request, last=False)
+        self.wake_first()
+
+    def _wake_all(self, _: Failure) -> None:
+        for waiter in self.waiting.values():
+            wake(waiter)

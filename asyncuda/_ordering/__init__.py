@@ -1,0 +1,1 @@
+"""Which operations a new one must follow, given the bytes that it touches."""

@@ -1,0 +1,99 @@
+"""Reads and writes of parts of a block, byte for byte."""
+
+from .._layout.byte_set import ByteSet
+from .._layout.region import Region
+from .._layout.region_index import RegionIndex
+from .dependencies import FEWEST_TO_PRUNE, READ, Edges, Lane
+from .export_rule import Record
+from .failure import Failure
+
+
+class _Entry:
+    __slots__ = ("covers", "id", "lane", "left", "region", "writes")
+
+    def __init__(self, id: int, lane: Lane | None, region: Region, writes: bool) -> None:
+        self.id = id
+        self.lane = lane
+        self.region = region
+        self.writes = writes
+        # Later writes that replace a part of this one. Most writes succeed unread, so these are
+        # taken out of `left` only once it has failed.
+        self.covers: list[Region] = []
+        self.left: ByteSet | None = None  # None for all of `region`.
+
+    def still_written(self) -> ByteSet:
+        """The bytes whose latest write this is."""
+        covers = list(self.covers)  # Before `left`, which the loop's thread replaces first.
+        left = self.left or ByteSet((self.region,))
+        for cover in covers:
+            if left.overlaps(cover):
+                left = left.without(cover)
+        return left
+
+    def apply_covers(self) -> ByteSet:
+        self.left = self.still_written()
+        self.covers = []
+        return self.left
+
+
+class Ledger:
+    def __init__(self, failed: dict[int, Failure]) -> None:
+        self.failed = failed
+        self._entries: RegionIndex[_Entry] = RegionIndex()
+        self._prune_at = FEWEST_TO_PRUNE
+
+    def note(self, id: int, lane: Lane | None, region: Region, *, writes: bool) -> None:
+        self._entries.add(_Entry(id, lane, region, writes), region)
+
+    def access(self, edges: Edges, region: Region, mode: int) -> None:
+        writes = mode != READ
+        near = self._entries.near(region)
+        followed = self._follow(edges, region, near, bool(mode & READ), writes)
+        self.note(edges.id, edges.lane, region, writes=writes)
+        for earlier in followed if writes else ():
+            if earlier.writes:
+                earlier.covers.append(region)
+        for earlier in near:
+            is_implied = writes or (not earlier.writes and earlier.lane is edges.lane)
+            if is_implied and region.surely_contains(earlier.region):
+                self._entries.remove(earlier)
+        if len(self._entries) + len(self.failed) >= self._prune_at:
+            self._prune(edges)
+
+    def follow(self, edges: Edges, region: Region, *, reads: bool, writes: bool) -> None:
+        """Add the edges for such an access, without recording it."""
+        self._follow(edges, region, self._entries.near(region), reads, writes)
+
+    def _follow(
+        self, edges: Edges, region: Region, near: list[_Entry], reads: bool, writes: bool
+    ) -> list[_Entry]:
+        followed = []
+        for entry in near:
+            if not (writes or entry.writes):
+                continue
+            failure = self.failed.get(entry.id) if entry.writes else None
+            if not ((failure or entry.id in edges.unfinished) and entry.region.overlaps(region)):
+                continue
+            followed.append(entry)
+            is_whole = not entry.covers and entry.left is None
+            if entry.writes and reads and (is_whole or entry.still_written().overlaps(region)):
+                edges.needs.append(entry.id)
+                edges.spoiled_by = edges.spoiled_by or failure
+            else:
+                edges.after.append(entry.id)
+        return followed
+
+    def records(self, region: Region) -> list[Record]:
+        met = self._entries.overlapping(region)
+        return [Record(entry.id, entry.lane, entry.region, entry.writes) for entry in met]
+
+    def _prune(self, edges: Edges) -> None:
+        """Keep what is unfinished, and failed writes that have not been wholly replaced."""
+        for entry in list(self._entries):
+            if entry.id == edges.id or entry.id in edges.unfinished:
+                continue
+            if not (entry.writes and entry.id in self.failed) or entry.apply_covers().is_empty():
+                self._entries.remove(entry)
+        kept = {entry.id for entry in self._entries}
+        self.failed = {id: failure for id, failure in self.failed.items() if id in kept}
+        self._prune_at = 2 * (len(self._entries) + len(self.failed)) + FEWEST_TO_PRUNE

@@ -1,0 +1,41 @@
+"""What a new operation must follow.
+
+Operations appear as ids, so that a block keeps no result alive. The engine ignores the ids of
+those that are over.
+"""
+
+import itertools
+from collections.abc import Container
+
+from .failure import Failure
+from .memory_usage import Account
+
+READ, OVERWRITE, UPDATE = 1, 2, 3  # UPDATE is both.
+FEWEST_TO_PRUNE = 64  # Records of finished work are swept out each time their number doubles.
+# Other libraries' streams by handle, each with an object that keeps it alive, if one is known.
+Streams = dict[int, object]
+_lane_ids = itertools.count(1)
+
+
+class Lane:
+    """The operations of one task, which run in order."""
+
+    __slots__ = ("account", "awaited", "id")
+
+    def __init__(self) -> None:
+        self.id = next(_lane_ids)
+        self.awaited = 0  # Someone has seen this operation succeed, so all up to it are over.
+        self.account: Account | None = None  # That of the pipeline item that the task works for.
+
+
+class Edges:
+    __slots__ = ("after", "id", "lane", "needs", "spoiled_by", "streams", "unfinished")
+
+    def __init__(self, id: int, lane: Lane, unfinished: Container[int]) -> None:
+        self.id = id
+        self.lane = lane
+        self.unfinished = unfinished
+        self.after: list[int] = []
+        self.needs: list[int] = []  # If one of these fails, so does the operation.
+        self.spoiled_by: Failure | None = None  # One that has failed already.
+        self.streams: Streams | None = None

@@ -1,0 +1,32 @@
+"""Why an operation did not do its work."""
+
+import copy
+
+from .._errors import AbortedError
+
+
+class Failure:
+    """Shared by all who are affected, and never raised itself: each gets a fresh exception."""
+
+    __slots__ = ("_error", "_root", "seen")
+
+    def __init__(self, error: Exception, root: "Failure | None" = None) -> None:
+        self._error = error.with_traceback(None)
+        self._root = root
+        self.seen = False
+
+    def error(self) -> Exception:
+        """An exception to raise. The failure, and its cause, now count as seen."""
+        self.seen = True
+        error = copy.copy(self._error)
+        error.__cause__ = self._root.error() if self._root else self._error.__cause__
+        return error
+
+    def spread_to(self, name: str) -> "Failure":
+        """The failure of an operation that reads what this one should have written."""
+        root = self._root or self
+        message = (
+            f"{name} did not run, because it reads data that was never written: {root._error} "
+            "Copy new data into the array to use it again."
+        )
+        return Failure(AbortedError(message), root)

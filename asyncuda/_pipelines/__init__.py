@@ -1,0 +1,1 @@
+"""`map` and `prefetch`."""

@@ -1,0 +1,350 @@
+"""`map` and `prefetch`: a few items in flight at once, each in a task, with results in order."""
+
+import inspect
+import itertools
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import anyio
+from anyio.abc import TaskGroup
+
+from .._errors import AbortedError, OutOfMemoryError
+from .._loop.backends import Waiter, wake
+from .._ordering.failure import Failure
+from .._ordering.memory_usage import Account, Request
+from .._scheduler.scheduler import Scheduler
+from .._util.checks import brief, whole_number
+from .sources import END, Source, open_source
+
+_GRACE = 0.02  # Seconds that prefetch holds a result back, so that a next upload is under way.
+_RECHECK = 0.02  # Seconds between looks at an item that waits for memory.
+_MOST_AT_ONCE = 64  # Tasks that are started or cancelled before others get a turn.
+
+
+class _Item:
+    def __init__(self, number: int, account: Account) -> None:
+        self.number = number
+        self.account = account
+        self.scope = anyio.CancelScope()
+        self.inner: set[_Pipeline] = set()  # The pipelines that it is running.
+        self.done = False
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    def waits_for(self) -> Request | None:
+        """Memory that it asked for itself, or that holds up a pipeline which it waits for."""
+        own = (request for request in self.account.requests if request.owner is self.account)
+        inner = (line._stuck_on() for line in self.inner if line._taking)
+        return next(filter(None, itertools.chain(own, inner)), None)
+
+
+_current_item = ContextVar[weakref.ref[_Item] | None]("asyncuda.item", default=None)
+
+
+class _Pipeline:
+    def __init__(
+        self, scheduler: Scheduler, fn: Callable[[Any], Any], depth: int, name: str, eager: bool
+    ) -> None:
+        self.closing_error: Exception | None = None
+        self._scheduler = scheduler
+        self._fn = fn
+        self._name = name
+        self._eager = eager
+        self._depth = depth
+        self._items: deque[_Item] = deque()  # Pulled, and not yet delivered.
+        self._delivered: Account | None = None  # The consumer's loop variable still holds it.
+        self._pulled, self._allowed = 0, depth
+        self._ended = self._taking = False
+        self._feeding = anyio.CancelScope()
+        self._waiters: list[Waiter] = []
+        self._unstarted = 0
+        self._unwanted: deque[_Item] = deque()  # Given up, and not yet cancelled.
+        self._being_read: _Item | None = None
+
+    @contextmanager
+    def running(self, source: Source, tasks: TaskGroup) -> Iterator[None]:
+        self._tasks, outer = tasks, _current_item.get()
+        siblings = set() if outer is None or (item := outer()) is None else item.inner
+        siblings.add(self)
+        self._scheduler.on_refusal.append(self._on_refusal)
+        tasks.start_soon(self._feed, source, name="asyncuda pipeline")
+        try:
+            yield
+        finally:
+            siblings.discard(self)
+            self._scheduler.on_refusal.remove(self._on_refusal)
+            self._stop(after=-1)
+            self.notify()
+
+    async def _feed(self, source: Source) -> None:
+        outer_account = self._scheduler.account.get()
+        label = getattr(self._fn, "__name__", self._name)
+        try:
+            with self._feeding:
+                for number in itertools.count():
+                    await self._until(lambda: self._pulled < self._allowed or self._ended)
+                    if self._ended:
+                        return
+                    item = _Item(number, Account(weakref.ref(self), outer_account))
+                    box = [await self._read(source, item)]
+                    if box[0] is END or self._ended:  # It may have ended as the read did.
+                        return
+                    self._items.append(item)
+                    self._pulled += 1
+                    self._unstarted += 1
+                    self._tasks.start_soon(self._work, item, box, name=f"{label} {number}")
+                    if self._unstarted >= _MOST_AT_ONCE:
+                        await anyio.lowlevel.checkpoint()
+        finally:
+            self._ended = True
+            self.notify()
+            with anyio.CancelScope(shield=True):
+                try:
+                    await source.close()
+                except Exception as error:
+                    self.closing_error = error
+                    raise
+
+    async def _read(self, source: Source, item: _Item) -> Any:
+        self._being_read = item
+        self.notify()
+        try:
+            if source.may_wait and self._scheduler.refusal is not None:
+                raise self._scheduler.refusal.error()
+            return await source.read()
+        except Exception as error:
+            self._fail_source(item, error)
+        except anyio.get_cancelled_exc_class():
+            self._fail_source(item, AbortedError(f"{self._name}: the source was cancelled."))
+        finally:
+            self._being_read = None
+        return END
+
+    def _on_refusal(self, failure: Failure) -> None:
+        """The device is closed or lost, so a read that is under way might never be answered."""
+        if self._being_read is not None and not self._ended:
+            self._fail_source(self._being_read, failure.error())
+            self._stop(after=self._being_read.number)
+            self.notify()
+
+    def _fail_source(self, item: _Item, error: Exception) -> None:
+        if not self._ended:
+            item.error, item.done = error, True
+            self._items.append(item)
+
+    async def _work(self, item: _Item, box: list[Any]) -> None:
+        """The input comes in a list that we empty, so that this frame does not keep it alive."""
+        self._scheduler.account.set(item.account)
+        _current_item.set(weakref.ref(item))
+        self._unstarted -= 1
+        self.notify()
+        try:
+            with item.scope:
+                item.result = self._fn(box.pop())
+                if not inspect.isawaitable(item.result):
+                    raise TypeError(
+                        f"{self._name}: fn must be async, or return an awaitable, but it "
+                        f"returned {type(item.result).__name__}."
+                    )
+                item.result = await item.result
+        except StopAsyncIteration as error:  # Raised as itself, it would end the results quietly.
+            failure = RuntimeError(f"{self._name}: fn raised StopAsyncIteration.")
+            failure.__cause__ = error
+            self._fail(item, failure)
+        except Exception as error:
+            self._fail(item, error)
+        except anyio.get_cancelled_exc_class():
+            # Not raised again: the task group would take it for its own, and end the user's block.
+            self._fail(item, AbortedError(f"{self._name}: item {item.number} was cancelled."))
+        finally:
+            item.done = True
+            self.notify()
+
+    def _fail(self, item: _Item, error: BaseException) -> None:
+        """Earlier items are still delivered."""
+        item.result, item.error = None, item.error or error
+        self._stop(after=item.number)
+
+    def _stop(self, after: int) -> None:
+        self._ended = True
+        self._feeding.cancel()
+        while self._items and self._items[-1].number > after:
+            self._unwanted.append(self._items.pop())
+        if self._cancel_some():
+            self._tasks.start_soon(self.cancel_unwanted)
+
+    def _cancel_some(self) -> bool:
+        """Return whether more are left."""
+        for _ in range(min(len(self._unwanted), _MOST_AT_ONCE)):
+            self._unwanted.popleft().scope.cancel()
+        return bool(self._unwanted)
+
+    async def cancel_unwanted(self) -> None:
+        while self._cancel_some():
+            await anyio.lowlevel.cancel_shielded_checkpoint()
+
+    def __aiter__(self) -> "_Pipeline":
+        return self
+
+    async def __anext__(self) -> Any:
+        await anyio.lowlevel.checkpoint()
+        await self._until(lambda: not self._taking)
+        self._taking = True
+        try:
+            return await self._take()
+        finally:
+            self._taking = False
+            self.notify()
+
+    async def _take(self) -> Any:
+        """An item leaves the queue only after the last await, so cancelling this loses nothing."""
+        await self._until(lambda: bool(self._items) or self._ended)
+        if self._items:
+            item = self._items[0]
+            await self._wait_for(item)
+            if item.error is not None:  # If all are being cancelled, that is what to raise.
+                await anyio.lowlevel.checkpoint_if_cancelled()
+            self._allowed = item.number + 1 + self._depth
+            self.notify()
+            if self._eager and item.error is None:
+                await self._until_next_is_under_way()
+        if not self._items:
+            raise StopAsyncIteration
+        self._items.popleft()
+        self._delivered = item.account
+        result, item.result = item.result, None
+        if item.error is not None:
+            try:
+                raise item.error
+            finally:
+                item.error = None  # Or its traceback would hold it in a cycle.
+        return result
+
+    async def _until_next_is_under_way(self) -> None:
+        def is_settled() -> bool:
+            is_fed = self._ended or self._being_read is not None or self._pulled == self._allowed
+            return is_fed and not self._unstarted
+
+        await self._until(is_settled)
+        if len(self._items) == 1 and not self._ended:
+            with anyio.move_on_after(_GRACE):
+                await self._until(lambda: (len(self._items) > 1 or self._ended) and is_settled())
+
+    async def _wait_for(self, item: _Item) -> None:
+        was_stuck = False
+        while True:
+            await self._until(lambda: item.done or bool(item.account.requests))
+            with anyio.move_on_after(None if item.done else _RECHECK):
+                await self._until(lambda: item.done)
+            if item.done:
+                return
+            error = self._deadlock(item)
+            if error is not None and was_stuck:  # Twice, since a waiter may only just have woken.
+                self._fail(item, error)
+                item.scope.cancel()
+            was_stuck = error is not None
+
+    def _deadlock(self, oldest: _Item) -> OutOfMemoryError | None:
+        """The error, if the oldest item waits for memory that is freed only after it is done."""
+        request = self._stuck_on()
+        if request is None:
+            return None
+        accounts = {item.account for item in self._items}
+        working = {op._lane.account for op in self._scheduler.ops.values()}
+        if any(account and not accounts.isdisjoint(account.lineage()) for account in working):
+            return None
+        request.go_first(request)  # It may be behind a later item, which asks for more.
+        live = request.pool.live_bytes()
+        held = sum(
+            account.held[request.pool] for account in (*accounts, self._delivered) if account
+        )
+        if held + request.size <= request.pool.limit and held < live:
+            return None
+        return OutOfMemoryError(
+            f"{self._name}: item {oldest.number} waits for {request.size:,} bytes, but the "
+            f"pipeline's items hold {held:,} of the {request.pool.limit:,} allowed, and cannot let "
+            f"go before it is done. Lower depth from {self._depth}, or raise the limit."
+        )
+
+    def _stuck_on(self) -> Request | None:
+        """What the oldest item waits for, if every later one is done or waits for memory too."""
+        if self._items and all(item.done or item.waits_for() for item in self._items):
+            return self._items[0].waits_for()
+        return None
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._waiters.append(self._scheduler.loop.waiter())
+            await self._waiters[-1]
+
+    def notify(self) -> None:
+        for waiter in self._waiters:
+            wake(waiter)
+        self._waiters.clear()
+
+
+def pipeline(
+    scheduler: Scheduler,
+    fn: Any,
+    source: object,
+    depth: int,
+    name: str,
+    handle: object,
+    *,
+    eager: bool = False,
+) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
+    scheduler.enter()
+    if not callable(fn):
+        raise TypeError(f"{name}: fn must be an async function, not {brief(fn)}.")
+    depth = whole_number(depth, f"{name}: depth", 1)
+    items = open_source(source, scheduler.portal, name)
+    return _Block(_running(_Pipeline(scheduler, fn, depth, name, eager), items), name, handle)
+
+
+class _Block(AbstractAsyncContextManager[AsyncIterator[Any]]):
+    """Says what to do when it is iterated without being entered."""
+
+    def __init__(
+        self, running: AbstractAsyncContextManager[AsyncIterator[Any]], name: str, handle: object
+    ) -> None:
+        self._handle = handle  # Keeps the device open.
+        self._running = running
+        self._name = name
+
+    async def __aenter__(self) -> AsyncIterator[Any]:
+        return await self._running.__aenter__()
+
+    async def __aexit__(self, *error: Any) -> bool | None:
+        return await self._running.__aexit__(*error)
+
+    def __aiter__(self) -> NoReturn:
+        raise TypeError(
+            f"{self._name} runs tasks, which need a block to end with; write "
+            f"`async with {self._name[:-1]}...) as results:` and iterate over results."
+        )
+
+
+@asynccontextmanager
+async def _running(line: _Pipeline, source: Source) -> AsyncIterator[AsyncIterator[Any]]:
+    try:
+        async with anyio.create_task_group() as tasks:
+            try:
+                with line.running(source, tasks):
+                    yield line
+            finally:
+                await line.cancel_unwanted()  # Or the task group would cancel all in one turn.
+    except BaseExceptionGroup as group:
+        # Besides the block's own error, there can only be one from closing the source.
+        error = next(
+            (each for each in group.exceptions if each is not line.closing_error),
+            group.exceptions[0],
+        )
+        if len(group.exceptions) > 1:
+            error.add_note(f"Closing the source also failed: {line.closing_error!r}")
+    else:
+        return
+    raise error  # As itself, and outside the handler, so that the group is not its context.

@@ -1,0 +1,1 @@
+"""What an open device holds outside the loop: its context, streams and threads."""

@@ -1,0 +1,98 @@
+"""Big stretches of host memory: mapping them, and letting them go without stalling the loop."""
+
+import mmap
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy._core.multiarray import get_handler_name
+from numpy.typing import NDArray
+
+from .._engine import address, advise
+from .._errors import OutOfMemoryError
+from .._layout.layout import Layout
+from .._layout.region import array_at
+from .._loop.wakeups import Portal
+from .._loop.worker import Worker
+from .._util.checks import round_up
+from .._util.units import MiB
+
+SLOW_TO_FREE = 16 * MiB
+_HUGE_PAGE = 2 * MiB
+_MADV_WIPEONFORK = 18
+_MADV_POPULATE_WRITE = 23
+
+
+class Mapping:
+    """Private anonymous memory, in huge pages where it can be. Unmapped with its last reference."""
+
+    def __init__(self, size: int) -> None:
+        # The slack also keeps two mappings from touching, so free ranges never merge across them.
+        try:
+            self._memory = mmap.mmap(-1, size + _HUGE_PAGE + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise OutOfMemoryError(f"Cannot map {size:,} bytes of host memory: {error}.") from None
+        self.address = round_up(address(self._memory), _HUGE_PAGE)
+        self.size = size
+        advise(self.address, size, mmap.MADV_HUGEPAGE)
+
+    def touch(self) -> None:
+        """Fault the pages in, which the driver would do while it blocks every other thread."""
+        advise(self.address, self.size, _MADV_POPULATE_WRITE)
+
+    def hide_from_forks(self) -> None:
+        """A fork copies pinned pages at once, at over a second for each GiB."""
+        advise(self.address, self.size, _MADV_WIPEONFORK)
+
+    def close(self) -> None:
+        self._memory.close()
+
+
+def pageable_array(layout: Layout, portal: Portal, worker: Worker) -> NDArray[Any]:
+    """A new array that, if big, is unmapped by the worker."""
+    if layout.nbytes < SLOW_TO_FREE:
+        return np.empty(layout.shape, layout.dtype)
+    mapping = Mapping(layout.nbytes)
+    unmap: Callable[[], object] = partial(worker.submit, mapping.close)
+    lease = portal.bell.lease(unmap, portal.calls, True)
+    return array_at(mapping.address, layout.shape, None, layout.dtype, lease)
+
+
+def releaser(arrays: list[Any], worker: Worker) -> Callable[[], None] | None:
+    """A callback that holds big arrays, and frees on the worker those that no one else holds."""
+    owners = (each.base if isinstance(each.base, np.ndarray) else each for each in arrays)
+    boxes = [
+        [owner]
+        for owner in {id(each): each for each in owners}.values()
+        if owner.flags.owndata and get_handler_name(owner) == "default_allocator"
+    ]
+
+    def release() -> None:
+        while boxes:
+            box = boxes.pop()
+            if _references(box) == _ONLY_THE_BOX and not weakref.getweakrefcount(box[0]):
+                worker.submit(partial(_discard, box))
+            else:
+                box.clear()
+
+    return release if boxes else None
+
+
+def _references(box: list[Any]) -> int:
+    return sys.getrefcount(box[0])
+
+
+_ONLY_THE_BOX = _references([object()])
+
+
+def _discard(box: list[NDArray[Any]]) -> None:
+    # NumPy frees with the GIL held, which would stall the loop from any thread. So the slow part,
+    # returning the pages, is done first and without it.
+    start = address(box[0])
+    first = round_up(start, mmap.PAGESIZE)
+    size = (start + box[0].nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+    advise(first, size, mmap.MADV_DONTNEED)
+    box.clear()

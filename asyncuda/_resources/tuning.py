@@ -1,0 +1,119 @@
+"""Sizes and thread counts, fitted to what this process may really use."""
+
+import math
+import os
+import resource
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._util.units import GiB, KiB, MiB
+
+SMALLEST_PINNED_LIMIT = 64 * KiB
+_CGROUP = Path("/sys/fs/cgroup")
+_PROCESS = Path("/proc/self")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The engine's settings. docs/architecture.md gives the measurements behind them."""
+
+    copy_threads: int
+    slots: int  # Staging slots in each direction.
+    slot_bytes: int
+    part_bytes: int  # The most that one copy thread takes at a time.
+    stays_awake: bool  # Whether the engine and the loop spin while a completion is near.
+    crowded: bool  # Too few CPUs to spin without yielding.
+    spin_us: int  # How long the engine polls flat out after anything moved.
+    worker_spin_us: int
+    inline_bytes: int  # Up to this, waking a copy thread costs more than the copy.
+    caches_slots: bool  # It spares memory's bandwidth, but a thread copies more slowly.
+    tail_bytes: int = 64 * MiB  # The end of an upload, which is not left in the cores' own caches.
+    lone_chunk_bytes: int = 32 * MiB
+    shared_chunk_bytes: int = 5 * MiB
+
+    @property
+    def ring_bytes(self) -> int:
+        return 2 * self.slots * self.slot_bytes
+
+
+def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning:
+    cpus = usable_cpus()
+    # The ring takes at most a quarter of the limit. The simulator's is small to open quickly.
+    per_direction = min(4 * MiB if simulated else 32 * MiB, pinned_limit // 8)
+    slot_bytes = max(4 * KiB, 1 << (per_direction // 8).bit_length() - 1)
+    # Polling the simulator takes the GIL, so spinning on it would only slow the loop.
+    spins = not simulated and cpus > 1
+    threads = copy_threads or max(1, min(14, cpus * 7 // 8))
+    return Tuning(
+        copy_threads=threads,
+        caches_slots=threads >= 10,
+        slots=per_direction // slot_bytes,
+        slot_bytes=slot_bytes,
+        part_bytes=min(256 * KiB, slot_bytes),
+        inline_bytes=min(64 * KiB, slot_bytes // 2),
+        stays_awake=spins and cpus >= 4,
+        crowded=simulated or cpus < 8,
+        spin_us=400 if spins else 0,
+        worker_spin_us=(1000 if cpus >= 8 else 200) if spins else 0,
+    )
+
+
+def default_pinned_limit() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder in _cgroups("memory"):
+        words = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        limits += [int(word) for word in words if word.isdecimal()]
+    return min(4 * GiB, min(limits) // 4)
+
+
+def usable_cpus() -> int:
+    """Affinity alone ignores a container's quota."""
+    counts = [len(os.sched_getaffinity(0))]
+    for folder in _cgroups("cpu"):
+        old_style = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        match _words(folder / "cpu.max") or old_style:
+            case [quota, period] if quota.isdecimal():  # With no limit it is "max" or -1.
+                counts.append(math.ceil(int(quota) / int(period)))
+    return min(counts)
+
+
+def free_addresses() -> int | None:
+    """The bytes of address space that `ulimit -v` still allows, or None if there is no limit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return None
+    pages, *_ = _words(_PROCESS / "statm") or ["0"]
+    return max(0, limit - int(pages) * resource.getpagesize())
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of each one above it, in either version."""
+    yield from (_CGROUP, _CGROUP / controller)
+    for line in _lines(_PROCESS / "cgroup"):
+        _, controllers, path = line.split(":", 2)
+        # Version 2 names no controllers. Version 1 has a tree for each set of them.
+        if not controllers or controller in controllers.split(","):
+            tree = _CGROUP / controllers
+            own = _within_mount(Path(path), tree)
+            yield from (tree / folder for folder in (own, *own.parents))
+
+
+def _within_mount(cgroup: Path, tree: Path) -> Path:
+    """A container may mount only its own part of the tree, yet be told the whole path."""
+    for line in _lines(_PROCESS / "mountinfo"):
+        root, mount_point = line.split(" ")[3:5]
+        if mount_point == str(tree) and cgroup.is_relative_to(root):
+            return cgroup.relative_to(root)
+    return cgroup.relative_to("/")
+
+
+def _words(path: Path) -> list[str]:
+    return [word for line in _lines(path) for word in line.split()]
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return [os.fsdecode(line) for line in path.read_bytes().split(b"\n") if line]
+    except OSError:
+        return []

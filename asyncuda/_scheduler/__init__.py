@@ -1,0 +1,1 @@
+"""Hands operations to the engine, and their results to those who await them."""

@@ -1,0 +1,205 @@
+"""The awaitable that every copy and launch returns."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Generator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from .._loop.backends import Loop, Waiter, wake
+from .._ordering.block import Access
+from .._ordering.dependencies import Lane
+from .._ordering.failure import Failure
+from .spin_wait import Vigil
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+# What cancelling means for an operation.
+INTERNAL = 0  # Nothing: other operations rely on it.
+DEVICE_ONLY = 1  # Withdraw it if possible. Its waiter leaves at once.
+KERNEL = 2  # The same.
+BORROWING = 3  # It uses the caller's memory, so its last waiter stays until it is over.
+KINDS = 4
+
+OnDone = Callable[[Failure | None], None]
+
+
+class Hooks(NamedTuple):
+    """What else happens when an operation ends. Most have none of these."""
+
+    on_done: OnDone | None = None  # The pools' bookkeeping. After Ctrl-C it may be called again.
+    release: Callable[[], None] | None = None  # Called once the operation holds nothing else.
+    make: Callable[[], Any] | None = None  # Gives the result, when that is first wanted.
+
+
+NO_HOOKS = Hooks()
+
+
+class _Owner(Protocol):
+    loop: Loop
+    vigil: Vigil
+
+    def withdraw(self, id: int) -> None: ...
+    def refresh(self) -> None: ...
+
+
+class Op(Coroutine[Any, Any, _T_co]):
+    """An operation that has already been started. Await it any number of times, from any task.
+
+    Cancelling its last waiter cancels it. A waiter on a copy then stays until the copy has let go
+    of the caller's memory; a waiter on a kernel leaves at once.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_accesses",
+        "_done",
+        "_failure",
+        "_hooks",
+        "_id",
+        "_keep",
+        "_kind",
+        "_lane",
+        "_make",
+        "_name",
+        "_owner",
+        "_result",
+        "_runs",
+        "_waiters",
+    )
+
+    def __init__(
+        self,
+        owner: _Owner,
+        id: int,
+        name: str,
+        kind: int,
+        lane: Lane,
+        accesses: Sequence[Access],
+        result: _T_co,
+        keep: object,
+        hooks: Hooks,
+    ) -> None:
+        self._owner = owner
+        self._id = id
+        self._name = name
+        self._kind = kind
+        self._lane = lane
+        self._accesses = accesses
+        self._result: Any = result
+        self._hooks = hooks
+        self._make = hooks.make
+        self._keep = keep
+        self._done = False
+        self._failure: Failure | None = None
+        self._waiters: dict[Waiter, None] = {}  # Not a list, from which leaving would be slow.
+        self._runs: dict[object, Generator[Any, Any, _T_co]] | None = None
+
+    def done(self) -> bool:
+        """Whether it is over, in any way. If so, the caller's memory is its own again."""
+        if not self._done:
+            self._owner.refresh()
+        return self._done
+
+    def result(self) -> _T_co:
+        """The result, or the error, of an operation that is done."""
+        if not self.done():
+            raise asyncio.InvalidStateError(f"{self._name} is not done yet; await it first.")
+        return self._deliver()
+
+    def cancel(self) -> bool:
+        """Withdraw what has not been issued. Return False if it was already done.
+
+        Await it to learn when it is over: that raises `AbortedError` if it was withdrawn, and
+        returns the result if it was too far along.
+        """
+        if self.done():
+            return False
+        if self._kind != INTERNAL:
+            self._owner.withdraw(self._id)
+        return True
+
+    def __await__(self) -> Generator[Any, Any, _T_co]:
+        loop = self._owner.loop
+        if self._done:
+            yield from loop.checkpoint()
+        else:
+            loop.current_task()
+            waiter = loop.waiter()
+            try:
+                self._waiters[waiter] = None
+                if self._owner.vigil.is_vacant:
+                    yield from self._owner.vigil.keep(waiter)
+                yield from waiter.__await__()
+            except GeneratorExit:
+                raise
+            except BaseException:
+                self._waiters.pop(waiter, None)
+                if not self._done:
+                    yield from self._leave()
+                raise
+            if not self._done:  # Ctrl-C came between waking it and saying so.
+                self._owner.refresh()
+        return self._deliver()
+
+    def _deliver(self) -> _T_co:
+        if self._failure is not None:
+            raise self._failure.error()
+        if self._lane.awaited < self._id:
+            self._lane.awaited = self._id
+        if self._make is not None:
+            self._result, self._make = self._make(), None
+        result: _T_co = self._result
+        return result
+
+    def _leave(self) -> Generator[Any, Any, None]:
+        if not self._waiters and self.cancel() and self._kind == BORROWING:
+            loop = self._owner.loop
+            yield from loop.wait_despite_cancellation(self._waiters, lambda: self._done).__await__()
+
+    def _finish(self) -> None:
+        for waiter in self._waiters:
+            wake(waiter)
+        self._waiters.clear()
+        self._done = True
+
+    def _let_go(self) -> None:
+        release = self._hooks.release
+        if self._failure is not None:
+            self._result = self._make = None
+        self._keep, self._accesses, self._hooks = None, (), NO_HOOKS
+        if release is not None:
+            release()
+
+    def __repr__(self) -> str:
+        state = "failed" if self._failure else "done" if self._done else "pending"
+        return f"<asyncuda.Op {self._name} {state}>"
+
+    # create_task and start_soon accept only coroutines. Each task drives a wait of its own.
+
+    def send(self, value: Any, /) -> Any:
+        return self._drive(self.__await__, lambda run: run.send(value))
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None, /) -> Any:
+        def leave_unstarted() -> Generator[Any, Any, _T_co]:
+            yield from self._leave()
+            raise error
+
+        started = self._owner.loop.current_task() in (self._runs or ())
+        return self._drive(
+            leave_unstarted, lambda run: run.throw(error) if started else run.send(None)
+        )
+
+    def close(self) -> None:
+        """Does nothing: the operation is already under way."""
+
+    def _drive(
+        self,
+        begin: Callable[[], Generator[Any, Any, _T_co]],
+        step: Callable[[Generator[Any, Any, _T_co]], Any],
+    ) -> Any:
+        task = self._owner.loop.current_task()
+        if self._runs is None:
+            self._runs = {}
+        run = self._runs.pop(task, None) or begin()
+        yielded = step(run)
+        self._runs[task] = run
+        return yielded

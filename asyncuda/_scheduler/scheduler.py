@@ -1,0 +1,338 @@
+"""Submits operations to the engine with their edges, and turns its completions into results."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+from weakref import ref
+
+from .._arrays.exports import Exports
+from .._engine import (
+    ABORTED,
+    FAILED,
+    HIGH,
+    LOST,
+    LOW,
+    NORMAL,
+    STREAM_FENCE,
+    WITHDRAWN,
+    Engine,
+    Step,
+)
+from .._errors import AbortedError, ClosedError, DeviceLostError, code_name, cuda_error
+from .._layout.region import Region
+from .._loop.wakeups import Portal
+from .._ordering.block import Access, Block
+from .._ordering.dependencies import READ, Edges, Lane
+from .._ordering.export_rule import Record
+from .._ordering.failure import Failure
+from .._ordering.memory_usage import Account
+from .error_log import ErrorLog
+from .guard import Guard
+from .op import DEVICE_ONLY, INTERNAL, KINDS, NO_HOOKS, Hooks, OnDone, Op
+from .spin_wait import Vigil
+from .trace import Tracer
+
+_MOST_AT_ONCE = 512  # Completions handled before other tasks get a turn.
+_PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
+
+
+class Scheduler:
+    def __init__(
+        self,
+        portal: Portal,
+        engine: Engine,
+        exports: Exports,
+        on_fault: Callable[[DeviceLostError], None],
+        stays_awake: bool,
+    ) -> None:
+        self.portal = portal
+        self.exports = exports
+        self.loop = portal.loop
+        self.priority = ContextVar("asyncuda.priority", default=NORMAL)
+        self.account = ContextVar[Account | None]("asyncuda.account", default=None)
+        self.tracer = Tracer(self.loop, engine.trace, self.refresh)
+        self.errors = ErrorLog()
+        self.refusal: Failure | None = None  # Why nothing more may be submitted.
+        self.on_refusal: list[Callable[[Failure], None]] = []
+        self.in_flight = [0] * KINDS  # Operations that are not done, by kind.
+        # All that the engine still knows of. A failed one stays until its predecessors are over.
+        self.ops: dict[int, Op[Any]] = {}
+        self._engine = engine
+        self._on_fault = on_fault
+        self._last_id = 0
+        self._lanes: dict[ref[Any], Lane] = {}
+        self._arrived: list[Any] = []
+        self._completions: deque[Any] = deque()
+        self._lost: Failure | None = None
+        self._spent: list[Op[Any]] = []  # Done, but still holding what they used.
+        self.guard = guard = Guard(portal.bell.ring)
+        guard.repairs += self._recount, self._finish_failed
+        self.submit = guard.protect(self._submit)
+        self.follow = guard.protect(self._follow)
+        self._handle_some = guard.protect(self._handle_completions)
+        portal.listeners.append(self.reap)
+        self.vigil = Vigil(self.loop, engine, self.reap, stays_awake)
+        portal.stay_awake = self.vigil.needs_bell
+
+    def enter(self) -> Lane:
+        """Begin a user's call: check that it may be made, and return its task's lane."""
+        task = self.loop.current_task() or self  # Callbacks, which have no task, share a lane.
+        if self.guard.depth and not self.guard.settle():
+            raise RuntimeError(
+                "The device was called from a finalizer that ran in the middle of another call; "
+                "have the finalizer hand its work to the loop, as call_soon_threadsafe() does."
+            )
+        self._engine.reap(self._arrived)
+        if self._arrived:
+            self.reap()
+        if self.refusal is not None:
+            raise self.refusal.error()
+        lane = self._lanes.get(ref(task))
+        if lane is None:
+            # Not a WeakKeyDictionary, whose callback is Python code, which swallows Ctrl-C.
+            lane = self._lanes[ref(task, self._lanes.pop)] = Lane()
+            lane.account = self.account.get()
+        return lane
+
+    def _submit(
+        self,
+        lane: Lane,
+        name: str,
+        kind: int,
+        steps: Sequence[Step],
+        accesses: Sequence[Access],
+        result: Any,
+        keep: object = None,
+        after: Iterable[int] = (),
+        hooks: Hooks = NO_HOOKS,
+    ) -> Op[Any]:
+        """Queue `steps` in the task's lane. `keep` stays alive until they are over."""
+        self._last_id = op_id = self._last_id + 1
+        edges = Edges(op_id, lane, self.ops)
+        op: Op[Any] = Op(self, op_id, name, kind, lane, accesses, result, keep, hooks)
+        try:
+            for block, region, mode in accesses:
+                block.uses += 1
+                block.access(edges, region, mode)
+            if after:
+                edges.after += after
+            self._send(op, edges, steps)
+        except BaseException:
+            if op_id not in self.ops:  # Later work may already be set to follow it.
+                edges.spoiled_by = op._failure = Failure(AbortedError(f"{name} was interrupted."))
+                self._send(op, edges, ())
+            raise
+        if op._failure is not None:
+            self._finish(op, op._failure)
+        return op
+
+    def chore(self, lane: Lane, name: str, step: Step, on_done: OnDone | None = None) -> Op[None]:
+        """Work of asyncuda's own, which cannot be cancelled."""
+        return self.submit(lane, name, INTERNAL, (step,), (), None, hooks=Hooks(on_done=on_done))
+
+    def fence(self, *steps: Step, keep: object = None, accesses: Sequence[Access] = ()) -> int:
+        """In a lane of its own, so that it marks the foreign stream now and not later."""
+        name = "Waiting for another library's work"
+        return self.submit(Lane(), name, INTERNAL, steps, accesses, None, keep)._id
+
+    def _follow(
+        self,
+        lane: Lane,
+        work: Iterable[tuple[Block, Region | None]],
+        *,
+        kind: int = DEVICE_ONLY,
+        needs: Iterable[int] = (),
+        on_done: OnDone | None = None,
+    ) -> Op[None]:
+        """An operation that does nothing, after the task's work and that on the given bytes."""
+        self._last_id = op_id = self._last_id + 1
+        edges = Edges(op_id, lane, self.ops)
+        work = list(work)
+        for block, region in work:
+            block.follow(edges, region, strict=kind != INTERNAL)
+        edges.needs += needs
+        op = Op(self, op_id, "gpu.wait()", kind, lane, (), None, None, Hooks(on_done=on_done))
+        self._send(op, edges, ())
+        for block, region in work:
+            block.note_wait(Record(op_id, lane, region, True))
+        if op._failure is not None:
+            self._finish(op, op._failure)
+        return op
+
+    def _send(self, op: Op[Any], edges: Edges, steps: Sequence[Step]) -> None:
+        if edges.streams:
+            for stream, owner in edges.streams.items():
+                edges.after.append(self.fence((STREAM_FENCE, stream), keep=owner))
+        if edges.spoiled_by is not None:
+            # It fails now, but still takes its place, since later work follows it.
+            op._failure = op._failure or self._consequence(op, edges.spoiled_by)
+            edges.after += edges.needs
+            edges.needs, steps = [], ()
+        if self.tracer.traces:
+            self.tracer.submitted(op, steps)
+        self._engine.submit(
+            op._id,
+            edges.lane.id,
+            self.priority.get(),
+            edges.after,
+            edges.needs,
+            steps,
+            self.ops,
+            op,
+        )
+        self.in_flight[op._kind] += 1
+
+    @contextmanager
+    def prioritized(self, level: str) -> Iterator[None]:
+        if level not in tuple(_PRIORITIES):
+            raise ValueError(f'A priority is "high", "normal" or "low", not {level!r}.')
+        token = self.priority.set(_PRIORITIES[level])
+        try:
+            yield
+        finally:
+            self.priority.reset(token)
+
+    def withdraw(self, id: int) -> None:
+        self._engine.cancel(id)
+
+    def withdraw_all(self) -> None:
+        # Newest first, or withdrawing one would let the next start.
+        for op in reversed(self.ops.values()):
+            if op._kind != INTERNAL:
+                self._engine.cancel(op._id)
+
+    def refresh(self) -> None:
+        self.loop.current_task()
+        self.reap()
+
+    def reap(self) -> None:
+        if self.guard.depth and not self.guard.settle():
+            return
+        self._engine.reap(self._arrived)
+        if self._arrived or self._completions:
+            self._handle_some()
+        # Only now, since dropping a user's object may run a finalizer that calls the device.
+        spent = self._spent
+        while spent:
+            spent[-1]._let_go()
+            del spent[-1:]
+
+    def _handle_completions(self) -> None:
+        # Each leaves the queue only when handled, so that Ctrl-C loses none.
+        completions, ops = self._completions, self.ops
+        completions += self._arrived
+        self._arrived.clear()
+        for _ in range(min(len(completions), _MOST_AT_ONCE)):
+            completion = completions[0]
+            if completion.__class__ is int:
+                op = ops.get(completion)
+                if op is not None:
+                    self._finish(op, op._failure)
+                    del ops[completion]
+            elif completion.__class__ is tuple:
+                self._fail(*completion)
+            else:
+                self.tracer.timed(*completion)
+            completions.popleft()
+        if completions:
+            self.portal.bell.ring()
+
+    def _finish(self, op: Op[Any], failure: Failure | None) -> None:
+        """Safe to repeat after a repair. The operation counts as done only at the very end."""
+        if op._done:
+            return
+        op._failure = failure
+        self.in_flight[op._kind] -= 1
+        for block, _, mode in op._accesses:
+            if failure is not None and mode != READ:
+                block.spoil(op._id, failure)
+            block.uses -= 1
+            if block.on_idle is not None and not block.uses:
+                block.on_idle(block)
+        if op._hooks.on_done is not None:
+            op._hooks.on_done(failure)
+        self._spent.append(op)
+        op._finish()
+
+    def _recount(self) -> None:
+        self.in_flight[:] = [0] * KINDS
+        unfinished = [op for op in self.ops.values() if not op._done]
+        blocks = [access[0] for op in unfinished for access in op._accesses]
+        for op in unfinished:
+            self.in_flight[op._kind] += 1
+        for block, uses in Counter(blocks).items():
+            block.uses = uses
+
+    def _finish_failed(self) -> None:
+        for op in list(self.ops.values()):
+            if op._failure is not None:
+                self._finish(op, op._failure)
+
+    def on_repair(self, repair: Callable[[], None]) -> None:
+        """Have a pool repaired after the counts are, and before anything else touches it."""
+        self.guard.repairs.insert(-1, repair)
+
+    def _fail(self, id: int, outcome: int, code: int, call: str, cause: int, _: bool) -> None:
+        op = self.ops.get(id)
+        if op is None or op._done:
+            return
+        if outcome == LOST:
+            failure = self._lost or self._lose_device(code, call)
+        elif outcome == WITHDRAWN:
+            failure = Failure(AbortedError(f"{op._name} was cancelled."))
+        elif outcome == ABORTED:
+            earlier = self.ops[cause]._failure
+            assert earlier is not None
+            failure = self._consequence(op, earlier)
+        else:
+            assert outcome == FAILED
+            failure = Failure(cuda_error(f"{op._name}: {call}", code))
+            if op._kind != INTERNAL:  # Those matter only to the operations that need them.
+                self.errors.add(failure)
+        self._finish(op, failure)
+
+    def _consequence(self, op: Op[Any], earlier: Failure) -> Failure:
+        """How `op` fails, given that something it needs did."""
+        if any(block.broken is earlier for block, _, _ in op._accesses):
+            self.errors.add(earlier)
+            return earlier
+        return earlier.spread_to(op._name)
+
+    def _lose_device(self, code: int, call: str) -> Failure:
+        running = dict.fromkeys(
+            self.ops[completion[0]]._name
+            for completion in self._completions
+            if isinstance(completion, tuple) and completion[-1]
+        )
+        suspects = f"while running {', '.join(running)}" if running else f"in {call}"
+        error = DeviceLostError(
+            f"The device was lost with {code_name(code)} ({code}) {suspects}. "
+            "CUDA cannot use it again until the process restarts.",
+            code,
+        )
+        self._on_fault(error)
+        lost = Failure(error)
+        self.errors.add(lost)
+        if self.refusal is None:
+            self.refuse(lost)
+        self._lost = lost
+        return lost
+
+    def refuse(self, failure: Failure) -> None:
+        """Fail every later call, and all who wait for memory."""
+        self.refusal = failure
+        for callback in list(self.on_refusal):
+            callback(failure)
+
+    def abandon(self) -> None:
+        """After close, end every wait that the engine will no longer answer."""
+        self.reap()
+        while self._completions:
+            self.reap()
+        for op in list(self.ops.values()):
+            message = f"The device was closed before {op._name} finished."
+            self._finish(op, Failure(ClosedError(message)))
+        self.ops.clear()
+        self.reap()

@@ -1,0 +1,36 @@
+"""Keeps the loop awake while a completion is near, at the price of a core."""
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+from .._engine import Engine
+from .._loop.backends import Loop, Waiter
+
+
+class Vigil:
+    """One waiter at a time looks for completions itself, between turns of the loop.
+
+    It goes on the moment its own arrives. Through the bell, that takes two more turns.
+    """
+
+    def __init__(self, loop: Loop, engine: Engine, reap: Callable[[], None], is_kept: bool) -> None:
+        self.is_vacant = is_kept
+        self._loop = loop
+        self._stay_awake = engine.stay_awake
+        self._reap = reap
+
+    def keep(self, waiter: Waiter) -> Generator[Any, Any, None]:
+        """Yields at least once, and returns when the wait is over or its end is not near."""
+        self.is_vacant = False
+        try:
+            is_near = True
+            while is_near and not waiter.done():
+                yield from self._loop.checkpoint()
+                is_near = not waiter.done() and self._stay_awake(True)
+                self._reap()
+        finally:
+            self.is_vacant = True
+
+    def needs_bell(self) -> bool:
+        """Whether the bell must be left ringing, since no waiter keeps the loop turning."""
+        return self.is_vacant and self._stay_awake(False)

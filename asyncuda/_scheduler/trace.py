@@ -1,0 +1,77 @@
+"""Records when each operation was queued, staged and run."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from .._engine import DOWNLOAD, LAUNCH, UPLOAD, ZERO, Step
+from .._loop.backends import Loop
+from .op import INTERNAL, Op
+from .trace_formats import Span, to_perfetto, to_svg
+
+_FORMATS = {".json": to_perfetto, ".svg": to_svg}
+_KINDS = {UPLOAD: "upload", DOWNLOAD: "download", LAUNCH: "kernel"}
+
+
+class Trace:
+    """The operations called inside a `with gpu.trace()` block, from any task."""
+
+    def __init__(self, refresh: Callable[[], None]) -> None:
+        self._refresh = refresh
+        self._start = time.monotonic_ns()
+        self._spans: list[Span] = []
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.json` for Perfetto, or an `.svg` to look at. Times are as the host saw them."""
+        path = Path(path)
+        if path.suffix.lower() not in _FORMATS:
+            raise ValueError(f"A trace is saved as .json or .svg, not as {path.name!r}.")
+        with suppress(RuntimeError):  # Off the loop, what is already known will do.
+            self._refresh()
+        render = _FORMATS[path.suffix.lower()]
+        path.write_text(render(list(self._spans), self._start), encoding="utf-8")
+
+
+class Tracer:
+    def __init__(
+        self, loop: Loop, time_operations: Callable[[bool], None], refresh: Callable[[], None]
+    ) -> None:
+        self.traces: list[Trace] = []  # Those that are recording.
+        self.untimed: dict[int, Span] = {}
+        self._loop = loop
+        self._time_operations = time_operations
+        self._refresh = refresh
+
+    @contextmanager
+    def recording(self) -> Iterator[Trace]:
+        trace = Trace(self._refresh)
+        self.traces.append(trace)
+        self._time_operations(True)
+        try:
+            yield trace
+        finally:
+            self._time_operations(False)
+            self.traces.remove(trace)
+
+    def submitted(self, op: Op[Any], steps: Sequence[Step]) -> None:
+        task: Any = self._loop.current_task()
+        if op._kind == INTERNAL:
+            lane, label = 0, "asyncuda"
+        else:
+            lane = op._lane.id
+            label = task.get_name() if hasattr(task, "get_name") else getattr(task, "name", "loop")
+        kinds = [_KINDS[step[0]] for step in steps if step[0] in _KINDS]
+        copied = [sum(segment[2] for segment in step[1]) for step in steps if step[0] <= ZERO]
+        name = op._name.removesuffix(".launch()").removeprefix("gpu.").removesuffix("()")
+        kind = kinds[0] if kinds else "other"
+        span = Span(name, kind, lane, str(label), max(copied, default=0), time.monotonic_ns())
+        self.untimed[op._id] = span
+        for trace in self.traces:
+            trace._spans.append(span)
+
+    def timed(self, id: int, *times: int) -> None:
+        if span := self.untimed.pop(id, None):
+            span.started, span.issued, span.crossed, span.ended = times
