@@ -22,6 +22,7 @@ lint: $(call needs,test) $(call needs,lint)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -c "from importlinter.cli import lint_imports_command as lint; lint()"
+	$(PYTHON) .ci/check_engine_layers.py
 
 bench: $(call needs,demo) $(ENGINE)
 	$(PYTHON) -m bench $(ROWS)
@@ -36,6 +37,6 @@ $(VENV_PYTHON):
 	$(VENV_PYTHON) -m pip install --quiet "setuptools>=70.1" --editable ".[$*]"
 	touch $@
 
-$(ENGINE): setup.py $(wildcard asyncuda/_engine/*.cpp asyncuda/_engine/*.h)
+$(ENGINE): setup.py $(wildcard engine/*.* engine/*/*)
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	touch $@

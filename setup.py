@@ -6,8 +6,9 @@ from setuptools import Extension, setup
 
 engine = Extension(
     "asyncuda._engine._native",
-    sources=sorted(glob("asyncuda/_engine/*.cpp")),
-    depends=sorted(glob("asyncuda/_engine/*.h")),
+    sources=sorted(glob("engine/**/*.cpp", recursive=True)),
+    depends=sorted(glob("engine/**/*.h", recursive=True)),
+    include_dirs=["engine"],
     language="c++",
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,

@@ -1,0 +1,77 @@
+// Operations that wait for a resource: by priority, in turn within one, and never starved.
+#pragma once
+
+#include <algorithm>
+#include <list>
+
+#include "base/operation.h"
+
+namespace asyncuda {
+
+template <QueueSeat Operation::* Seat>
+class FairQueue {
+ public:
+  bool empty() const { return size_ == 0; }
+
+  void push(Operation* op) {
+    QueueSeat& seat = op->*Seat;
+    if (seat.priority >= 0) return;
+    auto& line = lines_[op->priority];
+    seat = {op->priority, line.insert(line.end(), op)};
+    ++size_;
+  }
+
+  bool remove(Operation* op) {
+    QueueSeat& seat = op->*Seat;
+    if (seat.priority < 0) return false;
+    lines_[seat.priority].erase(seat.position);
+    seat.priority = -1;
+    --size_;
+    return true;
+  }
+
+  void reprioritize(Operation* op) {
+    if (remove(op)) push(op);
+  }
+
+  // Takes the next operation, but only if one of priority `needed` or higher is waiting.
+  Operation* pop(int needed = kPriorities - 1) {
+    int chosen = -1;
+    for (int priority = 0; priority < kPriorities; ++priority) {
+      if (lines_[priority].empty()) continue;
+      if (chosen < 0 && priority > needed) return nullptr;
+      if (chosen < 0 || ++passed_over_[priority] >= kPatience) chosen = priority;
+    }
+    if (chosen < 0) return nullptr;
+    passed_over_[chosen] = 0;
+    give_way(lines_[chosen]);
+    Operation* op = lines_[chosen].front();
+    remove(op);
+    return op;
+  }
+
+ private:
+  static constexpr int kPatience = 16;  // A lower priority gets one turn in this many.
+  static constexpr int kLongestSearch = 32;
+  static constexpr std::int64_t kSmallestToGiveWay = 1 << 20;
+
+  // Like transfers that took turns would all end together, and leave the GPU and the other
+  // direction idle until then. So one gives its turn to the oldest with no more left than it has.
+  // That one would have ended first anyway, so neither ends later.
+  static void give_way(std::list<Operation*>& line) {
+    std::int64_t left = line.front()->uncut_bytes;
+    if (left < kSmallestToGiveWay) return;
+    auto first = line.begin(), oldest = first, at = first;
+    for (int i = 0; i < kLongestSearch && ++at != line.end(); ++i) {
+      if ((*at)->id < (*oldest)->id && (*at)->uncut_bytes <= left) oldest = at;
+    }
+    std::swap(((*first)->*Seat).position, ((*oldest)->*Seat).position);
+    std::iter_swap(first, oldest);
+  }
+
+  std::list<Operation*> lines_[kPriorities];
+  int passed_over_[kPriorities] = {};
+  std::size_t size_ = 0;
+};
+
+}  // namespace asyncuda

@@ -1,0 +1,151 @@
+// The records that Python submits, and the state the engine keeps on them.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/cuda_api.h"
+#include "base/mailbox.h"
+#include "base/strided.h"
+
+namespace asyncuda {
+
+using Id = std::uint64_t;
+using Times = std::array<std::int64_t, 4>;  // Nanoseconds of CLOCK_MONOTONIC, or zero.
+
+constexpr int kHigh = 0, kPriorities = 3;  // A smaller number goes first.
+
+// The bytes to reverse in each item of `period` bytes. No fields, no swapping.
+struct ByteSwap {
+  struct Field {
+    std::int64_t offset, size, repeats, stride;
+  };
+  std::int64_t period = 1;
+  std::vector<Field> fields;
+};
+
+// One array's part in a copy.
+struct Segment {
+  Strided device;
+  Strided other;  // The host side. In a copy on the device, the source.
+  std::int64_t bytes = 0;
+  // Unused device bytes after it, which let neighbours go as one copy. Negative if a neighbour may
+  // lie in another allocation, since CUDA refuses a copy that spans two.
+  std::int64_t slack = 0;
+  bool direct = true;  // Skips staging. The link clears it unless the host side is pinned.
+  // If set, padding crosses the link too: each `row` bytes on the host are `pitch` on the device,
+  // and `bytes` counts the latter.
+  std::int64_t row = 0, pitch = 0;
+  ByteSwap swap;
+  // If set, `device` is scratch memory and this is the real array. Each chunk is copied between
+  // the two on the device, while others cross the link.
+  std::optional<Strided> behind_scratch;
+
+  // Staging may cut the segment only at multiples of this.
+  std::int64_t grain() const { return pitch ? pitch : swap.period; }
+};
+
+enum class StepKind {
+  kUpload,
+  kDownload,
+  kCopy,
+  kZero,
+  kLaunch,
+  kStreamFence,
+  kEventFence,
+  kMap,
+  kRelease,
+  kPin,
+  kUnpin
+};
+
+struct Step {
+  StepKind kind;
+  std::vector<Segment> segments;
+  Handle handle = nullptr;  // The kernel, or the foreign stream or event.
+  unsigned grid[3] = {}, block[3] = {}, shared = 0;
+  std::string arguments;
+  Address start = 0;  // The memory to map, pin or unpin.
+  std::int64_t bytes = 0;
+  std::vector<Address> addresses;  // Pages to move there, or to release.
+};
+
+enum class Outcome { kDone, kFailed, kWithdrawn, kAborted, kLost, kTimed };
+
+struct Chunk;
+struct Operation;
+class Stream;
+class StreamPool;
+
+struct QueueSeat {
+  int priority = -1;  // Not in a queue.
+  std::list<Operation*>::iterator position;
+};
+
+struct Operation {
+  Id id = 0, lane_id = 0;
+  int priority = 0;
+  std::vector<Id> after, needs;  // Both order it; a failure spreads only along `needs`.
+  std::vector<Step> steps;       // Run one after the other.
+
+  // Kept by the graph.
+  enum class State { kWaiting, kStarted, kEnded, kRetired } state = State::kWaiting;
+  Operation *previous = nullptr, *next = nullptr;
+  std::size_t blockers = 0;  // Unretired predecessors in other lanes.
+  std::vector<Operation*> blocked, needed_by;
+  bool acknowledged = false;  // Python has seen that it failed.
+
+  Outcome outcome = Outcome::kDone;
+  Status status;  // With kFailed.
+  Id cause = 0;   // With kAborted.
+  bool cancelled = false;
+
+  // Progress through the steps.
+  std::size_t step_index = 0, segment_index = 0;
+  std::int64_t offset = 0;
+  QueueSeat start_seat, slot_seat, link_seat;
+  StreamPool* pool = nullptr;  // The one it last waited in.
+  Stream* stream = nullptr;    // While it has work on a compute stream.
+  std::list<Chunk*> sendable;
+  int unsent_chunks = 0, live_chunks = 0;
+  std::int64_t step_bytes = 0, uncut_bytes = 0;  // Of a transfer.
+
+  // When it was started, first issued, last on the link, and ended; kept only while tracing.
+  enum Moment { kStarted, kIssued, kCrossed, kEnded };
+  std::unique_ptr<Times> times;
+
+  void stamp(Moment moment, bool again = false) {
+    if (times && (again || !(*times)[moment]))
+      (*times)[moment] = Clock::now().time_since_epoch().count();
+  }
+
+  Step& step() { return steps[step_index]; }
+  Segment& segment() { return step().segments[segment_index]; }
+  bool has_step() const { return step_index < steps.size(); }
+  bool has_segment() { return segment_index < step().segments.size(); }
+  bool stopped() const { return outcome != Outcome::kDone; }
+
+  void consume(std::int64_t bytes) {
+    offset += bytes;
+    uncut_bytes = std::max<std::int64_t>(uncut_bytes - bytes, 0);
+    if (offset == segment().bytes) ++segment_index, offset = 0;
+  }
+  void fail(Status why) {
+    if (!stopped()) outcome = Outcome::kFailed, status = why;
+  }
+  void withdraw() {
+    if (!stopped()) outcome = Outcome::kWithdrawn;
+  }
+};
+
+// Operations whose current step is over, and no longer touches memory.
+using Finished = std::deque<Operation*>;
+
+}  // namespace asyncuda

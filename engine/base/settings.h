@@ -1,0 +1,33 @@
+// What Python hands the engine when it is made. _tuning.py explains the numbers.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/cuda_api.h"
+#include "base/mailbox.h"
+
+namespace asyncuda {
+
+struct Settings {
+  EntryPoints api;
+  Handle context;
+  int ordinal;
+  std::int64_t page_bytes;
+  int bell;  // An eventfd, rung when completions arrive.
+
+  std::vector<Handle> link_streams;  // For each direction: the link's, then one on the device.
+  std::vector<Handle> kernel_streams[kPriorities], utility_streams;
+
+  Address ring;  // `slots` slots for uploads, then as many for downloads.
+  std::int64_t slots, slot_bytes, part_bytes, inline_bytes, tail_bytes;
+  bool caches_slots;
+  std::int64_t lone_chunk_bytes, shared_chunk_bytes;
+  std::int64_t copy_threads;
+
+  Microseconds spin, worker_spin;
+  bool stays_awake;  // Whether the engine and the loop spin while a completion is near.
+  bool crowded;      // Too few CPUs to spin without yielding.
+};
+
+}  // namespace asyncuda

@@ -1,0 +1,102 @@
+// The thread that issues and follows all work on one device. Records go in; completions come out.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "base/mailbox.h"
+#include "base/settings.h"
+#include "memory/memory_thread.h"
+#include "order/graph.h"
+#include "order/outbox.h"
+#include "streams/fences.h"
+#include "streams/stream_pool.h"
+#include "transfer/copy_workers.h"
+#include "transfer/link.h"
+
+namespace asyncuda {
+
+class Engine {
+ public:
+  explicit Engine(Settings settings);
+
+  // Serves until stopped. Run it on a thread that Python started: the simulator's entry points
+  // take the GIL, which is not safe from a native thread at exit.
+  void run();
+  // Likewise, each on a thread of its own. They return after `run` does.
+  void run_pager();
+  void run_pinner();
+  // Only once those have returned.
+  const Pager& pager() const { return pager_; }
+
+  // Any thread may call the rest, and none of them blocks.
+  void submit(std::unique_ptr<Operation> op);
+  void cancel(Id id) { post(Command::kCancel, id); }
+  // While held, the engine issues nothing and only queries. Holds nest.
+  void hold(bool on) { post(on ? Command::kHold : Command::kResume); }
+  void trace(bool on) { post(on ? Command::kTrace : Command::kUntrace); }
+  // `run` returns when all work is over, or, if abandoned, as soon as the copy workers stop.
+  void stop(bool abandon) { post(abandon ? Command::kAbandon : Command::kStop); }
+  void reap(std::vector<Completion>& completions);
+  std::int64_t slot_bytes() const { return settings_.slot_bytes; }
+  const Outbox& outbox() const { return outbox_; }
+
+ private:
+  struct Command {
+    enum Kind {
+      kSubmit,
+      kCancel,
+      kChoreDone,
+      kAcknowledge,
+      kCopied,
+      kHold,
+      kResume,
+      kTrace,
+      kUntrace,
+      kStop,
+      kAbandon
+    } kind;
+    Id id;
+    std::unique_ptr<Operation> op;
+    Chunk* chunk;
+    Status status = {};
+  };
+
+  void post(Command::Kind kind, Id id = 0) { inbox_.post({kind, id, nullptr, nullptr}); }
+  void run_chores(ChoreThread& thread, const ChoreThread::Perform& perform);
+  void begin();
+  bool turn();
+  void obey(Command& command);
+  void admit(std::unique_ptr<Operation> op);
+  void interrupt(Operation* op);
+  bool poll();
+  bool issue();
+  void settle();
+  void start_step(Operation* op);
+  void lose_device();
+  void publish();
+  void pause(Clock::duration quiet);
+  bool is_on_link() const { return uploads_.in_flight() || downloads_.in_flight(); }
+  bool in_flight() const;
+  Link* link_of(Operation* op);
+
+  const Settings settings_;
+  Driver driver_;
+  EventPool events_;
+  Finished finished_;
+  Mailbox<Command> inbox_;
+  Outbox outbox_;
+  CopyWorkers workers_;
+  Graph graph_;
+  Link uploads_, downloads_;
+  std::vector<std::unique_ptr<StreamPool>> pools_;  // Kernels by priority, then copies and fills.
+  Fences fences_;
+  Pager pager_;
+  ChoreThread paging_, pinning_;
+
+  std::vector<Command> commands_;
+  int holds_ = 0, traces_ = 0;
+  bool stopping_ = false, abandoned_ = false, lost_ = false;
+};
+
+}  // namespace asyncuda

@@ -1,0 +1,51 @@
+// Completions on their way to the loop, and the eventfd that wakes it.
+#pragma once
+
+#include <sys/eventfd.h>
+
+#include <atomic>
+#include <vector>
+
+#include "base/mailbox.h"
+#include "base/settings.h"
+#include "order/graph.h"
+
+namespace asyncuda {
+
+class Outbox {
+ public:
+  explicit Outbox(const Settings& settings) : settings_(settings) {}
+
+  void publish(std::vector<Completion>& batch) {
+    if (!batch.empty() && completions_.post_all(batch)) eventfd_write(settings_.bell, 1);
+  }
+  void take(std::vector<Completion>& taken) { completions_.take(taken); }
+  bool has_completions() const { return completions_.has_mail(); }
+
+  // A sleeping loop takes 25 to 200 µs to wake, and then runs on cold caches. So while a completion
+  // is near it keeps turning, and running its other tasks.
+  void expect(Clock::duration within) {
+    if (!settings_.stays_awake) return;
+    Clock::time_point now = Clock::now(), before = until_.load(std::memory_order_relaxed);
+    until_.store(std::max(before, now + within), std::memory_order_relaxed);  // Only a hint.
+    if (before < now) eventfd_write(settings_.bell, 1);
+  }
+  void expect_at_most(Clock::duration within) {
+    Clock::time_point before = until_.load(std::memory_order_relaxed);
+    until_.store(std::min(before, Clock::now() + within), std::memory_order_relaxed);
+  }
+  bool is_expecting() const { return Clock::now() < until_.load(std::memory_order_relaxed); }
+
+  // For a loop with nothing else to do: returns with the next completion, or after `longest`.
+  void linger(Clock::duration longest) const {
+    Clock::time_point give_up = Clock::now() + longest;
+    while (!has_completions() && Clock::now() < give_up) relax(settings_.crowded);
+  }
+
+ private:
+  const Settings& settings_;
+  Mailbox<Completion> completions_;
+  std::atomic<Clock::time_point> until_{};
+};
+
+}  // namespace asyncuda

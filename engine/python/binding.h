@@ -1,0 +1,100 @@
+// What the files that speak to Python share.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <cstdint>
+#include <memory>
+#include <new>
+
+#include "base/operation.h"
+#include "base/settings.h"
+
+namespace asyncuda {
+
+// Thrown with a Python exception already set.
+struct PythonError {};
+
+template <class Body>
+PyObject* guarded(Body body) {
+  try {
+    return body();
+  } catch (const PythonError&) {
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+}
+
+inline void require(bool condition, const char* what) {
+  if (condition) return;
+  PyErr_Format(PyExc_ValueError, "the engine was given a bad record: %s", what);
+  throw PythonError{};
+}
+
+inline std::int64_t integer(PyObject* object) {
+  long long value = PyLong_AsLongLong(object);
+  if (value == -1 && PyErr_Occurred()) throw PythonError{};
+  return value;
+}
+
+inline void append(PyObject* list, PyObject* new_item) {
+  bool added = new_item && PyList_Append(list, new_item) == 0;
+  Py_XDECREF(new_item);
+  if (!added) throw PythonError{};
+}
+
+// Asking for no format lets this work for datetimes and bfloat16 too.
+struct Buffer : Py_buffer {
+  explicit Buffer(PyObject* object) {
+    if (PyObject_GetBuffer(object, this, PyBUF_STRIDES) < 0) throw PythonError{};
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { PyBuffer_Release(this); }
+  bool is_flat() const { return PyBuffer_IsContiguous(this, 'C'); }
+};
+
+template <class Function>
+PyCFunction method(Function* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+template <class Function>
+void* slot(Function* function) {
+  return reinterpret_cast<void*>(function);
+}
+
+// The end of every tp_dealloc of a heap type.
+inline void free_instance(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  PyObject_Free(self);
+  Py_DECREF(type);
+}
+
+// Returns a reference that is kept for the life of the process, or null.
+inline PyTypeObject* add_type(PyObject* module, PyType_Spec& spec) {
+  auto type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
+  return type && PyModule_AddType(module, type) == 0 ? type : nullptr;
+}
+
+// records.cpp
+std::unique_ptr<Operation> read_operation(PyObject* const* args, Py_ssize_t count,
+                                          std::int64_t slot_bytes);
+Settings read_settings(PyObject* keywords);
+
+// pack.cpp
+struct PackedArray {
+  Address host;
+  std::int64_t bytes, block_bytes;
+};
+PyObject* pack(PyObject* module, PyObject* const* args, Py_ssize_t count);
+
+// dlpack.cpp
+PyObject* read_capsule(PyObject* module, PyObject* capsule);
+bool add_exporter_type(PyObject* module);
+
+// bell.cpp
+bool add_bell_types(PyObject* module);
+
+}  // namespace asyncuda

@@ -1,0 +1,198 @@
+// The extension module. _native.pyi documents it.
+#include "python/binding.h"
+// Python.h comes first.
+#include <cxxabi.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "engine.h"
+
+namespace asyncuda {
+namespace {
+
+constexpr auto kIdleTurn = Microseconds(30), kLinger = Microseconds(100);
+constexpr auto kEngineWaking = Microseconds(200);
+
+struct EngineObject {
+  PyObject ob_base;
+  Engine* engine;
+  pid_t owner;
+  Clock::time_point last_asked, last_submitted;
+};
+
+PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
+  return guarded([&]() -> PyObject* {
+    auto engine = std::make_unique<Engine>(read_settings(keywords));
+    EngineObject* self = PyObject_New(EngineObject, type);
+    if (!self) return nullptr;
+    self->engine = engine.release();
+    self->owner = getpid();
+    self->last_asked = self->last_submitted = {};
+    return &self->ob_base;
+  });
+}
+
+void engine_dealloc(EngineObject* self) {
+  // A forked child has the engine's locks in any state, and none of its threads to join.
+  if (self->owner == getpid()) delete self->engine;
+  free_instance(&self->ob_base);
+}
+
+template <void (Engine::*kServe)()>
+PyObject* engine_serve(EngineObject* self, PyObject*) {
+  PyThreadState* state = PyEval_SaveThread();
+  (self->engine->*kServe)();
+  PyEval_RestoreThread(state);
+  Py_RETURN_NONE;
+}
+
+PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
+  return guarded([&] {
+    auto op = read_operation(args, count, self->engine->slot_bytes());
+    if (PyDict_SetItem(args[6], args[0], args[7]) < 0) throw PythonError{};
+    self->engine->submit(std::move(op));
+    self->last_submitted = Clock::now();
+    Py_RETURN_NONE;
+  });
+}
+
+PyObject* engine_cancel(EngineObject* self, PyObject* id) {
+  return guarded([&] {
+    self->engine->cancel(integer(id));
+    Py_RETURN_NONE;
+  });
+}
+
+PyObject* engine_list_pages(EngineObject* self, PyObject* list) {
+  return guarded([&] {
+    for (std::pair<unsigned long long, unsigned long long> page : self->engine->pager().pages()) {
+      append(list, Py_BuildValue("(KK)", page.first, page.second));
+    }
+    Py_RETURN_NONE;
+  });
+}
+
+template <void (Engine::*kSwitch)(bool)>
+PyObject* engine_switch(EngineObject* self, PyObject* flag) {
+  return guarded([&] {
+    (self->engine->*kSwitch)(flag == Py_True);
+    Py_RETURN_NONE;
+  });
+}
+
+PyObject* to_python(const Completion& done) {
+  unsigned long long id = done.id, cause = done.cause;
+  if (done.outcome == Outcome::kDone) return PyLong_FromUnsignedLongLong(id);
+  if (done.outcome == Outcome::kTimed) {
+    long long times[] = {done.times[0], done.times[1], done.times[2], done.times[3]};
+    return Py_BuildValue("[KLLLL]", id, times[0], times[1], times[2], times[3]);
+  }
+  return Py_BuildValue("(KiisKO)", id, static_cast<int>(done.outcome), done.status.code,
+                       done.status.call, cause, done.was_running ? Py_True : Py_False);
+}
+
+PyObject* engine_reap(EngineObject* self, PyObject* list) {
+  if (!self->engine->outbox().has_completions()) Py_RETURN_NONE;
+  return guarded([&] {
+    std::vector<Completion> completions;
+    self->engine->reap(completions);
+    for (const Completion& completion : completions) append(list, to_python(completion));
+    Py_RETURN_NONE;
+  });
+}
+
+PyObject* engine_stay_awake(EngineObject* self, PyObject* for_waiter) {
+  const Outbox& outbox = self->engine->outbox();
+  auto is_near = [&] {
+    return outbox.is_expecting() ||
+           (for_waiter == Py_True && Clock::now() - self->last_submitted < kEngineWaking);
+  };
+  if (!is_near()) Py_RETURN_FALSE;
+  // Back so soon, the loop is idle. Turning it flat out would starve other threads of the GIL.
+  if (!outbox.has_completions() && Clock::now() - self->last_asked < kIdleTurn) {
+    PyThreadState* state = PyEval_SaveThread();
+    outbox.linger(kLinger);
+    PyEval_RestoreThread(state);
+  }
+  self->last_asked = Clock::now();
+  return PyBool_FromLong(is_near());
+}
+
+PyObject* address_of(PyObject* object, bool only_if_flat) {
+  return guarded([&] {
+    Buffer view(object);
+    return PyLong_FromVoidPtr(!only_if_flat || view.is_flat() ? view.buf : nullptr);
+  });
+}
+
+PyObject* address(PyObject*, PyObject* object) { return address_of(object, false); }
+PyObject* flat_address(PyObject*, PyObject* object) { return address_of(object, true); }
+
+PyObject* advise(PyObject*, PyObject* args) {
+  unsigned long long start, size;
+  int advice;
+  if (!PyArg_ParseTuple(args, "KKi", &start, &size, &advice)) return nullptr;
+  PyThreadState* state = PyEval_SaveThread();
+  int result = madvise(reinterpret_cast<void*>(start), size, advice);
+  PyEval_RestoreThread(state);
+  return PyBool_FromLong(result == 0);
+}
+
+PyObject* demangle(PyObject*, PyObject* symbol) {
+  const char* mangled = PyUnicode_AsUTF8AndSize(symbol, nullptr);
+  if (!mangled) return nullptr;
+  bool is_cpp = mangled[0] == '_' && mangled[1] == 'Z';
+  char* plain = is_cpp ? abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr) : nullptr;
+  PyObject* result = PyUnicode_FromString(plain ? plain : mangled);
+  free(plain);
+  return result;
+}
+
+PyMethodDef engine_methods[] = {
+    {"run", method(engine_serve<&Engine::run>), METH_NOARGS, nullptr},
+    {"run_pager", method(engine_serve<&Engine::run_pager>), METH_NOARGS, nullptr},
+    {"run_pinner", method(engine_serve<&Engine::run_pinner>), METH_NOARGS, nullptr},
+    {"submit", method(engine_submit), METH_FASTCALL, nullptr},
+    {"cancel", method(engine_cancel), METH_O, nullptr},
+    {"list_pages", method(engine_list_pages), METH_O, nullptr},
+    {"hold", method(engine_switch<&Engine::hold>), METH_O, nullptr},
+    {"trace", method(engine_switch<&Engine::trace>), METH_O, nullptr},
+    {"stop", method(engine_switch<&Engine::stop>), METH_O, nullptr},
+    {"stay_awake", method(engine_stay_awake), METH_O, nullptr},
+    {"reap", method(engine_reap), METH_O, nullptr},
+    {}};
+PyType_Slot engine_slots[] = {{Py_tp_new, slot(engine_new)},
+                              {Py_tp_dealloc, slot(engine_dealloc)},
+                              {Py_tp_methods, engine_methods},
+                              {}};
+PyType_Spec engine_spec = {"asyncuda._engine.Engine", sizeof(EngineObject), 0, Py_TPFLAGS_DEFAULT,
+                           engine_slots};
+
+PyMethodDef functions[] = {{"address", address, METH_O, nullptr},
+                           {"flat_address", flat_address, METH_O, nullptr},
+                           {"demangle", demangle, METH_O, nullptr},
+                           {"read_capsule", read_capsule, METH_O, nullptr},
+                           {"advise", advise, METH_VARARGS, nullptr},
+                           {"pack", method(pack), METH_FASTCALL, nullptr},
+                           {}};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT,
+                          "asyncuda._engine._native",
+                          nullptr,
+                          -1,
+                          functions,
+                          nullptr,
+                          nullptr,
+                          nullptr,
+                          nullptr};
+
+}  // namespace
+}  // namespace asyncuda
+
+PyMODINIT_FUNC PyInit__native() {
+  using namespace asyncuda;
+  PyObject* module = PyModule_Create(&definition);
+  if (module &&
+      !(add_type(module, engine_spec) && add_bell_types(module) && add_exporter_type(module)))
+    Py_CLEAR(module);
+  return module;
+}

@@ -1,0 +1,42 @@
+#include "streams/fences.h"
+
+namespace asyncuda {
+
+void Fences::start(Operation* op) {
+  fences_.push_back({op, op->step().kind == StepKind::kEventFence ? op->step().handle : nullptr});
+}
+
+bool Fences::poll(bool held) {
+  std::size_t kept = 0;
+  for (Fence& fence : fences_) {
+    Status status = check(fence, held);
+    if (status.code == kNotReady) {
+      fences_[kept++] = fence;
+      continue;
+    }
+    if (status.failed()) fence.op->fail(status);
+    if (fence.event && fence.op->step().kind == StepKind::kStreamFence) {
+      events_.give_back(fence.event);
+    }
+    finished_.push_back(fence.op);
+  }
+  bool moved = kept < fences_.size();
+  fences_.resize(kept);
+  return moved;
+}
+
+Status Fences::check(Fence& fence, bool held) {
+  if (!fence.event) {
+    if (held) return {kNotReady};
+    // An event recorded during a graph capture would join the graph, and querying it break it.
+    Handle stream = fence.op->step().handle;
+    int capturing = 0;
+    Status status = CUDA_CALL(driver_, cuStreamIsCapturing, stream, &capturing);
+    if (capturing || status.code == kCaptureImplicit) return {kNotReady};
+    if (!status.failed()) status = events_.record(stream, &fence.event);
+    if (status.failed()) return status;
+  }
+  return CUDA_CALL(driver_, cuEventQuery, fence.event);
+}
+
+}  // namespace asyncuda

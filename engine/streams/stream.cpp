@@ -1,0 +1,129 @@
+#include "streams/stream.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace asyncuda {
+namespace {
+
+constexpr std::size_t kSmallestBatch = 4;
+
+Memcpy2D::Side side_of(bool on_host, Address address, std::int64_t pitch) {
+  Memcpy2D::Side side{};
+  side.memory_type = on_host ? kHostMemory : kDeviceMemory;
+  (on_host ? side.host : side.device) = address;
+  side.pitch = pitch;
+  return side;
+}
+
+}  // namespace
+
+Status EventPool::record(Handle stream, Handle* event) {
+  if (idle_.empty()) {
+    Handle created = nullptr;
+    Status status = CUDA_CALL(driver_, cuEventCreate, &created, kEventDisableTiming);
+    if (status.failed()) return status;
+    all_.push_back(created);
+    idle_.push_back(created);
+  }
+  Status status = CUDA_CALL(driver_, cuEventRecord, idle_.back(), stream);
+  if (status.failed()) return status;
+  *event = idle_.back();
+  idle_.pop_back();
+  return status;
+}
+
+void EventPool::destroy_all() {
+  for (Handle event : all_) driver_.api.cuEventDestroy(event);
+  all_.clear();
+  idle_.clear();
+}
+
+Status Stream::copy(StepKind kind, const Box& box) {
+  if (box.rows > 1) {
+    Memcpy2D request{side_of(kind == StepKind::kUpload, box.src, box.src_pitch),
+                     side_of(kind == StepKind::kDownload, box.dst, box.dst_pitch),
+                     static_cast<std::size_t>(box.width), static_cast<std::size_t>(box.rows)};
+    return CUDA_CALL(driver_, cuMemcpy2DAsync, &request, handle_);
+  }
+  if (kind == StepKind::kUpload) {
+    return CUDA_CALL(driver_, cuMemcpyHtoDAsync, box.dst, box.src, box.width, handle_);
+  }
+  if (kind == StepKind::kDownload) {
+    return CUDA_CALL(driver_, cuMemcpyDtoHAsync, box.dst, box.src, box.width, handle_);
+  }
+  return CUDA_CALL(driver_, cuMemcpyDtoDAsync, box.dst, box.src, box.width, handle_);
+}
+
+Status Stream::copy(StepKind kind, const std::vector<Box>& boxes) {
+  // A call for each costs more than moving a block of 64 KiB does.
+  if (boxes.size() >= kSmallestBatch &&
+      std::all_of(boxes.begin(), boxes.end(), [](const Box& box) { return box.rows == 1; })) {
+    std::vector<Address> dst, src;
+    std::vector<std::size_t> sizes;
+    for (const Box& box : boxes) {
+      dst.push_back(box.dst);
+      src.push_back(box.src);
+      sizes.push_back(box.width);
+    }
+    CopyAttributes attributes{kAccessInStreamOrder, {}, kPreferCopyEngines};
+    std::size_t first = 0;
+    Status status = CUDA_CALL(driver_, cuMemcpyBatchAsync, dst.data(), src.data(), sizes.data(),
+                              boxes.size(), &attributes, &first, 1, handle_);
+    if (status.code != kNotSupported) return status;
+  }
+  Status status;
+  for (std::size_t i = 0; i < boxes.size() && !status.failed(); ++i) status = copy(kind, boxes[i]);
+  return status;
+}
+
+Status Stream::copy_on_device(Box box) {
+  Status status = copy(StepKind::kCopy, box);
+  if (status.code != kInvalidValue || box.rows == 1) return status;
+  status = {};
+  for (auto rows = std::exchange(box.rows, 1); rows > 0 && !status.failed(); --rows) {
+    status = copy(StepKind::kCopy, box);
+    box.dst += box.dst_pitch, box.src += box.src_pitch;
+  }
+  return status;
+}
+
+Status Stream::zero(Address address, std::int64_t bytes) {
+  return CUDA_CALL(driver_, cuMemsetD8Async, address, 0, bytes, handle_);
+}
+
+Status Stream::launch(Step& step) {
+  std::size_t size = step.arguments.size();
+  void* extra[] = {reinterpret_cast<void*>(kLaunchParamBuffer), step.arguments.data(),
+                   reinterpret_cast<void*>(kLaunchParamSize), &size, nullptr};
+  return CUDA_CALL(driver_, cuLaunchKernel, step.handle, step.grid[0], step.grid[1], step.grid[2],
+                   step.block[0], step.block[1], step.block[2], step.shared, handle_, nullptr,
+                   size ? extra : nullptr);
+}
+
+Stream::Ticket Stream::mark() {
+  // The work is already issued, so a failure here cannot end it: the stream is queried instead.
+  Handle event = nullptr;
+  events_.record(handle_, &event);
+  marks_.push_back(event);
+  return reached_ + marks_.size();
+}
+
+bool Stream::has_reached(Ticket ticket) {
+  while (reached_ < ticket) {
+    Handle event = marks_.front();
+    Status status = event ? CUDA_CALL(driver_, cuEventQuery, event)
+                          : CUDA_CALL(driver_, cuStreamQuery, handle_);
+    if (status.code == kNotReady) return false;
+    if (status.failed()) {
+      driver_.lose(status);
+      return false;
+    }
+    if (event) events_.give_back(event);
+    marks_.pop_front();
+    ++reached_;
+  }
+  return true;
+}
+
+}  // namespace asyncuda

@@ -1,0 +1,134 @@
+#include "transfer/chunk.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+namespace asyncuda {
+namespace {
+
+// A stream blocks its caller at about a thousand queued items.
+constexpr std::size_t kMaxBoxes = 128;
+constexpr std::int64_t kCacheLine = 64;
+constexpr std::int64_t kLinkPacket = 256;  // Chunks start at its multiples, to fill packets.
+constexpr std::int64_t kScratchEdge = 2 << 20;
+constexpr std::int64_t kWideRow = 512;  // From here, rows cross nearly as fast as flat bytes.
+
+// The next bytes of a direct transfer that go as one chunk.
+struct Stretch {
+  std::int64_t bytes;
+  bool skips_scratch = false;
+};
+
+// One copy on the device would overlap nothing: a download's first, an upload's last. So it is
+// short, and chunks grow away from that edge no faster than the device outruns the link. Wide rows
+// do without it, and cross as they lie.
+Stretch next_stretch(const Chunk& chunk, std::int64_t limit) {
+  const Segment& segment = chunk.op->segment();
+  std::int64_t done = chunk.op->offset, left = segment.bytes - done;
+  std::int64_t stretched = limit + limit / 8;  // Rather than leave a sliver.
+  if (!segment.behind_scratch) return {left <= stretched ? std::max(left, limit) : limit};
+
+  std::int64_t row = segment.behind_scratch->run;
+  bool is_wide = row >= kWideRow;
+  std::int64_t near = 0, far = kScratchEdge;  // Counted from the edge.
+  while (far <= (chunk.upload ? left - 1 : done))
+    near = std::exchange(far, far * (is_wide ? 6 : 2));
+  std::int64_t wanted = chunk.upload ? left - near : std::min(left, far - done);
+  if (wanted > stretched) wanted = limit;
+
+  std::int64_t unit = std::lcm(row, kLinkPacket);
+  if (unit > limit / 4) unit = row;
+  std::int64_t stop = (done + wanted + unit - 1) / unit * unit;
+  bool rows_match = segment.other.axes.empty() || segment.other.run == row;  // So one 2D copy does.
+  return {std::min(stop - done, left), is_wide && rows_match && near == 0};
+}
+
+Box link_box(const Chunk& chunk, const Strided& device, const Strided& host,
+             std::int64_t host_offset, std::int64_t limit) {
+  std::int64_t offset = chunk.op->offset;
+  return chunk.upload ? next_box(device, offset, host, host_offset, limit, Mover::kCuda)
+                      : next_box(host, host_offset, device, offset, limit, Mover::kCuda);
+}
+
+// Moves the operation on, past bytes that the chunk has taken.
+void take(Chunk& chunk, std::int64_t bytes) {
+  Operation& op = *chunk.op;
+  const Segment& segment = op.segment();
+  for (std::int64_t at = op.offset, end = at + bytes; segment.behind_scratch && at < end;) {
+    const Strided &real = *segment.behind_scratch, &scratch = segment.device;
+    chunk.device_boxes.push_back(chunk.upload
+                                     ? next_box(real, at, scratch, at, end - at, Mover::kCuda)
+                                     : next_box(scratch, at, real, at, end - at, Mover::kCuda));
+    at += chunk.device_boxes.back().bytes();
+  }
+  op.consume(bytes);
+}
+
+// The unused device bytes between the chunk's last copy and the operation's next segment, or -1
+// if the two cannot go as one copy.
+std::int64_t gap_to_bridge(const Chunk& chunk) {
+  if (chunk.parts.empty()) return -1;
+  const Segment &last = *chunk.parts.back().segment, &next = chunk.op->segment();
+  bool flat = last.device.axes.empty() && next.device.axes.empty();
+  bool adjacent = last.device.base + last.bytes + last.slack == next.device.base;
+  return flat && adjacent && next.slack >= 0 ? last.slack : -1;
+}
+
+void add_parts(Chunk& chunk, Part whole) {
+  std::int64_t grain = whole.segment->grain();
+  std::int64_t step = std::max(grain, chunk.part_bytes / grain * grain);
+  for (std::int64_t done = 0; done < whole.bytes; done += step) {
+    chunk.parts.push_back({whole.segment, whole.offset + done, std::min(step, whole.bytes - done),
+                           whole.staged + done});
+  }
+}
+
+}  // namespace
+
+void cut_direct(Chunk& chunk, std::int64_t limit) {
+  Operation& op = *chunk.op;
+  auto [bytes, skips_scratch] = next_stretch(chunk, limit);
+  while (op.has_segment() && op.segment().direct && chunk.boxes.size() < kMaxBoxes) {
+    // A short remainder would split a row, and so cost two more copies.
+    std::int64_t room = bytes - chunk.bytes;
+    if (!chunk.boxes.empty() && room < chunk.boxes.back().width) break;
+    const Segment& segment = op.segment();
+    Box box = link_box(chunk, skips_scratch ? *segment.behind_scratch : segment.device,
+                       segment.other, op.offset, std::min(room, segment.bytes - op.offset));
+    chunk.boxes.push_back(box);
+    chunk.bytes += box.bytes();
+    skips_scratch ? op.consume(box.bytes()) : take(chunk, box.bytes());
+  }
+}
+
+void cut_staged(Chunk& chunk, std::int64_t limit) {
+  Operation& op = *chunk.op;
+  while (op.has_segment() && !op.segment().direct && chunk.boxes.size() < kMaxBoxes) {
+    const Segment& segment = op.segment();
+    std::int64_t gap = gap_to_bridge(chunk);
+    std::int64_t start = chunk.bytes + (gap >= 0 ? gap : -chunk.bytes & (kCacheLine - 1));
+    std::int64_t room = (limit - start) / segment.grain() * segment.grain();
+    if (chunk.parts.empty()) room = std::max(room, segment.grain());
+    if (room <= 0) break;
+
+    std::int64_t wanted = std::min(room, segment.bytes - op.offset);
+    Strided staged = Strided::flat(chunk.slot + start, wanted);
+    Part whole{&segment, op.offset, 0, staged.base};
+    while (whole.bytes < wanted && chunk.boxes.size() < kMaxBoxes) {
+      Box box = link_box(chunk, segment.device, staged, whole.bytes, wanted - whole.bytes);
+      if (gap >= 0) {
+        chunk.boxes.back().width += gap + box.width;
+      } else {
+        chunk.boxes.push_back(box);
+      }
+      whole.bytes += box.bytes();
+      take(chunk, box.bytes());
+    }
+    add_parts(chunk, whole);
+    chunk.bytes = start + whole.bytes;
+    if (op.offset) break;  // The segment goes on in the next chunk.
+  }
+}
+
+}  // namespace asyncuda

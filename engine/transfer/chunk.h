@@ -1,0 +1,42 @@
+// Transfers cross the link in chunks: straight from pinned memory, or through a staging slot.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include "base/operation.h"
+#include "base/strided.h"
+#include "streams/stream.h"
+
+namespace asyncuda {
+
+// A stretch of one segment, and where it lies in the slot.
+struct Part {
+  const Segment* segment;
+  std::int64_t offset, bytes;
+  Address staged;
+};
+
+// Where the CPU leaves what it writes: in the core's own cache, in the shared one, or in memory.
+enum class CopyStyle { kCached, kDemoted, kStreaming };
+
+struct Chunk {
+  Operation* op = nullptr;
+  bool upload = false;
+  CopyStyle style = CopyStyle::kCached;
+  Address slot = 0;  // Zero if it goes direct.
+  std::int64_t bytes = 0;
+  std::int64_t part_bytes = 0;    // What one copy thread takes at a time.
+  std::vector<Box> boxes;         // What CUDA copies.
+  std::vector<Box> device_boxes;  // Between scratch memory and the real array, until issued.
+  std::vector<Part> parts;        // What the CPU copies.
+  std::atomic<std::size_t> unstaged_parts{0};
+  Stream::Ticket ticket = 0;
+};
+
+// Both take about `limit` bytes from where the chunk's operation stands, and move it on.
+void cut_direct(Chunk& chunk, std::int64_t limit);
+void cut_staged(Chunk& chunk, std::int64_t limit);
+
+}  // namespace asyncuda

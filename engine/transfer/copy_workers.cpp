@@ -1,0 +1,94 @@
+#include "transfer/copy_workers.h"
+
+#include <pthread.h>
+
+#include "transfer/host_copy.h"
+
+namespace asyncuda {
+
+void CopyWorkers::start() {
+  for (std::int64_t i = 0; i < settings_.copy_threads; ++i) {
+    threads_.emplace_back([this] { work(); });
+    pthread_setname_np(threads_.back().native_handle(), "asyncuda-copy");
+  }
+}
+
+void CopyWorkers::stop() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wanted_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+  threads_.clear();
+}
+
+bool CopyWorkers::copy(Chunk* chunk) {
+  const std::vector<Part>& parts = chunk->parts;
+  if (chunk->bytes <= settings_.inline_bytes) {
+    run({chunk, 0, parts.size()});
+    return true;
+  }
+  chunk->unstaged_parts.store(parts.size(), std::memory_order_relaxed);  // Published by the mutex.
+  auto lock = lock_eagerly(mutex_);
+  auto& line = chunk->op->priority == kHigh ? urgent_ : ordinary_;
+  for (std::size_t first = 0, end = 0; first < parts.size(); first = end) {
+    for (std::int64_t bytes = 0; end < parts.size() && 2 * bytes <= chunk->part_bytes; ++end) {
+      bytes += parts[end].bytes;
+    }
+    line.push_back({chunk, first, end});
+  }
+  std::size_t queued = urgent_.size() + ordinary_.size();
+  queued_.store(queued, std::memory_order_relaxed);
+  std::size_t sleepers = sleepers_, awake = threads_.size() - sleepers;
+  lock.unlock();
+  if (sleepers && queued > awake) {
+    queued > awake + 1 ? wanted_.notify_all() : wanted_.notify_one();
+  }
+  return false;
+}
+
+void CopyWorkers::work() {
+  for (Share share; take(share);) {
+    run(share);
+    // Releases this share's bytes; the last one acquires them all, for whoever takes the chunk.
+    std::size_t count = share.end - share.first;
+    if (share.chunk->unstaged_parts.fetch_sub(count, std::memory_order_acq_rel) == count) {
+      on_copied_(share.chunk);
+    }
+  }
+}
+
+bool CopyWorkers::take(Share& share) {
+  Clock::time_point give_up = Clock::now() + settings_.worker_spin;
+  while (true) {
+    bool tired = false;
+    while (queued_.load(std::memory_order_relaxed) == 0 && !(tired = Clock::now() >= give_up)) {
+      relax(settings_.crowded);
+    }
+    auto lock = lock_eagerly(mutex_);
+    if (stopping_) return false;
+    auto& line = urgent_.empty() ? ordinary_ : urgent_;
+    if (!line.empty()) {
+      share = line.front();
+      line.pop_front();
+      queued_.store(urgent_.size() + ordinary_.size(), std::memory_order_relaxed);
+      return true;
+    }
+    if (tired) {
+      ++sleepers_;
+      wanted_.wait(lock);
+      --sleepers_;
+      give_up = Clock::now() + settings_.worker_spin;
+    }
+  }
+}
+
+void CopyWorkers::run(const Share& share) const {
+  for (std::size_t i = share.first; i < share.end; ++i) {
+    const Part& part = share.chunk->parts[i];
+    (share.chunk->upload ? fill_slot : empty_slot)(part, share.chunk->style);
+  }
+}
+
+}  // namespace asyncuda

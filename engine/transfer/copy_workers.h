@@ -1,0 +1,54 @@
+// The threads that move bytes between users' arrays and staging slots. They never call CUDA.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "base/settings.h"
+#include "transfer/chunk.h"
+
+namespace asyncuda {
+
+class CopyWorkers {
+ public:
+  // `on_copied` is called, on a worker, when the last part of a chunk is done.
+  CopyWorkers(const Settings& settings, std::function<void(Chunk*)> on_copied)
+      : settings_(settings), on_copied_(std::move(on_copied)) {}
+  ~CopyWorkers() { stop(); }
+
+  void start();
+  // Waits for the parts being copied, and drops the rest.
+  void stop();
+
+  // Copies a small chunk at once and returns true. Hands a bigger one to the threads.
+  bool copy(Chunk* chunk);
+  bool are_asleep() const { return sleepers_.load(std::memory_order_relaxed) == threads_.size(); }
+
+ private:
+  struct Share {
+    Chunk* chunk;
+    std::size_t first, end;  // Its parts.
+  };
+
+  void work();
+  bool take(Share& share);
+  void run(const Share& share) const;
+
+  const Settings& settings_;
+  std::function<void(Chunk*)> on_copied_;
+  std::vector<std::thread> threads_;
+
+  std::mutex mutex_;
+  std::condition_variable wanted_;
+  std::deque<Share> urgent_, ordinary_;
+  std::atomic<std::size_t> sleepers_{0};  // Changed under the mutex; a hint outside it.
+  bool stopping_ = false;
+  std::atomic<std::size_t> queued_{0};  // A hint for spinners; the mutex orders the shares.
+};
+
+}  // namespace asyncuda

@@ -1,0 +1,76 @@
+// One direction of the PCIe link, with its half of the staging ring.
+//
+// CUDA serves copies first come, first served. So only a couple of chunks are ever with the
+// driver, and this class picks whose goes next.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "base/fair_queue.h"
+#include "base/settings.h"
+#include "order/outbox.h"
+#include "streams/stream.h"
+#include "transfer/chunk.h"
+#include "transfer/copy_workers.h"
+
+namespace asyncuda {
+
+class Link {
+ public:
+  Link(StepKind direction, const Settings& settings, Driver& driver, EventPool& events,
+       CopyWorkers& workers, Finished& finished, Outbox& outbox);
+
+  void start(Operation* op);
+  void cancel(Operation* op);
+  void reprioritize(Operation* op);
+  void on_copied(Chunk* chunk);
+
+  // Each returns whether anything moved. `poll` only queries the driver.
+  bool poll();
+  bool issue();
+
+  bool in_flight() const { return !sent_.empty() || !on_device_.empty(); }
+  void synchronize() {
+    stream_.synchronize();
+    device_stream_.synchronize();
+  }
+
+ private:
+  bool is_pinned(const Strided& host);
+  void sort_segments(Operation* op);
+  bool stage();
+  std::int64_t staged_bytes(const Operation& op) const;
+  CopyStyle style_of(const Chunk& chunk) const;
+  bool send();
+  void send_chunk(Chunk* chunk);
+  void copy_on_device(Chunk* chunk);
+  void expect(std::int64_t bytes);
+  Chunk* new_chunk(Operation* op);
+  void recycle(Chunk* chunk);
+  void review(Operation* op);
+  std::int64_t chunk_bytes() const;
+
+  const StepKind direction_;
+  const Settings& settings_;
+  Driver& driver_;
+  CopyWorkers& workers_;
+  Finished& finished_;
+  Outbox& outbox_;
+
+  Stream stream_, device_stream_;
+  std::deque<Chunk*> sent_, on_device_;
+  std::vector<Address> free_slots_;
+  std::vector<std::unique_ptr<Chunk>> chunks_;
+  std::vector<Chunk*> idle_chunks_;
+
+  FairQueue<&Operation::start_seat> unsorted_;  // Not yet known to be pinned or pageable.
+  FairQueue<&Operation::slot_seat> want_slot_;
+  FairQueue<&Operation::link_seat> want_link_;
+  std::size_t transfers_ = 0, boxes_in_flight_ = 0;
+  std::int64_t bytes_in_flight_ = 0;
+  Clock::time_point expect_urgent_until_;
+};
+
+}  // namespace asyncuda
