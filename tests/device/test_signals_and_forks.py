@@ -1,104 +1,18 @@
-"""Failing drivers, signals, forks, threads and damaged input."""
+"""Threads, signals and forks."""
 
 import ctypes
 import gc
-import os
 import threading
-from contextlib import suppress
 
 import anyio
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from support import SOURCE, Kernels, KiB, MiB, add_twin, assert_same, in_task, noise, run_child
+from support import Kernels, MiB, assert_same, in_task, noise, run_child
 
 import asyncuda
-from asyncuda._cuda.binaries import kernels_in
 from asyncuda._cuda.driver import REAL_DRIVER
-from asyncuda._kernels.compiler import Source, compile_kernel
-from asyncuda._kernels.signature import parse_probe
 
 pytestmark = pytest.mark.anyio
-FREEING = ("Destroy", "Release", "Unmap", "Unregister", "Unload", "Free")
-
-
-async def typical_program(sim):
-    async with asyncuda.open(sim, pinned_limit=4 * MiB) as gpu:
-        add, a = await gpu.kernel(SOURCE, "add", cpu=add_twin), noise((2, 20_001))
-        pinned = await gpu.pinned(a.shape, a.dtype)
-        pinned[:] = a
-        x = await gpu.copy(await gpu.upload(pinned, row_align=16))
-        y = gpu.zeros(a.shape, a.dtype)
-        add.launch(x, y, y.size, 1, grid=1, block=1)
-        assert_same(await gpu.download(y), a + 1)
-        del x, y
-        await gpu.trim()
-
-
-async def test_each_driver_call_fails_in_turn():
-    calls, clean = [], asyncuda.Simulator(MiB)
-    clean._api.saboteurs.append(calls.append)
-    await typical_program(clean)
-    baseline = resources_in_use()
-    for call in dict.fromkeys(calls):
-        for nth in range(1, calls.count(call) + 1):
-            sim = asyncuda.Simulator(MiB)
-            api = sim._api
-            api.saboteurs.append(
-                lambda name, api=api, at=(call, nth): 999 * ((name, api.calls[name]) == at)
-            )
-            with anyio.fail_after(20), suppress(asyncuda.AsyncudaError):
-                await typical_program(sim)
-            assert api.streams.fault is None, (call, nth)
-            left = [api.retains, api.modules, api.streams.streams, api.streams.events]
-            left += [api.memory.pages, api.memory.reserved.sizes, api.memory.pinned.sizes]
-            if any(word in call for word in FREEING):
-                with api.streams.changed:  # What the driver refused to free stays, and no more.
-                    api.streams.power_off()
-            else:
-                assert not any(left), (call, nth, left)
-    await until_no_more_than(baseline)
-
-
-def resources_in_use():
-    gc.collect()
-    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
-
-
-async def until_no_more_than(baseline):
-    with anyio.fail_after(20):
-        while any(now > then for now, then in zip(resources_in_use(), baseline, strict=True)):
-            await anyio.sleep(0.01)
-
-
-async def test_many_opens_and_closes_leak_no_thread_or_descriptor(device):
-    async def open_and_close():
-        async with asyncuda.open(device, pinned_limit=64 * KiB, device_limit=MiB) as gpu:
-            await gpu.upload(noise(8))
-
-    await open_and_close()
-    baseline = resources_in_use()
-    for _ in range(1000):
-        await open_and_close()
-    await until_no_more_than(baseline)
-
-
-async def test_an_open_that_is_cancelled_or_a_device_that_is_dropped_leaks_nothing():
-    sim, baseline = asyncuda.Simulator(), resources_in_use()
-    with anyio.move_on_after(0):
-        await asyncuda.open(sim)
-
-    async def forget_to_close():
-        gpu = await asyncuda.open(sim)
-        await gpu.upload(noise(8))
-
-    thread = threading.Thread(target=anyio.run, args=(forget_to_close,))
-    with pytest.warns(ResourceWarning):  # noqa: PT031
-        thread.start()
-        thread.join()
-    await until_no_more_than(baseline)
-    assert sim._api.retains == 0
 
 
 def test_loops_in_several_threads_leave_their_contexts_alone(device):
@@ -232,24 +146,3 @@ def test_a_forked_child_is_refused_and_harms_nothing(device):
         """,
     )
     assert child.returncode == 0, child.stderr
-
-
-@settings(max_examples=300)
-@given(st.lists(st.integers(0, 2**64 - 1), max_size=4), st.text(max_size=3), st.integers(0, 80))
-def test_the_signature_parser_gives_parameters_or_a_compile_error(codes, junk, at):
-    symbol = "_Z14asyncuda_probeI14asyncuda_codesIJ" + "".join(f"Ly{n}E" for n in codes) + "EEEvv"
-    with suppress(asyncuda.CompileError):
-        assert all(
-            each.size and each.alignment for each in parse_probe(symbol[:at] + junk + symbol[at:])
-        )
-
-
-def test_the_cubin_reader_survives_damage():
-    cubin = compile_kernel(Source(SOURCE), "add", (), (9, 0)).image
-    assert any("add" in symbol for symbol in kernels_in(cubin))
-    random = np.random.default_rng(0)
-    for _ in range(500):
-        damaged = np.frombuffer(cubin, np.uint8).copy()
-        damaged[random.integers(4, random.choice([64, len(cubin)]), 8)] = random.integers(0, 256, 8)
-        with suppress(ValueError):
-            assert isinstance(kernels_in(damaged.tobytes()), dict)

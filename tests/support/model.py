@@ -1,6 +1,6 @@
 """Random programs of many tasks, compared with a sequential NumPy model.
 
-    python tests/model.py FIRST_SEED COUNT [ordinal]
+    PYTHONPATH=tests python -m support.model FIRST_SEED COUNT [ordinal]
 
 A program logs its operations in call order. Afterwards the model replays them one at a time,
 given only which were cancelled or failed, and must arrive at the same values and errors.
@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 
 import anyio
 import numpy as np
-from support import SOURCE, KiB, add_twin
 
 import asyncuda
+from support import SOURCE, KiB, add_twin
 
 LIMITS = {"pinned_limit": 64 * KiB, "device_limit": 320 * KiB, "copy_threads": 2}
 ROWS, SLOTS = 6, 3

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import shapes, windows
 from support import (
     GiB,
     KiB,
@@ -18,6 +17,7 @@ from support import (
     random_bytes,
     until,
 )
+from support.strategies import shapes, windows
 
 import asyncuda
 from asyncuda._copies import steps, strategy

@@ -1,6 +1,6 @@
 """1,000 tasks with checksums and random timeouts. Memory must stay flat.
 
-python tests/soak.py SECONDS
+PYTHONPATH=tests python tests/scheduling/soak.py SECONDS
 """
 
 import asyncio

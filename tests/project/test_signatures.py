@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-import signatures
+from support import signatures
 
 RELEASED = json.loads(Path(__file__).with_name("released_signatures.json").read_text())
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")

@@ -1,6 +1,6 @@
 import pytest
-from model import check_programs, small_simulator
 from support import every_loop
+from support.model import check_programs, small_simulator
 
 
 @pytest.mark.anyio

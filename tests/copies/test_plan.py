@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
-from strategies import shapes, windows
 from support import random_bytes
+from support.strategies import shapes, windows
 
 from asyncuda._copies.axis_order import plan_copy
 from asyncuda._layout import views

@@ -1,0 +1,39 @@
+"""Helpers that the tests share."""
+
+from .data import GiB, KiB, MiB, assert_same, noise, random_bytes
+from .kernels import SOURCE, Kernels, add_twin
+from .processes import ROOT, child_environment, run_child, run_python
+from .waiting import (
+    LOOPS,
+    device_in_thread,
+    every_loop,
+    in_task,
+    let_device_work,
+    only_simulated,
+    until,
+    until_empty,
+)
+
+__all__ = [
+    "LOOPS",
+    "ROOT",
+    "SOURCE",
+    "GiB",
+    "Kernels",
+    "KiB",
+    "MiB",
+    "add_twin",
+    "assert_same",
+    "child_environment",
+    "device_in_thread",
+    "every_loop",
+    "in_task",
+    "let_device_work",
+    "noise",
+    "only_simulated",
+    "random_bytes",
+    "run_child",
+    "run_python",
+    "until",
+    "until_empty",
+]

@@ -1,0 +1,61 @@
+"""Waiting for a device, and calling it from other tasks and threads."""
+
+import gc
+from contextlib import contextmanager
+
+import anyio
+import anyio.from_thread
+import numpy as np
+import pytest
+
+import asyncuda
+
+LOOPS = {
+    "asyncio": ("asyncio", {}),
+    "uvloop": ("asyncio", {"use_uvloop": True}),
+    "trio": ("trio", {}),
+}
+every_loop = pytest.mark.parametrize("anyio_backend", LOOPS.values(), ids=LOOPS)
+only_simulated = pytest.mark.parametrize("device", ["sim"], indirect=True)
+
+
+async def until(condition):
+    with anyio.fail_after(20):
+        while not condition():
+            await anyio.sleep(0.001)
+
+
+async def until_empty(gpu):
+    def is_empty():
+        gc.collect()  # A cancellation's traceback holds the frames, and they the arrays.
+        now = gpu.statistics()
+        assert min(now.device_in_use, now.pinned_in_use) >= 0
+        return now.device_in_use == now.pinned_in_use == now.ops_in_flight == 0
+
+    await until(is_empty)
+
+
+async def in_task(function, *args, **kwargs):
+    """Call from another task, and so in another lane. An operation is returned, not awaited."""
+    results = []
+
+    async def call():
+        results.append(function(*args, **kwargs))
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(call)
+    return results[0]
+
+
+async def let_device_work(gpu):
+    """Finish some unrelated work, which gives anything that is free to run the time to."""
+    for _ in range(3):
+        await (await in_task(gpu.upload, np.zeros(4, np.float32)))
+
+
+@contextmanager
+def device_in_thread(device, **options):
+    """For Hypothesis, which is synchronous. Gives `call(function, *args)` and the device."""
+    with anyio.from_thread.start_blocking_portal() as portal:
+        with portal.wrap_async_context_manager(asyncuda.open(device, **options)) as gpu:
+            yield portal.call, gpu
