@@ -63,17 +63,18 @@ void Engine::run() {
 }
 
 void Engine::run_pager() {
-  run_chores(paging_, [this](const Step& step) { return pager_.perform(step); });
+  run_memory_steps(paging_, [this](const Step& step) { return pager_.perform(step); });
 }
 
 void Engine::run_pinner() {
   auto set_hold = [this](bool on) { hold(on); };
-  run_chores(pinning_, [&](const Step& step) { return pin_or_unpin(settings_, step, set_hold); });
+  run_memory_steps(pinning_,
+                   [&](const Step& step) { return pin_or_unpin(settings_, step, set_hold); });
 }
 
-void Engine::run_chores(ChoreThread& thread, const ChoreThread::Perform& perform) {
+void Engine::run_memory_steps(MemoryThread& thread, const MemoryThread::Perform& perform) {
   thread.run(settings_, perform, [this](Id id, Status status) {
-    inbox_.post({Command::kChoreDone, id, nullptr, nullptr, status});
+    inbox_.post({Command::kMemoryStepDone, id, nullptr, nullptr, status});
   });
 }
 
@@ -113,7 +114,7 @@ void Engine::obey(Command& command) {
     case Command::kCancel:
       if (op) interrupt(op);
       return;
-    case Command::kChoreDone:
+    case Command::kMemoryStepDone:
       if (!op) return;
       if (driver_.check(command.status.code, command.status.call).failed())
         op->fail(command.status);
@@ -185,7 +186,7 @@ bool Engine::issue() {
   moved |= downloads_.issue();
   for (auto& pool : pools_) {
     while (Operation* op = pool->issue()) {
-      graph_.stir(op);  // Its task's next kernel can now follow it.
+      graph_.mark_changed(op);  // Its task's next kernel can now follow it.
       outbox_.expect(kShortKernel);
       moved = true;
     }

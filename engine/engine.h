@@ -46,7 +46,7 @@ class Engine {
     enum Kind {
       kSubmit,
       kCancel,
-      kChoreDone,
+      kMemoryStepDone,
       kAcknowledge,
       kCopied,
       kHold,
@@ -63,7 +63,7 @@ class Engine {
   };
 
   void post(Command::Kind kind, Id id = 0) { inbox_.post({kind, id, nullptr, nullptr}); }
-  void run_chores(ChoreThread& thread, const ChoreThread::Perform& perform);
+  void run_memory_steps(MemoryThread& thread, const MemoryThread::Perform& perform);
   void begin();
   bool turn();
   void obey(Command& command);
@@ -92,7 +92,7 @@ class Engine {
   std::vector<std::unique_ptr<StreamPool>> pools_;  // Kernels by priority, then copies and fills.
   Fences fences_;
   Pager pager_;
-  ChoreThread paging_, pinning_;
+  MemoryThread paging_, pinning_;
 
   std::vector<Command> commands_;
   int holds_ = 0, traces_ = 0;

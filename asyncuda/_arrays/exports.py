@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .._engine import Bell, Exporter
+from .._engine import Exporter, WakeupFd
 from .._errors import ClosedError
 from .._layout.layout import Layout
 from .._layout.region import Region
 from .._layout.region_index import RegionIndex
 from .._ordering.block import Block, Exposure
-from .._ordering.dependencies import Edges, Lane, Streams
+from .._ordering.dependencies import Dependencies, Lane, Streams
 from . import dlpack
 
 # Given the stream that a consumer named, or None if it could not, finds those it may be using.
@@ -20,11 +20,13 @@ _MOST_STREAMS = 8
 
 
 class Exports:
-    def __init__(self, bell: Bell, device: tuple[int, int], find_streams: FindStreams) -> None:
+    def __init__(
+        self, wakeup_fd: WakeupFd, device: tuple[int, int], find_streams: FindStreams
+    ) -> None:
         self._find_streams = find_streams
         self.device = device  # As DLPack names it.
-        self._bell = bell  # Kept open for as long as the exporter may ring it.
-        self._exporter = Exporter(bell.fd)
+        self._wakeup_fd = wakeup_fd  # Kept open for as long as the exporter may ring it.
+        self._exporter = Exporter(wakeup_fd.fd)
         self._lock = threading.RLock()
         self._tokens = itertools.count(1)
         self._held: dict[int, Block] = {}
@@ -63,11 +65,11 @@ class Exports:
         with self._lock:
             if self._closed:
                 raise ClosedError("The device is closed, so its arrays cannot be exported.")
-            edges = Edges(0, Lane(), _EVERYTHING)
+            dependencies = Dependencies(0, Lane(), _EVERYTHING)
             if block.has_failures():
-                block.follow(edges, region, strict=True)
-            if edges.spoiled_by is not None:
-                raise edges.spoiled_by.spread_to("The export").error()
+                block.follow(dependencies, region, strict=True)
+            if dependencies.failed_input is not None:
+                raise dependencies.failed_input.spread_to("The export").error()
             if not block.was_awaited(region):
                 raise BufferError(
                     "This array has work that has not been awaited, so another library could see "

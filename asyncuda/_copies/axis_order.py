@@ -29,7 +29,7 @@ class Side(NamedTuple):
         return address + by, run, axes, rows
 
 
-class Plan(NamedTuple):
+class AxisOrder(NamedTuple):
     device: Side
     other: Side
     copies: int
@@ -41,27 +41,29 @@ class _Axis(NamedTuple):
     other: int
 
 
-def plan_copy(
+def order_axes(
     shape: tuple[int, ...],
     itemsize: int,
     device: tuple[int, tuple[int, ...]],
     other: tuple[int, tuple[int, ...]],
     *,
     other_is_host: bool,
-) -> Plan:
+) -> AxisOrder:
     """Each side is an address and strides. Staging rearranges a host side, so it sets no limits."""
-    plan = _plan(shape, itemsize, device[1], other[1], other_is_host)
-    return Plan(Side(*plan.device.moved(device[0])), Side(*plan.other.moved(other[0])), plan.copies)
+    plan = _order(shape, itemsize, device[1], other[1], other_is_host)
+    return AxisOrder(
+        Side(*plan.device.moved(device[0])), Side(*plan.other.moved(other[0])), plan.copies
+    )
 
 
 @lru_cache(maxsize=1024)
-def _plan(
+def _order(
     shape: tuple[int, ...],
     itemsize: int,
     device_strides: tuple[int, ...],
     other_strides: tuple[int, ...],
     other_is_host: bool,
-) -> Plan:
+) -> AxisOrder:
     device_address = other_address = 0
     axes = []
     for length, forward, alongside in zip(shape, device_strides, other_strides, strict=True):
@@ -97,7 +99,7 @@ def _plan(
         copies //= rows_in(rows)
         outer = [rows, *(stretch for stretch in outer if stretch is not rows)]
     ordered = [axis for stretch in (run[1:], *outer) for axis in stretch]
-    return Plan(
+    return AxisOrder(
         _side(device_address, itemsize, [(axis.length, axis.device) for axis in ordered]),
         _side(other_address, itemsize, [(axis.length, axis.other) for axis in ordered]),
         copies,

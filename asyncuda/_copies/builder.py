@@ -21,7 +21,7 @@ from .._util.units import MiB
 from .axis_order import plan_swap
 from .download_buffers import Results
 from .row_index import Index, Rows
-from .steps import Route, Router
+from .steps import CopySteps, StepPlanner
 
 _LARGEST_PACKED = MiB
 
@@ -36,7 +36,7 @@ class Pack(NamedTuple):
     layouts: list[Layout]
 
 
-class Batch:
+class CopyBuilder:
     """Each method takes one source and its `out`, or None, and returns the array it will fill.
 
     Their errors leave it to the caller to say which call, and which array, they are about.
@@ -47,17 +47,17 @@ class Batch:
         scheduler: Scheduler,
         pool: DevicePool,
         results: Results,
-        router: Router,
+        planner: StepPlanner,
         foreign: Foreign,
         index: Index | None,
         padding: tuple[int | None, int],
     ) -> None:
-        self.route = Route()
+        self.steps = CopySteps()
         self.after: list[int] = []
         self._scheduler = scheduler
         self._pool = pool
         self._results = results
-        self._router = router
+        self._planner = planner
         self._foreign = foreign
         self._index = index
         self._src_rows = index.src if index else None
@@ -74,8 +74,8 @@ class Batch:
         keeps_strides = is_cpu_tensor(src) and self._index is None and self._padding[0] is None
         strides = host.strides if keeps_strides and not host.flags.c_contiguous else None
         target = self._device_target(out, host.shape, host.dtype, strides)
-        self.route.keep.append(host)
-        self._across(self.route, target, host, self._index, up=True, new=out is None)
+        self.steps.keep.append(host)
+        self._across(self.steps, target, host, self._index, up=True, new=out is None)
         return target
 
     def download(self, src: object, out: object) -> object:
@@ -84,8 +84,8 @@ class Batch:
         if out is None:
             layout = source._layout if self._index is None else array_layout(source.dtype, shape)
             host = self._results.new(layout, self.after)
-            self.route.keep.append(host)
-            self._across(self.route, source, host, self._index, up=False)
+            self.steps.keep.append(host)
+            self._across(self.steps, source, host, self._index, up=False)
             return host
         self._download_into(source, self._host_target(out, shape, source.dtype), self._index)
         return out
@@ -96,9 +96,9 @@ class Batch:
             self._claim(_device_region(source, self._src_rows), writes=False)
         target = self._device_target(out, source.shape, source.dtype)
         if self._index is None:
-            self._router.within(self.route, source, target, new=out is None)
+            self._planner.within(self.steps, source, target, new=out is None)
         else:
-            self._router.indexed_within(self.route, source, target, self._index, new=out is None)
+            self._planner.indexed_within(self.steps, source, target, self._index, new=out is None)
         return target
 
     def copy_on_host(self, src: NDArray[Any], out: NDArray[Any]) -> None:
@@ -107,12 +107,12 @@ class Batch:
         self._host_target(out, shape, src.dtype)
         self._claim(_host_region(src, self._src_rows), writes=False)
         gather, scatter = self._index.halves() if self._index else (None, None)
-        scratch, first = self._pool.new_array(array_layout(src.dtype, shape)), Route()
+        scratch, first = self._pool.new_array(array_layout(src.dtype, shape)), CopySteps()
         self._across(first, scratch, src, gather, up=True)
-        self.route.first_up += first.up
-        self.route.accesses += [*first.accesses, (scratch._live_block("A copy"), None, OVERWRITE)]
-        self.route.scratch += [*first.scratch, scratch]
-        self.route.keep += [*first.keep, src]
+        self.steps.first_up += first.up
+        self.steps.accesses += [*first.accesses, (scratch._live_block("A copy"), None, OVERWRITE)]
+        self.steps.scratch += [*first.scratch, scratch]
+        self.steps.keep += [*first.keep, src]
         self._download_into(scratch, out, scatter)
 
     def check_fit(self, src: Array, out: Array) -> None:
@@ -132,14 +132,14 @@ class Batch:
         whole = self._pool.try_new_array(new_layout(span, np.uint8)) if len(layouts) > 1 else None
         if whole is None:
             return None
-        self.route.accesses.append((whole._live_block("Packing"), None, OVERWRITE))
-        self.route.keep.append(sources)
-        self.route.up.append((whole._ptr, table, nbytes))
+        self.steps.accesses.append((whole._live_block("Packing"), None, OVERWRITE))
+        self.steps.keep.append(sources)
+        self.steps.up.append((whole._ptr, table, nbytes))
         return Pack(whole, positions, layouts)
 
     def _across(
         self,
-        route: Route,
+        steps: CopySteps,
         device: DeviceArray,
         host: NDArray[Any],
         index: Index | None,
@@ -148,13 +148,13 @@ class Batch:
         new: bool = False,
     ) -> None:
         if index is None:
-            self._router.across(route, device, host, up=up, new=new)
+            self._planner.across(steps, device, host, up=up, new=new)
         else:
-            self._router.indexed_across(route, device, host, index, up=up, new=new)
+            self._planner.indexed_across(steps, device, host, index, up=up, new=new)
 
     def _download_into(self, source: DeviceArray, host: NDArray[Any], index: Index | None) -> None:
         if not may_hide_fields(host):
-            return self._across(self.route, source, host, index, up=False)
+            return self._across(self.steps, source, host, index, up=False)
         for name in host.dtype.names or ():
             field = source._view(*views.field_of(source._layout, name))
             self._download_into(field, host[name], index)
@@ -173,7 +173,7 @@ class Batch:
         self._check_out(shape, dtype, host)
         check_writable(host)
         self._claim(_host_region(host, self._out_rows), writes=True)
-        self.route.keep.append(host)
+        self.steps.keep.append(host)
         return host
 
     def _device_target(
@@ -216,7 +216,7 @@ class Batch:
         if rows is not None:
             array._note_whole(block)
             region = _device_region(array, rows)
-        self.route.accesses.append((block, region, mode))
+        self.steps.accesses.append((block, region, mode))
         return region
 
     def _claim(self, region: Region, *, writes: bool) -> None:
@@ -237,7 +237,7 @@ def _packed_layout(host: NDArray[Any]) -> Layout | None:
 
 def _has_memory(array: DeviceArray) -> bool:
     """If its pages could not be mapped, its addresses may since have gone to another."""
-    return array._live_block("A copy").broken is None
+    return array._live_block("A copy").map_failure is None
 
 
 def _host_region(host: NDArray[Any], rows: Rows | None) -> Region:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._layout.layout import Layout, array_layout
-from .._loop.wakeups import Portal
+from .._loop.wakeups import Wakeups
 from .._loop.worker import Worker
 from .._memory.pinned_pool import PinnedPool
 from .._resources.host_memory import pageable_array
@@ -18,10 +18,10 @@ SMALLEST_LENT = 128 * KiB
 class Results:
     """Page faults make fresh memory slow to fill, so big results are lent if possible."""
 
-    def __init__(self, pinned: PinnedPool, portal: Portal, janitor: Worker) -> None:
+    def __init__(self, pinned: PinnedPool, wakeups: Wakeups, driver_thread: Worker) -> None:
         self._pinned = pinned
-        self._portal = portal
-        self._janitor = janitor
+        self._wakeups = wakeups
+        self._driver_thread = driver_thread
 
     def new(self, layout: Layout, after: list[int]) -> NDArray[Any]:
         """Tight, whatever the layout. What the download must follow is added to `after`."""
@@ -32,6 +32,6 @@ class Results:
             return np.empty(layout.shape, layout.dtype)
         lent = self._pinned.lend(layout)
         if lent is None:
-            return pageable_array(layout, self._portal, self._janitor)
+            return pageable_array(layout, self._wakeups, self._driver_thread)
         after.append(lent[1]._id)
         return lent[0]

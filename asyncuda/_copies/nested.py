@@ -15,7 +15,7 @@ from .._scheduler.op import Op
 from .._structures.kinds import kind_of
 from .._structures.left_behind import LeftBehind, looks_like_data
 from .._structures.tree import Place, Tree, name_the_leaf
-from .builder import Array, Batch, Pack
+from .builder import Array, CopyBuilder, Pack
 
 Convert = Callable[[Any], object]
 
@@ -34,14 +34,14 @@ class NestedCopy:
         direction: Direction,
         src: object,
         skip: Collection[Any],
-        batch: Batch,
+        builder: CopyBuilder,
         foreign: Foreign,
         warnings: LeftBehind,
     ) -> None:
         self._direction = direction
         self._name = name = direction.value
         self._src = src
-        self._batch = batch
+        self._builder = builder
         self._foreign = foreign
         self._warnings = warnings
         if direction is Direction.UP:
@@ -51,7 +51,7 @@ class NestedCopy:
 
     def route(self, out: object, convert: Convert | None, pool: DevicePool) -> "Result | None":
         """Add every copy to the batch. Returns None if the operation simply gives `out`."""
-        tree, batch = self._tree, self._batch
+        tree, builder = self._tree, self._builder
         if out is None and convert is None and (holder := tree.only_holder_of_tensors()):
             raise TypeError(
                 f"{self._name}: the source{holder[1]} is a {holder[0].__name__}, which holds only "
@@ -60,9 +60,9 @@ class NestedCopy:
         pack = None
         unconverted: dict[int, object] = {}
         if out is None:
-            if self._direction is Direction.UP and batch.can_pack(len(tree.leaves)):
+            if self._direction is Direction.UP and builder.can_pack(len(tree.leaves)):
                 is_plain = set(map(type, tree.leaves)) == {np.ndarray}
-                pack = batch.pack(tree.leaves if is_plain else self._each(self._source))
+                pack = builder.pack(tree.leaves if is_plain else self._each(self._source))
             arrays = self._route_to_new(pack)
             self._warn_of(tree.others, has_arrays=bool(arrays))
         else:
@@ -73,11 +73,11 @@ class NestedCopy:
         return Result(self._name, tree, arrays, pack, pool, convert, unconverted)
 
     def _route_to_new(self, pack: Pack | None) -> list[Any]:
-        batch, count = self._batch, len(self._tree.leaves)
+        builder, count = self._builder, len(self._tree.leaves)
         if pack is not None and len(pack.positions) == count:
             return [None] * count
-        route = {Direction.UP: batch.upload, Direction.DOWN: batch.download}.get(
-            self._direction, batch.copy
+        route = {Direction.UP: builder.upload, Direction.DOWN: builder.download}.get(
+            self._direction, builder.copy
         )
         return self._each(route, [None] * count, leave_out=set(pack.positions) if pack else ())
 
@@ -119,7 +119,7 @@ class NestedCopy:
     def _source(self, leaf: object) -> Any:
         if self._direction is Direction.UP:
             return as_host_array(leaf, "the source")
-        return self._batch.on_device(leaf, "the source")
+        return self._builder.on_device(leaf, "the source")
 
     def _target(self, _: object, out: object) -> Array:
         """Inside a structure, a leaf's `out` may be on the same side as the leaf itself."""
@@ -135,7 +135,7 @@ class NestedCopy:
     def _as_target(self, out: object, is_on_host: bool) -> Array:
         if is_on_host:
             return as_host_array(out, "out", may_write=True)
-        return self._batch.on_device(out, "out", may_write=True)
+        return self._builder.on_device(out, "out", may_write=True)
 
     def _copy_if_last(self, _: object, source: Array, target: Array, is_last: bool) -> None:
         crosses = isinstance(source, DeviceArray) != isinstance(target, DeviceArray)
@@ -143,16 +143,16 @@ class NestedCopy:
         if is_last and (crosses or is_copy or _view_of(source) != _view_of(target)):
             self._copy(source, target)
         else:
-            self._batch.check_fit(source, target)
+            self._builder.check_fit(source, target)
 
     def _copy(self, source: Array, target: Array) -> None:
-        batch = self._batch
+        builder = self._builder
         if isinstance(source, DeviceArray):
-            (batch.copy if isinstance(target, DeviceArray) else batch.download)(source, target)
+            (builder.copy if isinstance(target, DeviceArray) else builder.download)(source, target)
         elif isinstance(target, DeviceArray):
-            batch.upload(source, target)
+            builder.upload(source, target)
         else:
-            batch.copy_on_host(source, target)
+            builder.copy_on_host(source, target)
 
     def _copy_without_crossing(self, place: Place, value: Any, given: Any) -> None:
         """For a scalar, or an array that is not on the side that the call copies from."""
@@ -181,9 +181,9 @@ class NestedCopy:
         elif is_host_array(value) and is_host_array(given):
             source, target = as_host_array(value, "the source"), self._as_target(given, True)
         else:
-            source = self._batch.on_device(value, "the source")
+            source = self._builder.on_device(value, "the source")
             target = self._as_target(given, False)
-        self._batch.check_fit(source, target)
+        self._builder.check_fit(source, target)
         return source, target
 
     def _warn_of(self, others: list[tuple[Place, Any]], *, has_arrays: bool) -> None:
@@ -268,8 +268,8 @@ class Result:
         converted, convert, unconverted = self._converted, self._convert, self._unconverted
         try:
             for position in range(len(converted), len(arrays)):
-                is_kept = position in unconverted
-                converted.append(unconverted[position] if is_kept else convert(arrays[position]))
+                is_enabled = position in unconverted
+                converted.append(unconverted[position] if is_enabled else convert(arrays[position]))
         except Exception as error:
             if place := self._tree.place_of(len(converted)):
                 name_the_leaf(error, f"{self._name}: convert", place, may_skip=False)

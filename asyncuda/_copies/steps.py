@@ -15,15 +15,15 @@ from .._ordering.dependencies import OVERWRITE
 from .._scheduler.op import KERNEL
 from .._scheduler.scheduler import Scheduler
 from .._util.units import KiB
-from .axis_order import Plan, along_rows, plan_copy
+from .axis_order import AxisOrder, along_rows, order_axes
 from .row_index import Index, Rows
-from .strategy import checked_swap, plan_crossing, suits_cuda
+from .strategy import checked_swap, choose_plan, suits_cuda
 
 _FAIR_BLOCK = 32 * KiB  # From here, a copy of its own costs a block little.
 _MOST_SMALL_COPIES = 1024
 
 
-class Route:
+class CopySteps:
     """The work of one operation, which may copy many arrays."""
 
     __slots__ = ("accesses", "down", "first_up", "keep", "scratch", "up", "within", "zero")
@@ -42,18 +42,18 @@ class Route:
         if array._layout.padded:
             self.zero.append((array._ptr, 0, array._layout.span))
 
-    def steps(self) -> list[Step]:
-        steps = (
+    def in_order(self) -> list[Step]:
+        in_order = (
             (ZERO, self.zero),
             (UPLOAD, self.first_up),
             (COPY, self.within),
             (DOWNLOAD, self.down),
             (UPLOAD, self.up),
         )
-        return [step for step in steps if step[1]]
+        return [step for step in in_order if step[1]]
 
 
-class Router:
+class StepPlanner:
     def __init__(
         self, scheduler: Scheduler, pool: DevicePool, pinned: PinnedPool, slot_bytes: int
     ) -> None:
@@ -63,10 +63,16 @@ class Router:
         self._slot_bytes = slot_bytes
 
     def across(
-        self, route: Route, device: DeviceArray, host: NDArray[Any], *, up: bool, new: bool = False
+        self,
+        steps: CopySteps,
+        device: DeviceArray,
+        host: NDArray[Any],
+        *,
+        up: bool,
+        new: bool = False,
     ) -> None:
         """Add a copy to or from the host. If the device array is `new`, zero its padding."""
-        layout, link = device._layout, route.up if up else route.down
+        layout, link = device._layout, steps.up if up else steps.down
         if not layout.nbytes:
             return
         if layout.is_flat and host.dtype is layout.dtype and (flat := flat_address(host)):
@@ -75,24 +81,24 @@ class Router:
         start = address(host)
         case = (host.dtype, layout, host.strides, self._slot_bytes, up, new)
         is_pinned, scratch = self._pinned.holds(start), None
-        crossing = plan_crossing(*case, is_pinned, not self._may_wait_for_sms(device))
-        if crossing.scratch is not None:
-            scratch = self._pool.try_new_array(crossing.scratch, reclaim=False)
+        chosen = choose_plan(*case, is_pinned, not self._may_wait_for_sms(device))
+        if chosen.scratch is not None:
+            scratch = self._pool.try_new_array(chosen.scratch, reclaim=False)
             if scratch is None:
-                crossing = plan_crossing(*case, is_pinned, False)
-        if new and not crossing.carries_padding:
-            route.zero_padding(device)
-        device_side, host_side = crossing.device.moved(device._ptr), crossing.host.moved(start)
+                chosen = choose_plan(*case, is_pinned, False)
+        if new and not chosen.carries_padding:
+            steps.zero_padding(device)
+        device_side, host_side = chosen.device.moved(device._ptr), chosen.host.moved(start)
         if scratch is None:
-            link.append((device_side, host_side, *crossing.rest))
+            link.append((device_side, host_side, *chosen.rest))
         else:
-            route.accesses.append((scratch._live_block("A copy"), None, OVERWRITE))
-            route.scratch.append(scratch)
-            link.append((scratch._ptr, host_side, *crossing.rest, device_side))
+            steps.accesses.append((scratch._live_block("A copy"), None, OVERWRITE))
+            steps.scratch.append(scratch)
+            link.append((scratch._ptr, host_side, *chosen.rest, device_side))
 
     def indexed_across(
         self,
-        route: Route,
+        steps: CopySteps,
         device: DeviceArray,
         host: NDArray[Any],
         index: Index,
@@ -102,21 +108,21 @@ class Router:
     ) -> None:
         device_rows, host_rows = (index.out, index.src) if up else (index.src, index.out)
         sides = (device._ptr, device.strides, device_rows), (address(host), host.strides, host_rows)
-        if planned := _plan_rows(route, device, index, *sides, other_is_host=True, new=new):
+        if planned := _plan_rows(steps, device, index, *sides, other_is_host=True, new=new):
             row, (device_side, host_side, nbytes) = planned
             period, words = checked_swap(host.dtype, self._slot_bytes)
             # Rows that are scattered only on the host are quicker to gather than to copy singly.
             is_fair = device_rows is not None or nbytes // index.count >= _FAIR_BLOCK
             direct = is_fair and not words and suits_cuda(row.other, row.device.run)
             segment = (device_side, host_side, nbytes, APART, direct, 0, 0, period, words)
-            (route.up if up else route.down).append(segment)
+            (steps.up if up else steps.down).append(segment)
 
     def indexed_within(
-        self, route: Route, src: DeviceArray, out: DeviceArray, index: Index, *, new: bool
+        self, steps: CopySteps, src: DeviceArray, out: DeviceArray, index: Index, *, new: bool
     ) -> None:
         sides = (out._ptr, out.strides, index.out), (src._ptr, src.strides, index.src)
-        if planned := _plan_rows(route, out, index, *sides, other_is_host=False, new=new):
-            route.within.append(planned[1])
+        if planned := _plan_rows(steps, out, index, *sides, other_is_host=False, new=new):
+            steps.within.append(planned[1])
 
     def _may_wait_for_sms(self, device: DeviceArray) -> bool:
         """Whether kernels are in flight, besides one that the copy must follow anyway."""
@@ -126,7 +132,7 @@ class Router:
         writer = self._scheduler.ops.get(device._live_block("A copy").writer)
         return writer is None or writer._kind != KERNEL
 
-    def within(self, route: Route, src: DeviceArray, out: DeviceArray, *, new: bool) -> None:
+    def within(self, steps: CopySteps, src: DeviceArray, out: DeviceArray, *, new: bool) -> None:
         """Add a copy on the device. If `out` is `new`, zero its padding."""
         if not src.nbytes:
             return
@@ -134,13 +140,13 @@ class Router:
         if plan.copies > _MOST_SMALL_COPIES and src.nbytes // plan.copies < 4 * KiB:
             # CUDA cannot reverse or transpose; the copy threads can, far faster than item by item.
             host = np.empty(src.shape, src.dtype)
-            route.keep.append(host)
-            self.across(route, src, host, up=False)
-            self.across(route, out, host, up=True, new=new)
+            steps.keep.append(host)
+            self.across(steps, src, host, up=False)
+            self.across(steps, out, host, up=True, new=new)
             return
         if new:
-            route.zero_padding(out)
-        route.within.append((plan.device, plan.other, src.nbytes))
+            steps.zero_padding(out)
+        steps.within.append((plan.device, plan.other, src.nbytes))
 
 
 def _slack(array: DeviceArray, up: bool) -> int:
@@ -153,23 +159,23 @@ def _slack(array: DeviceArray, up: bool) -> int:
 
 
 def _plan_rows(
-    route: Route,
+    steps: CopySteps,
     device: DeviceArray,
     index: Index,
     *sides: tuple[int, tuple[int, ...], Rows | None],
     other_is_host: bool,
     new: bool,
-) -> tuple[Plan, Segment] | None:
+) -> tuple[AxisOrder, Segment] | None:
     """The plan for one row, and the segment for all; None if there is nothing to move."""
     shape, itemsize = device.shape[1:], device.dtype.itemsize
     nbytes = index.count * math.prod(shape) * itemsize
     if not nbytes:
         return None
-    route.keep.append(index)
+    steps.keep.append(index)
     if new:
-        route.zero_padding(device)
+        steps.zero_padding(device)
     inner = [(start, strides[1:]) for start, strides, _ in sides]
-    row = plan_copy(shape, itemsize, inner[0], inner[1], other_is_host=other_is_host)
+    row = order_axes(shape, itemsize, inner[0], inner[1], other_is_host=other_is_host)
     whole = (
         along_rows(side, index.count, strides[0], address(rows.positions) if rows else 0)
         for side, (_, strides, rows) in zip(row[:2], sides, strict=True)
@@ -177,6 +183,6 @@ def _plan_rows(
     return row, (*whole, nbytes)
 
 
-def _plan_within(out: DeviceArray, src: DeviceArray) -> Plan:
+def _plan_within(out: DeviceArray, src: DeviceArray) -> AxisOrder:
     sides = (out._ptr, out.strides), (src._ptr, src.strides)
-    return plan_copy(src.shape, src.dtype.itemsize, *sides, other_is_host=False)
+    return order_axes(src.shape, src.dtype.itemsize, *sides, other_is_host=False)

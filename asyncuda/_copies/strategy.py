@@ -17,7 +17,7 @@ from .._engine import APART
 from .._layout.layout import Layout, new_layout
 from .._util.memo import memoized
 from .._util.units import KiB
-from .axis_order import Plan, Side, Words, plan_copy, plan_swap
+from .axis_order import AxisOrder, Side, Words, order_axes, plan_swap
 
 _SMALL = 256 * KiB  # Below this, a second step costs more than a slow copy.
 # From these, a 2D copy across the link is about as fast as a flat one.
@@ -27,13 +27,13 @@ _NARROW_ROW = 128  # Below this, it is slower than staging.
 _MOST_PADDING = 1.34  # Pitch over row bytes, up to which the padding may cross the link.
 
 
-class Way(enum.Enum):
+class Strategy(enum.Enum):
     AS_2D = enum.auto()
     WITH_PADDING = enum.auto()
     TIGHT = enum.auto()
 
 
-class Crossing(NamedTuple):
+class CopyPlan(NamedTuple):
     """A segment for the engine, with its addresses counted from the arrays' first elements."""
 
     device: Side
@@ -44,7 +44,7 @@ class Crossing(NamedTuple):
 
 
 @memoized
-def plan_crossing(
+def choose_plan(
     host_dtype: np.dtype[Any],
     layout: Layout,
     host_strides: tuple[int, ...],
@@ -53,43 +53,45 @@ def plan_crossing(
     is_new: bool,
     is_pinned: bool,
     may_use_scratch: bool,
-) -> Crossing:
+) -> CopyPlan:
     period, words = checked_swap(host_dtype, slot_bytes)
     sides = (0, layout.strides), (0, host_strides)
-    plan = plan_copy(layout.shape, layout.dtype.itemsize, *sides, other_is_host=True)
+    order = order_axes(layout.shape, layout.dtype.itemsize, *sides, other_is_host=True)
     can_stage_rows = layout.padded and layout.pitch <= slot_bytes and layout.pitch % period == 0
-    way = _choose_way(layout, plan, can_stage_rows, up, is_new, is_pinned, may_use_scratch)
-    if way is Way.WITH_PADDING:
+    strategy = _choose_strategy(
+        layout, order, can_stage_rows, up, is_new, is_pinned, may_use_scratch
+    )
+    if strategy is Strategy.WITH_PADDING:
         padded = (layout.span, APART, False, layout.row_bytes, layout.pitch, period, words)
-        return Crossing(Side(0, layout.span), plan.other, padded, carries_padding=True)
-    scratch = new_layout(layout.nbytes, np.uint8) if way is Way.TIGHT else None
-    direct = not words and suits_cuda(plan.other, layout.nbytes if scratch else plan.device.run)
+        return CopyPlan(Side(0, layout.span), order.other, padded, carries_padding=True)
+    scratch = new_layout(layout.nbytes, np.uint8) if strategy is Strategy.TIGHT else None
+    direct = not words and suits_cuda(order.other, layout.nbytes if scratch else order.device.run)
     rest = (layout.nbytes, APART, direct, 0, 0, period, words)
-    return Crossing(plan.device, plan.other, rest, scratch=scratch)
+    return CopyPlan(order.device, order.other, rest, scratch=scratch)
 
 
-def _choose_way(
+def _choose_strategy(
     layout: Layout,
-    plan: Plan,
+    order: AxisOrder,
     can_stage_rows: bool,
     up: bool,
     is_new: bool,
     is_pinned: bool,
     may_use_scratch: bool,
-) -> Way:
-    width, is_small = plan.device.run, layout.span < _SMALL
+) -> Strategy:
+    width, is_small = order.device.run, layout.span < _SMALL
     may_carry_padding = can_stage_rows and (
         is_small or layout.pitch <= _MOST_PADDING * layout.row_bytes
     )
     if may_carry_padding and (is_small or not is_pinned):
-        return Way.WITH_PADDING
-    if is_small or not plan.device.axes or width >= (_WIDE_ROW_UP if up else _WIDE_ROW_DOWN):
-        return Way.AS_2D
-    if plan.copies == 1 and may_use_scratch:
-        return Way.TIGHT
+        return Strategy.WITH_PADDING
+    if is_small or not order.device.axes or width >= (_WIDE_ROW_UP if up else _WIDE_ROW_DOWN):
+        return Strategy.AS_2D
+    if order.copies == 1 and may_use_scratch:
+        return Strategy.TIGHT
     if may_carry_padding and (is_new or width < _NARROW_ROW):
-        return Way.WITH_PADDING
-    return Way.AS_2D
+        return Strategy.WITH_PADDING
+    return Strategy.AS_2D
 
 
 def checked_swap(dtype: np.dtype[Any], slot_bytes: int) -> tuple[int, list[Words]]:

@@ -20,11 +20,11 @@ from .._scheduler.scheduler import Scheduler
 from .._structures.left_behind import LeftBehind
 from .._structures.tree import checked_skip
 from .._util.checks import brief
-from .builder import Batch
+from .builder import CopyBuilder
 from .download_buffers import Results
 from .nested import Convert, Direction, NestedCopy
 from .row_index import Index
-from .steps import Route, Router
+from .steps import CopySteps, StepPlanner
 
 Padding = tuple[int | None, int]  # row_align and row_axis.
 _TIGHT = (None, -1)
@@ -43,9 +43,9 @@ class Transfers:
         self._scheduler = scheduler
         self._pool = pool
         self._foreign = foreign
-        self._janitor = resources.loader
-        self._results = Results(pinned, scheduler.portal, resources.loader)
-        self._router = Router(scheduler, pool, pinned, resources.tuning.slot_bytes)
+        self._driver_thread = resources.driver_thread
+        self._results = Results(pinned, scheduler.wakeups, resources.driver_thread)
+        self._planner = StepPlanner(scheduler, pool, pinned, resources.tuning.slot_bytes)
         self._warnings = LeftBehind()
 
     def upload(
@@ -72,7 +72,7 @@ class Transfers:
                 access = (out._block_on(scheduler, _UPLOAD, True), out._region, OVERWRITE)
                 hooks = NO_HOOKS
                 if layout.nbytes >= SLOW_TO_FREE:
-                    hooks = Hooks(release=releaser([src], self._janitor))
+                    hooks = Hooks(release=releaser([src], self._driver_thread))
                 if not layout.is_flat:
                     return self._submit_routed(lane, access, out, src, up=True, hooks=hooks)
                 steps = ((UPLOAD, ((out._ptr, address, layout.nbytes),)),)
@@ -119,12 +119,12 @@ class Transfers:
         after: Iterable[int] = (),
         hooks: Hooks = NO_HOOKS,
     ) -> Op[Any]:
-        route = Route()
-        route.accesses.append(access)
-        self._router.across(route, device, host, up=up)
+        steps = CopySteps()
+        steps.accesses.append(access)
+        self._planner.across(steps, device, host, up=up)
         name, result = (_UPLOAD, device) if up else (_DOWNLOAD, host)
         return self._scheduler.submit(
-            lane, name, BORROWING, route.steps(), route.accesses, result, host, after, hooks
+            lane, name, BORROWING, steps.in_order(), steps.accesses, result, host, after, hooks
         )
 
     def _copy_any(
@@ -142,16 +142,23 @@ class Transfers:
         if convert is not None and not callable(convert):
             raise TypeError(f"{name}: convert must be a function, not {brief(convert)}.")
         rows = None if index is None else Index(index, name)
-        batch = Batch(
-            self._scheduler, self._pool, self._results, self._router, self._foreign, rows, padding
+        builder = CopyBuilder(
+            self._scheduler, self._pool, self._results, self._planner, self._foreign, rows, padding
         )
         skipped = checked_skip(skip, name)
-        nested = NestedCopy(direction, src, skipped, batch, self._foreign, self._warnings)
-        result, route = nested.route(out, convert, self._pool), batch.route
-        big = [host for host in route.keep if getattr(host, "nbytes", 0) >= SLOW_TO_FREE]
-        release = releaser(big, self._janitor) if direction is Direction.UP else None
+        nested = NestedCopy(direction, src, skipped, builder, self._foreign, self._warnings)
+        result, steps = nested.route(out, convert, self._pool), builder.steps
+        big = [host for host in steps.keep if getattr(host, "nbytes", 0) >= SLOW_TO_FREE]
+        release = releaser(big, self._driver_thread) if direction is Direction.UP else None
         hooks = Hooks(release=release, make=result.make if result else None)
-        steps, accesses = route.steps(), route.accesses
         return self._scheduler.submit(
-            lane, name, BORROWING, steps, accesses, out, route.keep, batch.after, hooks
+            lane,
+            name,
+            BORROWING,
+            steps.in_order(),
+            steps.accesses,
+            out,
+            steps.keep,
+            builder.after,
+            hooks,
         )

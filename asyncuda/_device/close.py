@@ -10,7 +10,7 @@ import anyio
 
 from .._errors import ClosedError, CudaError, DeviceLostError
 from .._loop.backends import Waiter, wake
-from .._loop.wakeups import Portal
+from .._loop.wakeups import Wakeups
 from .._ordering.failure import Failure
 from .._resources.resources import Resources
 from .._scheduler.op import BORROWING
@@ -25,16 +25,18 @@ class _Handle:
 
 
 class Closer:
-    def __init__(self, portal: Portal, resources: Resources) -> None:
+    def __init__(self, wakeups: Wakeups, resources: Resources) -> None:
         self.scheduler: Scheduler | None = None  # None if opening failed.
-        self._portal = portal
+        self._wakeups = wakeups
         self._resources = resources
         self._waiters: list[Waiter] = []
         self._over = threading.Event()
         self._started = self._released = False
         self._release_error: CudaError | None = None
         # For a device that is dropped unclosed, after its loop has gone.
-        self._finalizer = weakref.finalize(portal, resources.loader.submit, resources.release)
+        self._finalizer = weakref.finalize(
+            wakeups, resources.driver_thread.submit, resources.release
+        )
         self._finalizer.atexit = False
         self._on_drop: weakref.finalize[..., _Handle] | None = None
         self._is_dropped = False
@@ -48,19 +50,19 @@ class Closer:
                 self._start()
 
         def watch() -> None:
-            self._portal.listen_for_leases(self, True)
-            self._portal.listeners.append(close_if_unused)
+            self._wakeups.listen_for_leases(self, True)
+            self._wakeups.listeners.append(close_if_unused)
             close_if_unused()
 
         handle = _Handle()
-        self._portal.on_device_dropped = watch
-        self._on_drop = weakref.finalize(handle, _warn_unclosed, weakref.ref(self._portal))
+        self._wakeups.on_device_dropped = watch
+        self._on_drop = weakref.finalize(handle, _warn_unclosed, weakref.ref(self._wakeups))
         self._on_drop.atexit = False
         return handle
 
     async def close(self, cause: BaseException | None) -> None:
         """With no `cause`, finish queued work and raise unseen errors; otherwise withdraw it."""
-        self._portal.loop.current_task()
+        self._wakeups.loop.current_task()
         self._start()
         interrupted = cause is not None and not isinstance(cause, Exception)
         try:
@@ -94,15 +96,15 @@ class Closer:
             self._on_drop.detach()
         if self.scheduler:
             closed = ClosedError("The device is closed; open another with asyncuda.open().")
-            self.scheduler.refuse(Failure(closed))
-        self._resources.loader.submit(self._release)
+            self.scheduler.stop_accepting(Failure(closed))
+        self._resources.driver_thread.submit(self._release)
 
     def _release(self) -> None:
         try:
             self._release_error = self._resources.release()
         finally:
             self._over.set()
-            self._portal.post(self._on_released)
+            self._wakeups.post(self._on_released)
 
     def _on_released(self) -> None:
         self._released = True
@@ -116,13 +118,13 @@ class Closer:
                 logging.getLogger("asyncuda").exception("A device that was never closed failed.")
 
     async def _wait_for_release(self) -> None:
-        while not self._released and not self._portal.closed:
-            self._waiters.append(self._portal.loop.waiter())
+        while not self._released and not self._wakeups.closed:
+            self._waiters.append(self._wakeups.loop.waiter())
             await self._waiters[-1]
 
     async def _leave_early(self) -> None:
         """Copies are waited for, since they use the caller's memory. Kernels may never end."""
-        loop = self._portal.loop
+        loop = self._wakeups.loop
         if self.scheduler:
             self.scheduler.withdraw_all()
             for op in list(self.scheduler.ops.values()):
@@ -135,10 +137,10 @@ class Closer:
         """The loader goes on releasing, if it has not finished, once the kernels end."""
         if self.scheduler:
             self.scheduler.abandon()
-        self._portal.close()
+        self._wakeups.close()
         if self._released:
-            self._portal.bell.close()
-            self._portal.calls.clear()
+            self._wakeups.wakeup_fd.close()
+            self._wakeups.calls.clear()
         for waiter in self._waiters:
             wake(waiter)
 
@@ -157,9 +159,9 @@ class Closer:
             _note_others(cause, errors)
 
 
-def _warn_unclosed(portal_ref: "weakref.ref[Portal]") -> None:
-    if portal := portal_ref():
-        portal.post(portal.on_device_dropped)
+def _warn_unclosed(wakeups_ref: "weakref.ref[Wakeups]") -> None:
+    if wakeups := wakeups_ref():
+        wakeups.post(wakeups.on_device_dropped)
     warnings.warn(
         "An asyncuda device was dropped without being closed; use `async with asyncuda.open()`, "
         "or `await gpu.aclose()`.",

@@ -303,7 +303,7 @@ class Device:
         self._scheduler.refresh()
         self._pool.collect()
         self._pinned.collect()
-        if self._scheduler.portal.closed:
+        if self._scheduler.wakeups.closed:
             return Statistics(0, 0, 0, 0, 0)
         return Statistics(
             self._pool.held,

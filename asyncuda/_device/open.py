@@ -10,7 +10,7 @@ from .._cuda.driver import REAL_DRIVER
 from .._errors import DeviceLostError
 from .._interop.streams import consumer_streams
 from .._loop.backends import LateLoop, Loop, running_loop
-from .._loop.wakeups import Portal
+from .._loop.wakeups import Wakeups
 from .._resources.resources import Resources
 from .._resources.tuning import SMALLEST_PINNED_LIMIT
 from .._scheduler.scheduler import Scheduler
@@ -89,10 +89,12 @@ class Opening:
             await self._opened._closer.close(error)
 
     async def _open(self) -> Device:
-        portal, resources, closer = _prepare(self._device, running_loop())
+        wakeups, resources, closer = _prepare(self._device, running_loop())
         try:
-            await portal.run(resources.loader.submit, partial(resources.acquire, *self._options))
-            return _assemble(portal, resources, closer)
+            await wakeups.run(
+                resources.driver_thread.submit, partial(resources.acquire, *self._options)
+            )
+            return _assemble(wakeups, resources, closer)
         except BaseException as error:
             await closer.close(error)
             raise
@@ -100,30 +102,32 @@ class Opening:
 
 def open_without_loop(device: int | Simulator) -> Device:
     """Block until it is open. It joins the first loop that uses it."""
-    portal, resources, closer = _prepare(device, LateLoop())
+    wakeups, resources, closer = _prepare(device, LateLoop())
     try:
-        resources.loader.call(partial(resources.acquire, None, None, None))
+        resources.driver_thread.call(partial(resources.acquire, None, None, None))
     except BaseException:
         closer.close_without_loop()
         raise
-    return _assemble(portal, resources, closer)
+    return _assemble(wakeups, resources, closer)
 
 
-def _prepare(device: int | Simulator, loop: Loop) -> tuple[Portal, Resources, Closer]:
-    portal = Portal(loop)
+def _prepare(device: int | Simulator, loop: Loop) -> tuple[Wakeups, Resources, Closer]:
+    wakeups = Wakeups(loop)
     if isinstance(device, Simulator):
-        resources = Resources(device._driver, 0, device, portal.bell, partial(consumer_streams, 0))
+        resources = Resources(
+            device._driver, 0, device, wakeups.wakeup_fd, partial(consumer_streams, 0)
+        )
     else:
         resources = Resources(
-            REAL_DRIVER, device, None, portal.bell, partial(consumer_streams, device)
+            REAL_DRIVER, device, None, wakeups.wakeup_fd, partial(consumer_streams, device)
         )
-    return portal, resources, Closer(portal, resources)
+    return wakeups, resources, Closer(wakeups, resources)
 
 
-def _assemble(portal: Portal, resources: Resources, closer: Closer) -> Device:
+def _assemble(wakeups: Wakeups, resources: Resources, closer: Closer) -> Device:
     on_fault = partial(_on_fault, resources)
     closer.scheduler = Scheduler(
-        portal, resources.engine, resources.exports, on_fault, resources.tuning.stays_awake
+        wakeups, resources.engine, resources.exports, on_fault, resources.tuning.stays_awake
     )
     return Device(closer.scheduler, resources, closer)
 

@@ -18,10 +18,10 @@ tracing, a list `[id, started, issued, crossed, ended]` of nanoseconds comes bef
 
 from typing import Any, Final
 
-from ._native import Bell as Bell
 from ._native import Engine as Engine
 from ._native import Exporter as Exporter
 from ._native import Lease as Lease
+from ._native import WakeupFd as WakeupFd
 from ._native import address as address
 from ._native import advise as advise
 from ._native import demangle as demangle

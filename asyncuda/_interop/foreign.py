@@ -12,9 +12,9 @@ from .._arrays.dlpack import Description, offers
 from .._engine import STREAM_FENCE
 from .._layout.layout import checked_dtype, may_overlap_itself, tight_strides, view_layout
 from .._layout.region import Region
-from .._ordering.access_log import Ledger
+from .._ordering.access_log import AccessLog
 from .._ordering.block import Block
-from .._ordering.dependencies import Edges
+from .._ordering.dependencies import Dependencies
 from .._ordering.export_rule import Record
 from .._ordering.failure import Failure
 from .._resources.resources import Resources
@@ -32,46 +32,46 @@ class _Borrowed(Block):
     """Holds a foreign array for as long as operations hold this. Its hazards are kept by address:
     in our own block if it is a view of one, and otherwise in a ledger that never marks garbage."""
 
-    __slots__ = ("_keep", "_ledger", "_own")
+    __slots__ = ("_access_log", "_keep", "_own")
 
     def __init__(
-        self, owner: object, whole: Region, ledger: Ledger, own: Block | None, keep: object
+        self, owner: object, whole: Region, access_log: AccessLog, own: Block | None, keep: object
     ) -> None:
         super().__init__(owner, whole.start, 0)
         self.whole = whole
-        self._ledger = ledger
+        self._access_log = access_log
         self._own = own
         self._keep = keep
 
-    def access(self, edges: Edges, region: Region | None, mode: int) -> None:
+    def access(self, dependencies: Dependencies, region: Region | None, mode: int) -> None:
         region = region or self._whole()
         if self._own is not None:
-            self._own.access(edges, region, mode)
+            self._own.access(dependencies, region, mode)
         elif region.run:
             # Failure does not spread through foreign memory, so what it needs it only follows.
-            needed = len(edges.needs)
-            self._ledger.access(edges, region, mode)
-            edges.after += edges.needs[needed:]
-            del edges.needs[needed:]
-        self._follow_gates(edges)
+            needed = len(dependencies.needs)
+            self._access_log.access(dependencies, region, mode)
+            dependencies.after += dependencies.needs[needed:]
+            del dependencies.needs[needed:]
+        self._follow_readiness(dependencies)
 
-    def follow(self, edges: Edges, region: Region | None, *, strict: bool) -> None:
+    def follow(self, dependencies: Dependencies, region: Region | None, *, strict: bool) -> None:
         region = region or self._whole()
         if self._own is not None:
-            self._own.follow(edges, region, strict=strict)
+            self._own.follow(dependencies, region, strict=strict)
         else:
-            self._ledger.follow(edges, region, reads=False, writes=True)
-        self._follow_gates(edges)
+            self._access_log.follow(dependencies, region, reads=False, writes=True)
+        self._follow_readiness(dependencies)
 
     def has_failures(self) -> bool:
         return self._own is not None and self._own.has_failures()
 
-    def spoil(self, id: int, failure: Failure) -> None:
+    def mark_failed(self, id: int, failure: Failure) -> None:
         if self._own is not None:
-            self._own.spoil(id, failure)
+            self._own.mark_failed(id, failure)
 
     def records(self, region: Region | None) -> list[Record]:
-        work = (self._own or self._ledger).records(region or self._whole())
+        work = (self._own or self._access_log).records(region or self._whole())
         return [Record(0, None, None, True), *work]
 
 
@@ -89,7 +89,7 @@ class Foreign:
     def __init__(self, scheduler: Scheduler, resources: Resources) -> None:
         self._scheduler = scheduler
         self._resources = resources
-        self._ledger = Ledger({})
+        self._access_log = AccessLog({})
         # Producers make one of these wait for their work. Each maps to its last fence.
         self._handovers = OrderedDict.fromkeys(resources.handover_streams, 0)
 
@@ -131,22 +131,22 @@ class Foreign:
         is_tensor = pytorch.is_tensor_type(type(value))
         if is_tensor and value.is_cuda:
             self._check_device(dlpack.CUDA, value.get_device(), what)
-            found, gates = pytorch.describe(value), [] if torch_fence is None else torch_fence
-            if not gates:
+            found, ready_after = pytorch.describe(value), [] if torch_fence is None else torch_fence
+            if not ready_after:
                 step, keep = pytorch.mark_current_stream(self._resources.ordinal)
-                gates.append(self._scheduler.fence(step, keep=keep))
+                ready_after.append(self._scheduler.fence(step, keep=keep))
         elif is_tensor and value.is_cpu and simulator is not None:
-            found, gates = pytorch.describe(value), []
+            found, ready_after = pytorch.describe(value), []
         else:
-            found, gates = self._describe(value, what, may_write)
+            found, ready_after = self._describe(value, what, may_write)
         address, shape, strides, dtype, read_only, owner = found
         pitch = strides[-2] if len(shape) > 1 else sum(shape) * dtype.itemsize
         layout = view_layout(dtype, shape, strides, max(len(shape) - 1, 0), pitch, False)
         whole = layout.region(address)
         own = self._resources.exports.block_at(whole) if whole.run else None
         keep = owner if simulator is None else (owner, simulator._admit(whole))
-        block = _Borrowed(self._scheduler, whole, self._ledger, own, keep)
-        block.gates = gates
+        block = _Borrowed(self._scheduler, whole, self._access_log, own, keep)
+        block.ready_after = ready_after
         block.is_read_only = read_only or (
             not layout.contiguous and may_overlap_itself(shape, strides, dtype.itemsize)
         )

@@ -44,12 +44,12 @@ class KernelLoader:
         scheduler.enter()
         options = _check_arguments(name, signature, options, cpu)
         build = partial(_build, source, name, signature, options, resources.info.compute_capability)
-        compiled = await scheduler.portal.run(resources.compilers.submit, build)
+        compiled = await scheduler.wakeups.run(resources.compilers.submit, build)
         scheduler.enter()
         function = self._functions.get((compiled.image, compiled.symbol))
         if function is None:
             job = partial(self._load_function, compiled)
-            function = await scheduler.portal.run(resources.loader.submit, job)
+            function = await scheduler.wakeups.run(resources.driver_thread.submit, job)
         sizes = [size for _, size in function.places]
         if sizes != [parameter.passed_size for parameter in compiled.parameters]:
             raise ValueError(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from .._engine import Bell
+from .._engine import WakeupFd
 from .._errors import ClosedError
 from .backends import Loop, Waiter, wake
 
@@ -12,10 +12,10 @@ _T = TypeVar("_T")
 Submit = Callable[[Callable[[], None]], object]
 
 
-class Portal:
+class Wakeups:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
-        self.bell = Bell()
+        self.wakeup_fd = WakeupFd()
         self.calls: list[Callable[[], object]] = []  # Run once, on the loop, at the next ring.
         self.listeners: list[Callable[[], None]] = []  # Run at every ring.
         self.stay_awake: Callable[[], bool] = bool  # While true, the bell is left ringing.
@@ -23,17 +23,17 @@ class Portal:
         self._waiters: set[Waiter] = set()
         self._listening: set[object] = set()
         self.closed = False
-        loop.watch(self.bell.fd, self._answer)
+        loop.watch(self.wakeup_fd.fd, self._answer)
 
     def post(self, call: Callable[[], object]) -> None:
         """Run `call` on the loop, from any thread."""
         self.calls.append(call)
-        self.bell.ring()
+        self.wakeup_fd.signal()
 
     def listen_for_leases(self, who: object, on: bool) -> None:
         """While anyone listens, such as a task that waits for memory, a drop wakes the loop."""
         (self._listening.add if on else self._listening.discard)(who)
-        self.bell.listening = bool(self._listening)
+        self.wakeup_fd.listening = bool(self._listening)
 
     async def run(self, submit: Submit, job: Callable[[], _T]) -> _T:
         """Run `job` on another thread. If cancelled, leave at once while it goes on."""
@@ -65,7 +65,7 @@ class Portal:
         """Stop listening. The bell stays open, since the engine may still ring it."""
         if not self.closed:
             self.closed = True
-            self.loop.unwatch(self.bell.fd)
+            self.loop.unwatch(self.wakeup_fd.fd)
             self.listeners.clear()
             for waiter in self._waiters:
                 wake(waiter)
@@ -73,7 +73,7 @@ class Portal:
     def _answer(self) -> None:
         try:
             if not self.stay_awake():
-                self.bell.silence()
+                self.wakeup_fd.clear()
             for listener in self.listeners.copy():
                 listener()
             calls = self.calls
@@ -81,5 +81,5 @@ class Portal:
                 calls[0]()
                 del calls[:1]
         except KeyboardInterrupt:
-            self.bell.ring()  # Those who wait for the rest must still hear of it.
+            self.wakeup_fd.signal()  # Those who wait for the rest must still hear of it.
             raise

@@ -19,7 +19,7 @@ from .._util.checks import round_up
 from .free_ranges import FreeRanges
 from .paged import PagedBacking
 from .plain import PlainBacking
-from .wait_queue import Turns
+from .wait_queue import WaitQueue
 
 _MOST_CACHED = 256
 _BULK = 16  # More dropped arrays than this bypass the cache.
@@ -32,7 +32,7 @@ class DevicePool:
         self._scheduler = scheduler
         self.limit = resources.device_limit
         self._exports = scheduler.exports
-        self._lease = scheduler.portal.bell.lease
+        self._lease = scheduler.wakeups.wakeup_fd.lease
         # Those of arrays, and of dropped arrays that are still used. A repair derives all else.
         self._blocks: set[Block] = set()
         self._free = FreeRanges()
@@ -43,8 +43,8 @@ class DevicePool:
         self._draining_bytes = 0
         self._barrier = 0  # An operation after the work on memory that was reclaimed early.
         self._lane = Lane()
-        self._account = scheduler.account.get
-        self._turns = Turns(scheduler, self)
+        self._usage = scheduler.usage.get
+        self._wait_queue = WaitQueue(scheduler, self)
         self._backing: PagedBacking | PlainBacking
         if resources.space.size:
             self._backing = PagedBacking(
@@ -58,7 +58,7 @@ class DevicePool:
         self.try_new_array = protect(self._try_new_array)
         self._collect = protect(self._take_back)
         scheduler.on_repair(self._repair)
-        scheduler.portal.listeners.append(self._collect_some)
+        scheduler.wakeups.listeners.append(self._collect_some)
 
     @property
     def held(self) -> int:
@@ -75,7 +75,7 @@ class DevicePool:
         self._scheduler.enter()
         if layout.block_bytes > self.limit:
             raise self._out_of_memory(layout.block_bytes)
-        array = await self._turns.take(partial(self.try_new_array, layout), layout.block_bytes)
+        array = await self._wait_queue.take(partial(self.try_new_array, layout), layout.block_bytes)
         block = array._live_block("gpu.allocate()")
         try:
             # In a lane of its own, to wait for the memory and not for the task's other work.
@@ -84,8 +84,8 @@ class DevicePool:
                 self._zero(lane, array)
             await self._scheduler.follow(lane, [(block, None)], kind=INTERNAL)
             self._scheduler.enter()
-            if block.broken:
-                raise block.broken.error()
+            if block.map_failure:
+                raise block.map_failure.error()
         except BaseException:
             array.free()
             raise
@@ -119,9 +119,9 @@ class DevicePool:
                 return None
             block = self._new_block(address, size)
         self.in_use += size
-        block.account = account = self._account()
-        if account is not None:
-            account.charge(self, size)
+        block.usage = usage = self._usage()
+        if usage is not None:
+            usage.charge(self, size)
         ptr = round_up(block.address, layout.alignment) if layout.alignment else block.address
         array = DeviceArray(self._lease(block, self._dropped, False), layout, ptr)
         self._blocks.add(block)  # After it has a lease, or nothing would ever take it out.
@@ -134,13 +134,13 @@ class DevicePool:
             self._scheduler.guard.protect(self._split)(whole, layouts, arrays)
 
     def _split(self, whole: Block, layouts: list[Layout], arrays: list[DeviceArray]) -> None:
-        owner, address, account = whole.owner, whole.address, whole.account
+        owner, address, usage = whole.owner, whole.address, whole.usage
         lease, dropped, changed = self._lease, self._dropped, {whole}
         arrays.clear()
         for layout in layouts:
             size = layout.block_bytes
             block = Block(owner, address, size)
-            block.account = account
+            block.usage = usage
             block.writer_lane = SETTLED
             changed.add(block)
             arrays.append(DeviceArray(lease(block, dropped, False), layout, address))
@@ -158,9 +158,9 @@ class DevicePool:
     def _new_block(self, address: int, size: int) -> Block:
         block = Block(self._scheduler, address, size)
         if size:
-            block.gates = self._backing.gates_for(block)
+            block.ready_after = self._backing.mappings_for(block)
             if self._barrier:
-                block.gates.append(self._barrier)
+                block.ready_after.append(self._barrier)
         return block
 
     def _find_room(self, size: int, reclaim: bool) -> int | None:
@@ -205,7 +205,7 @@ class DevicePool:
     def _passed(self, ids: list[int], _: Failure | None) -> None:
         if self._barrier in ids:
             self._barrier = 0
-            self._turns.wake_first()
+            self._wait_queue.wake_first()
 
     def _give_up(self, blocks: list[Block]) -> None:
         """Take their ranges back now, and leave them nothing to give back later."""
@@ -213,7 +213,7 @@ class DevicePool:
             if block in self._blocks:
                 self._disown(block)
                 self._uncache(block)
-        self._turns.wake_first()
+        self._wait_queue.wake_first()
 
     def collect(self) -> None:
         if self._scheduler.guard.settle():
@@ -223,10 +223,10 @@ class DevicePool:
         if self._dropped or self._exports.has_loans():
             self._collect(_BATCH)
             if self._dropped:
-                self._scheduler.portal.bell.ring()
+                self._scheduler.wakeups.wakeup_fd.signal()
 
     def _take_back(self, most: int) -> None:
-        self._exports.collect(self._dropped, self._gate_on_streams)
+        self._exports.collect(self._dropped, self._follow_streams)
         # They leave the list only when all are handled, so that Ctrl-C loses none.
         taken = self._dropped[:most]
         is_bulk = len(self._dropped) > _BULK
@@ -235,9 +235,9 @@ class DevicePool:
             if block not in self._blocks:
                 continue
             size = block.size
-            if block.account is not None:
-                block.account.charge(self, -size)
-                block.account = None
+            if block.usage is not None:
+                block.usage.charge(self, -size)
+                block.usage = None
             if block.exposure is not None and not self._retire_export(block):
                 continue
             if block.uses:
@@ -258,8 +258,8 @@ class DevicePool:
         if start < stop:
             self._free.add(start, stop - start)
         del self._dropped[: len(taken)]
-        if taken and self._turns.waiting:
-            self._turns.wake_first()
+        if taken and self._wait_queue.waiting:
+            self._wait_queue.wake_first()
 
     def _retire_export(self, block: Block) -> bool:
         """Whether no other library holds it. If so, its reuse follows their streams."""
@@ -268,15 +268,15 @@ class DevicePool:
         exposure.is_dropped = True
         if exposure.tokens:
             return False
-        if exposure.streams and self._scheduler.refusal is None:
+        if exposure.streams and self._scheduler.stop_reason is None:
             # Any access follows the streams, and the block is not reused before it is over.
             self._scheduler.fence(accesses=[(block, None, OVERWRITE)])
         self._exports.retire(block)
         return True
 
-    def _gate_on_streams(self, block: Block, streams: Streams) -> None:
+    def _follow_streams(self, block: Block, streams: Streams) -> None:
         fence = self._scheduler.fence(*((STREAM_FENCE, each) for each in streams), keep=streams)
-        block.gates = [*(block.gates or ()), fence]
+        block.ready_after = [*(block.ready_after or ()), fence]
 
     def _drain(self, block: Block) -> None:
         if block not in self._draining:
@@ -287,7 +287,7 @@ class DevicePool:
     def _drained(self, block: Block) -> None:
         if block in self._blocks:
             self._release(block)
-            self._turns.wake_first()
+            self._wait_queue.wake_first()
 
     def _disown(self, block: Block) -> None:
         self._blocks.remove(block)
@@ -299,7 +299,7 @@ class DevicePool:
     def _release(self, block: Block) -> None:
         self._disown(block)
         size = block.size
-        if block.gates or not size or self._cached >= _MOST_CACHED:
+        if block.ready_after or not size or self._cached >= _MOST_CACHED:
             return self._uncache(block)
         block.reset()
         self._cached += 1
@@ -325,7 +325,7 @@ class DevicePool:
         # Cached blocks are never used again, so a late lease on one gives nothing back.
         self._cache.clear()
         self._cached = 0
-        self._exports.collect(self._dropped, self._gate_on_streams)
+        self._exports.collect(self._dropped, self._follow_streams)
         count = len(self._dropped)
         self._dropped[:count] = dict.fromkeys(self._dropped[:count])
         blocks = self._blocks
@@ -334,7 +334,7 @@ class DevicePool:
         self.in_use = sum(block.size for block in blocks)
         used = [(block.address, block.size) for block in blocks if block.size]
         self._free.reset(self._backing.repair(), used)
-        self._turns.wake_first()
+        self._wait_queue.wake_first()
 
     async def trim(self) -> None:
         self.collect()

@@ -18,7 +18,7 @@ from .free_ranges import FreeRanges
 class _Growth:
     pages: range
     reused: int  # How many of them existed before.
-    gate: int = 0
+    mapped_by: int = 0
     blocks: list[Block] = field(default_factory=list)
 
 
@@ -32,7 +32,7 @@ class PagedBacking:
         limit: int,
         free: FreeRanges,
         lane: Lane,
-        on_broken: Callable[[list[Block]], None],
+        on_map_failure: Callable[[list[Block]], None],
     ) -> None:
         self.held = 0
         self._scheduler = scheduler
@@ -40,7 +40,7 @@ class PagedBacking:
         self._most = round_up(limit, self._page)
         self._free = free
         self._lane = lane
-        self._on_broken = on_broken
+        self._on_map_failure = on_map_failure
         self._holes = FreeRanges()  # Addresses with no page behind them.
         self._holes.add(space.start, space.size)
         self._space = space
@@ -79,7 +79,9 @@ class PagedBacking:
         self._holes.cut(hole, hole, needed)
         step = (MAP, hole, needed, self._vacate(donors))
         on_done = partial(self._grown, growth)
-        growth.gate = self._scheduler.chore(self._lane, "Mapping device memory", step, on_done)._id
+        growth.mapped_by = self._scheduler.memory_step(
+            self._lane, "Mapping device memory", step, on_done
+        )._id
         self._unready.update(dict.fromkeys(growth.pages, growth))
         self._mapped.update(growth.pages)
         self._free.add(hole, needed)
@@ -111,7 +113,7 @@ class PagedBacking:
         self._mapped.difference_update(addresses)
         return addresses
 
-    def gates_for(self, block: Block) -> list[int]:
+    def mappings_for(self, block: Block) -> list[int]:
         """What must finish before this new block's pages are there."""
         if not self._unready:
             return []
@@ -120,7 +122,7 @@ class PagedBacking:
         growths = {self._unready[page] for page in pages if page in self._unready}
         for growth in growths:
             growth.blocks.append(block)
-        return [growth.gate for growth in growths]
+        return [growth.mapped_by for growth in growths]
 
     def _grown(self, growth: _Growth, failure: Failure | None) -> None:
         pages = [page for page in growth.pages if self._unready.get(page) is growth]
@@ -129,8 +131,8 @@ class PagedBacking:
                 del self._unready[page]
             return
         for block in growth.blocks:
-            block.broken = block.broken or failure
-        self._on_broken(growth.blocks)
+            block.map_failure = block.map_failure or failure
+        self._on_map_failure(growth.blocks)
         self._unsure = pages
         lost = set(pages)
         for start, stretch in self._whole_pages(self._most // self._page):
@@ -153,7 +155,7 @@ class PagedBacking:
         self._mapped.difference_update(self._unsure)
         for page in self._unsure:
             self._unready.pop(page, None)
-        if self._unsure and self._scheduler.refusal is None:
+        if self._unsure and self._scheduler.stop_reason is None:
             self._release_unsure()
         self.held = (len(self._mapped) + self._spare) * self._page
         mapped = [(page, self._page) for page in self._mapped]
@@ -161,6 +163,6 @@ class PagedBacking:
         return mapped
 
     def _release_unsure(self) -> Awaitable[None]:
-        op = self._scheduler.chore(self._lane, "gpu.trim()", (RELEASE, 0, 0, self._unsure))
+        op = self._scheduler.memory_step(self._lane, "gpu.trim()", (RELEASE, 0, 0, self._unsure))
         self.held, self._spare, self._unsure = len(self._mapped) * self._page, 0, []
         return op

@@ -16,7 +16,7 @@ from .._layout.layout import Layout
 from .._layout.region import array_at
 from .._ordering.dependencies import Lane
 from .._ordering.failure import Failure
-from .._ordering.memory_usage import Account
+from .._ordering.memory_usage import MemoryUsage
 from .._resources.host_memory import Mapping
 from .._resources.resources import Resources
 from .._scheduler.op import Op
@@ -24,7 +24,7 @@ from .._scheduler.scheduler import Scheduler
 from .._util.checks import round_up
 from .._util.units import MiB
 from .free_ranges import FreeRanges
-from .wait_queue import Turns
+from .wait_queue import WaitQueue
 
 _LARGEST_SLAB = 2 * MiB
 _address, _size = attrgetter("address"), attrgetter("size")
@@ -48,7 +48,7 @@ class _Loan:
     arena: _Arena
     address: int
     size: int
-    account: Account | None
+    usage: MemoryUsage | None
 
 
 class PinnedPool:
@@ -64,12 +64,12 @@ class PinnedPool:
         self._slab_ranges, self._big_ranges = FreeRanges(), FreeRanges()
         self._arenas: list[_Arena] = []
         self._returned: list[_Loan] = []
-        self._turns = Turns(scheduler, self)
+        self._wait_queue = WaitQueue(scheduler, self)
         self._lane = Lane()
         self._take = scheduler.guard.protect(self._lend_out)
         self._collect = scheduler.guard.protect(self._take_back)
         scheduler.on_repair(self._repair)
-        scheduler.portal.listeners.append(self.collect)
+        scheduler.wakeups.listeners.append(self.collect)
 
     async def new_array(self, layout: Layout) -> NDArray[Any]:
         """Wait for room."""
@@ -83,7 +83,7 @@ class PinnedPool:
         if not layout.nbytes:
             await self._scheduler.follow(Lane(), ())
             return np.empty(layout.shape, layout.dtype)
-        array, ready = await self._turns.take(
+        array, ready = await self._wait_queue.take(
             partial(self._take, layout, make_room=True), layout.block_bytes
         )
         try:
@@ -96,7 +96,7 @@ class PinnedPool:
     def lend(self, layout: Layout) -> tuple[NDArray[Any], Op[None]] | None:
         """An array for a download's result and the operation that pins it, if there is room now."""
         self.collect()
-        if self._turns.waiting or self.in_use + layout.block_bytes > self._budget // 2:
+        if self._wait_queue.waiting or self.in_use + layout.block_bytes > self._budget // 2:
             return None
         return self._take(layout, make_room=False)
 
@@ -129,14 +129,14 @@ class PinnedPool:
                 continue
             arena.loans.remove(loan)
             self.in_use -= loan.size
-            if loan.account is not None:
-                loan.account.charge(self, -loan.size)
+            if loan.usage is not None:
+                loan.usage.charge(self, -loan.size)
             if not arena.failed:
                 arena.free.add(loan.address, loan.size)
             elif not arena.loans:
                 self._discard(arena)
         del self._returned[: len(taken)]
-        self._turns.wake_first()
+        self._wait_queue.wake_first()
 
     def _lend_out(self, layout: Layout, *, make_room: bool) -> tuple[NDArray[Any], Op[None]] | None:
         if self._returned:
@@ -149,10 +149,10 @@ class PinnedPool:
         assert arena.ready is not None
         arena.free.cut(address, address, size)
         self.in_use += size
-        loan = _Loan(arena, address, size, self._scheduler.account.get())
-        if loan.account is not None:
-            loan.account.charge(self, size)
-        lease = self._scheduler.portal.bell.lease(loan, self._returned, False)
+        loan = _Loan(arena, address, size, self._scheduler.usage.get())
+        if loan.usage is not None:
+            loan.usage.charge(self, size)
+        lease = self._scheduler.wakeups.wakeup_fd.lease(loan, self._returned, False)
         arena.loans.add(loan)  # After it has a lease, or nothing would ever take it out.
         return array_at(address, layout.shape, None, layout.dtype, lease), arena.ready
 
@@ -194,7 +194,7 @@ class PinnedPool:
         self._resources.pinned.add(arena.mapping)
         insort(self._arenas, arena, key=_address)
         step, on_done = (PIN, arena.address, size, ()), partial(self._pinned, arena)
-        arena.ready = self._scheduler.chore(self._lane, "gpu.pinned()", step, on_done)
+        arena.ready = self._scheduler.memory_step(self._lane, "gpu.pinned()", step, on_done)
         free.add(arena.address, size)
         self.held += size
 
@@ -212,7 +212,7 @@ class PinnedPool:
     def _discard(self, arena: _Arena) -> None:
         self._forget(arena)
         # When the device is lost or closed, a pin that is reported as failed may yet succeed.
-        if self._scheduler.refusal is None:
+        if self._scheduler.stop_reason is None:
             self._resources.pinned.discard(arena.mapping)
 
     def _make_room(self, size: int) -> None:
@@ -227,19 +227,19 @@ class PinnedPool:
             arena.free.pop(arena.address)
         # The pool's chores keep their order, so this is unpinned before its replacement is pinned.
         step, on_done = (UNPIN, arena.address, arena.size, ()), partial(self._unpinned, arena)
-        op = self._scheduler.chore(self._lane, "gpu.trim()", step, on_done)
+        op = self._scheduler.memory_step(self._lane, "gpu.trim()", step, on_done)
         self._forget(arena)
         return op
 
     def _unpinned(self, arena: _Arena, failure: Failure | None) -> None:
         if failure is None:  # Otherwise closing tries again.
             self._resources.pinned.discard(arena.mapping)
-            self._resources.loader.submit(arena.mapping.close)
+            self._resources.driver_thread.submit(arena.mapping.close)
 
     def _forget(self, arena: _Arena) -> None:
         self._arenas.remove(arena)
         self.held -= arena.size
-        self._turns.wake_first()
+        self._wait_queue.wake_first()
 
     def _repair(self) -> None:
         self.held = self._staging + sum(map(_size, self._arenas))
@@ -250,6 +250,6 @@ class PinnedPool:
             free.reset([(arena.address, arena.size) for arena in usable], used)
         for arena in list(self._arenas):
             is_useless = arena.ready is None or (arena.failed and not arena.loans)
-            if is_useless and self._scheduler.refusal is None:
+            if is_useless and self._scheduler.stop_reason is None:
                 self._give_back(arena)
-        self._turns.wake_first()
+        self._wait_queue.wake_first()

@@ -33,16 +33,16 @@ class PlainBacking:
         self._most = round_up(resources.device_limit, self._granule)
         self._sizes: dict[int, int] = {}
         self._allocated: dict[int, int] = {}  # The loader's.
-        resources.loader.submit(partial(resources.at_release, self._free_all))
+        resources.driver_thread.submit(partial(resources.at_release, self._free_all))
 
     def grow(self, size: int) -> bool:
         size = round_up(size, self._granule)
         idle = self._take_idle() if self.held + size > self._most else []
-        self._resources.loader.call(partial(self._release, idle))
+        self._resources.driver_thread.call(partial(self._release, idle))
         if self.held + size > self._most:
             return False
         try:
-            address = self._resources.loader.call(partial(self._allocate, size))
+            address = self._resources.driver_thread.call(partial(self._allocate, size))
         except OutOfMemoryError:
             return False
         self._sizes[address] = size
@@ -50,12 +50,12 @@ class PlainBacking:
         self.held += size
         return True
 
-    def gates_for(self, block: Block) -> list[int]:
+    def mappings_for(self, block: Block) -> list[int]:
         return []
 
     def trim(self) -> Awaitable[None]:
         job = partial(self._release, self._take_idle())
-        return self._scheduler.portal.run(self._resources.loader.submit, job)
+        return self._scheduler.wakeups.run(self._resources.driver_thread.submit, job)
 
     def repair(self) -> list[tuple[int, int]]:
         """Return the ranges that have memory behind them."""

@@ -12,16 +12,16 @@ from .._scheduler.scheduler import Scheduler
 _T = TypeVar("_T")
 
 
-class Turns:
+class WaitQueue:
     def __init__(self, scheduler: Scheduler, pool: Pool) -> None:
         self.waiting: OrderedDict[Request, Waiter] = OrderedDict()
         self._scheduler = scheduler
         self._pool = pool
-        scheduler.on_refusal.append(self._wake_all)
+        scheduler.on_stop.append(self._wake_all)
 
     async def take(self, attempt: Callable[[], _T | None], size: int) -> _T:
         """Call `attempt` in turn, and again whenever memory returns, until it gives something."""
-        request = Request(self._pool, size, self._scheduler.account.get(), self._put_first)
+        request = Request(self._pool, size, self._scheduler.usage.get(), self._put_first)
         # Not `finally`, which Ctrl-C could cut short and so leave the request first in line.
         try:
             taken = await self._wait(request, attempt)
@@ -33,7 +33,7 @@ class Turns:
 
     async def _wait(self, request: Request, attempt: Callable[[], _T | None]) -> _T:
         scheduler = self._scheduler
-        scheduler.portal.listen_for_leases(request, True)
+        scheduler.wakeups.listen_for_leases(request, True)
         while True:
             scheduler.enter()
             self.waiting[request] = scheduler.loop.waiter()
@@ -47,7 +47,7 @@ class Turns:
     def _leave(self, request: Request) -> None:
         if request.owner is not None:
             request.owner.end_waiting(request)
-        self._scheduler.portal.listen_for_leases(request, False)
+        self._scheduler.wakeups.listen_for_leases(request, False)
         self.waiting.pop(request, None)
         self.wake_first()
 

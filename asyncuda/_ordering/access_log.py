@@ -3,7 +3,7 @@
 from .._layout.byte_set import ByteSet
 from .._layout.region import Region
 from .._layout.region_index import RegionIndex
-from .dependencies import FEWEST_TO_PRUNE, READ, Edges, Lane
+from .dependencies import FEWEST_TO_PRUNE, READ, Dependencies, Lane
 from .export_rule import Record
 from .failure import Failure
 
@@ -36,7 +36,7 @@ class _Entry:
         return self.left
 
 
-class Ledger:
+class AccessLog:
     def __init__(self, failed: dict[int, Failure]) -> None:
         self.failed = failed
         self._entries: RegionIndex[_Entry] = RegionIndex()
@@ -45,52 +45,61 @@ class Ledger:
     def note(self, id: int, lane: Lane | None, region: Region, *, writes: bool) -> None:
         self._entries.add(_Entry(id, lane, region, writes), region)
 
-    def access(self, edges: Edges, region: Region, mode: int) -> None:
+    def access(self, dependencies: Dependencies, region: Region, mode: int) -> None:
         writes = mode != READ
         near = self._entries.near(region)
-        followed = self._follow(edges, region, near, bool(mode & READ), writes)
-        self.note(edges.id, edges.lane, region, writes=writes)
+        followed = self._follow(dependencies, region, near, bool(mode & READ), writes)
+        self.note(dependencies.id, dependencies.lane, region, writes=writes)
         for earlier in followed if writes else ():
             if earlier.writes:
                 earlier.covers.append(region)
         for earlier in near:
-            is_implied = writes or (not earlier.writes and earlier.lane is edges.lane)
+            is_implied = writes or (not earlier.writes and earlier.lane is dependencies.lane)
             if is_implied and region.surely_contains(earlier.region):
                 self._entries.remove(earlier)
         if len(self._entries) + len(self.failed) >= self._prune_at:
-            self._prune(edges)
+            self._prune(dependencies)
 
-    def follow(self, edges: Edges, region: Region, *, reads: bool, writes: bool) -> None:
+    def follow(
+        self, dependencies: Dependencies, region: Region, *, reads: bool, writes: bool
+    ) -> None:
         """Add the edges for such an access, without recording it."""
-        self._follow(edges, region, self._entries.near(region), reads, writes)
+        self._follow(dependencies, region, self._entries.near(region), reads, writes)
 
     def _follow(
-        self, edges: Edges, region: Region, near: list[_Entry], reads: bool, writes: bool
+        self,
+        dependencies: Dependencies,
+        region: Region,
+        near: list[_Entry],
+        reads: bool,
+        writes: bool,
     ) -> list[_Entry]:
         followed = []
         for entry in near:
             if not (writes or entry.writes):
                 continue
             failure = self.failed.get(entry.id) if entry.writes else None
-            if not ((failure or entry.id in edges.unfinished) and entry.region.overlaps(region)):
+            if not (
+                (failure or entry.id in dependencies.unfinished) and entry.region.overlaps(region)
+            ):
                 continue
             followed.append(entry)
             is_whole = not entry.covers and entry.left is None
             if entry.writes and reads and (is_whole or entry.still_written().overlaps(region)):
-                edges.needs.append(entry.id)
-                edges.spoiled_by = edges.spoiled_by or failure
+                dependencies.needs.append(entry.id)
+                dependencies.failed_input = dependencies.failed_input or failure
             else:
-                edges.after.append(entry.id)
+                dependencies.after.append(entry.id)
         return followed
 
     def records(self, region: Region) -> list[Record]:
         met = self._entries.overlapping(region)
         return [Record(entry.id, entry.lane, entry.region, entry.writes) for entry in met]
 
-    def _prune(self, edges: Edges) -> None:
+    def _prune(self, dependencies: Dependencies) -> None:
         """Keep what is unfinished, and failed writes that have not been wholly replaced."""
         for entry in list(self._entries):
-            if entry.id == edges.id or entry.id in edges.unfinished:
+            if entry.id == dependencies.id or entry.id in dependencies.unfinished:
                 continue
             if not (entry.writes and entry.id in self.failed) or entry.apply_covers().is_empty():
                 self._entries.remove(entry)

@@ -7,11 +7,11 @@ a ledger, until the next write to all of it.
 from collections.abc import Callable
 
 from .._layout.region import Region
-from .access_log import Ledger
-from .dependencies import FEWEST_TO_PRUNE, READ, Edges, Lane, Streams
+from .access_log import AccessLog
+from .dependencies import FEWEST_TO_PRUNE, READ, Dependencies, Lane, Streams
 from .export_rule import Record, all_awaited
 from .failure import Failure
-from .memory_usage import Account
+from .memory_usage import MemoryUsage
 
 _MOST_WAITS = 64
 
@@ -29,22 +29,22 @@ class Block:
     """One allocation, which all views of an array share."""
 
     __slots__ = (
-        "account",
+        "access_log",
         "address",
-        "broken",
         "exposure",
-        "gates",
         "is_read_only",
-        "ledger",
+        "map_failure",
         "on_idle",
         "owner",
         "prune_at",
         "readers",
+        "ready_after",
         "size",
-        "spoiled",
+        "usage",
         "uses",
         "waits",
         "whole",
+        "write_failure",
         "writer",
         "writer_lane",
     )
@@ -54,122 +54,137 @@ class Block:
         self.address = address
         self.size = size
         self.is_read_only = False
-        self.account: Account | None = None
+        self.usage: MemoryUsage | None = None
         self.uses = 0  # Operations that may still touch it.
         self.on_idle: Callable[[Block], None] | None = None
-        self.gates: list[int] | None = None  # Its pages are not usable before these.
-        self.broken: Failure | None = None  # Its pages could not be mapped.
+        self.ready_after: list[int] | None = None  # Its pages are not usable before these.
+        self.map_failure: Failure | None = None  # Its pages could not be mapped.
         self.whole: Region | None = None  # Its elements; known once there is a view of a part.
         self.exposure: Exposure | None = None
         self.waits: list[Record] | None = None  # The latest gpu.wait() calls on it.
         self.writer = 0
         self.writer_lane: Lane | None = None
-        self.spoiled: Failure | None = None  # How `writer` failed.
+        self.write_failure: Failure | None = None  # How `writer` failed.
         self.readers: dict[Lane, int] | None = None  # The last of each lane, since `writer`.
         self.prune_at = FEWEST_TO_PRUNE
-        self.ledger: Ledger | None = None
+        self.access_log: AccessLog | None = None
 
-    def access(self, edges: Edges, region: Region | None, mode: int) -> None:
+    def access(self, dependencies: Dependencies, region: Region | None, mode: int) -> None:
         """Add what this access must follow to `edges`, and record it. No region means all."""
-        if self.gates or self.exposure is not None:
-            self._follow_gates(edges)
-        if (region is not None or self.ledger is not None) and self._use_ledger(
-            edges, region, mode
+        if self.ready_after or self.exposure is not None:
+            self._follow_readiness(dependencies)
+        if (region is not None or self.access_log is not None) and self._use_access_log(
+            dependencies, region, mode
         ):
             return
         if self.writer:
             if mode & READ:
-                edges.needs.append(self.writer)
-                if self.spoiled is not None:
-                    edges.spoiled_by = edges.spoiled_by or self.spoiled
+                dependencies.needs.append(self.writer)
+                if self.write_failure is not None:
+                    dependencies.failed_input = dependencies.failed_input or self.write_failure
             else:
-                edges.after.append(self.writer)
+                dependencies.after.append(self.writer)
         readers = self.readers
         if mode != READ:
             if readers:
-                edges.after += readers.values()
-            self.writer, self.writer_lane = edges.id, edges.lane
-            self.readers = self.spoiled = self.ledger = None
+                dependencies.after += readers.values()
+            self.writer, self.writer_lane = dependencies.id, dependencies.lane
+            self.readers = self.write_failure = self.access_log = None
         elif readers is None:
-            self.readers = {edges.lane: edges.id}
+            self.readers = {dependencies.lane: dependencies.id}
         else:
             if len(readers) >= self.prune_at:
-                readers = {lane: id for lane, id in readers.items() if id in edges.unfinished}
+                readers = {
+                    lane: id for lane, id in readers.items() if id in dependencies.unfinished
+                }
                 self.readers, self.prune_at = readers, 2 * len(readers) + FEWEST_TO_PRUNE
-            readers[edges.lane] = edges.id
+            readers[dependencies.lane] = dependencies.id
 
-    def follow(self, edges: Edges, region: Region | None, *, strict: bool) -> None:
+    def follow(self, dependencies: Dependencies, region: Region | None, *, strict: bool) -> None:
         """Add all work on the region to `edges`. If `strict`, a failed write fails it."""
-        edges.after += self.gates or ()
+        dependencies.after += self.ready_after or ()
         if strict:
-            self._follow_gates(edges)
+            self._follow_readiness(dependencies)
         if region is not None and not region.run:
             return
-        if self.ledger is not None:
-            self.ledger.follow(edges, region or self._whole(), reads=strict, writes=True)
+        if self.access_log is not None:
+            self.access_log.follow(dependencies, region or self._whole(), reads=strict, writes=True)
             return
-        edges.after += [self.writer, *(self.readers or {}).values()]
+        dependencies.after += [self.writer, *(self.readers or {}).values()]
         if strict:
-            edges.needs.append(self.writer)
-            edges.spoiled_by = edges.spoiled_by or self.spoiled
+            dependencies.needs.append(self.writer)
+            dependencies.failed_input = dependencies.failed_input or self.write_failure
 
     def has_failures(self) -> bool:
         """Whether any write to it may have failed."""
-        return bool(self.broken or self.spoiled or (self.ledger and self.ledger.failed))
+        return bool(
+            self.map_failure or self.write_failure or (self.access_log and self.access_log.failed)
+        )
 
     def reset(self) -> None:
         """Forget its past, so that it can serve a new array."""
         self.writer = 0
-        self.readers = self.spoiled = self.ledger = self.whole = None
+        self.readers = self.write_failure = self.access_log = self.whole = None
         self.writer_lane = self.waits = self.on_idle = None
 
     def note_wait(self, wait: Record) -> None:
         self.waits = [*(self.waits or [])[-_MOST_WAITS:], wait]
 
     def records(self, region: Region | None) -> list[Record]:
-        if self.ledger is not None:
-            return self.ledger.records(region or self._whole())
+        if self.access_log is not None:
+            return self.access_log.records(region or self._whole())
         reads = [Record(id, lane, None, False) for lane, id in list((self.readers or {}).items())]
         return [Record(self.writer, self.writer_lane, None, True), *reads]
 
     def was_awaited(self, region: Region | None) -> bool:
         return all_awaited(self.records(region), self.waits or [])
 
-    def spoil(self, id: int, failure: Failure) -> None:
+    def mark_failed(self, id: int, failure: Failure) -> None:
         """Mark what that operation should have written."""
-        if self.ledger is not None:
-            self.ledger.failed[id] = failure
+        if self.access_log is not None:
+            self.access_log.failed[id] = failure
         elif id == self.writer:
-            self.spoiled = failure
+            self.write_failure = failure
 
-    def _use_ledger(self, edges: Edges, region: Region | None, mode: int) -> bool:
+    def _use_access_log(self, dependencies: Dependencies, region: Region | None, mode: int) -> bool:
         """Return False for a write to all of the block, which ends the need for a ledger."""
         if region is not None and not region.run:
             return True
-        if self.ledger is None:
-            ledger = Ledger({self.writer: self.spoiled} if self.spoiled else {})
-            ledger.note(self.writer, self.writer_lane, self._whole(), writes=True)
+        if self.access_log is None:
+            access_log = AccessLog({self.writer: self.write_failure} if self.write_failure else {})
+            access_log.note(self.writer, self.writer_lane, self._whole(), writes=True)
             for lane, id in (self.readers or {}).items():
-                ledger.note(id, lane, self._whole(), writes=False)
-            self.ledger, self.writer, self.readers, self.spoiled = ledger, 0, None, None
+                access_log.note(id, lane, self._whole(), writes=False)
+            self.access_log, self.writer, self.readers, self.write_failure = (
+                access_log,
+                0,
+                None,
+                None,
+            )
         if region is None and mode != READ:
-            self.ledger.follow(edges, self._whole(), reads=bool(mode & READ), writes=True)
+            self.access_log.follow(
+                dependencies, self._whole(), reads=bool(mode & READ), writes=True
+            )
             return False
-        self.ledger.access(edges, region or self._whole(), mode)
+        self.access_log.access(dependencies, region or self._whole(), mode)
         return True
 
     def _whole(self) -> Region:
         assert self.whole is not None
         return self.whole
 
-    def _follow_gates(self, edges: Edges) -> None:
+    def _follow_readiness(self, dependencies: Dependencies) -> None:
         if self.exposure is not None:
-            edges.streams = self.exposure.streams | (edges.streams or {})
-        if self.broken:
-            edges.spoiled_by = self.broken
+            dependencies.streams = self.exposure.streams | (dependencies.streams or {})
+        if self.map_failure:
+            dependencies.failed_input = self.map_failure
         else:
-            self.gates = [gate for gate in self.gates or () if gate in edges.unfinished]
-            edges.needs += self.gates
+            self.ready_after = [
+                mapped_by
+                for mapped_by in self.ready_after or ()
+                if mapped_by in dependencies.unfinished
+            ]
+            dependencies.needs += self.ready_after
 
 
 Access = tuple[Block, Region | None, int]

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Container
 
 from .failure import Failure
-from .memory_usage import Account
+from .memory_usage import MemoryUsage
 
 READ, OVERWRITE, UPDATE = 1, 2, 3  # UPDATE is both.
 FEWEST_TO_PRUNE = 64  # Records of finished work are swept out each time their number doubles.
@@ -20,16 +20,16 @@ _lane_ids = itertools.count(1)
 class Lane:
     """The operations of one task, which run in order."""
 
-    __slots__ = ("account", "awaited", "id")
+    __slots__ = ("awaited", "id", "usage")
 
     def __init__(self) -> None:
         self.id = next(_lane_ids)
         self.awaited = 0  # Someone has seen this operation succeed, so all up to it are over.
-        self.account: Account | None = None  # That of the pipeline item that the task works for.
+        self.usage: MemoryUsage | None = None  # That of the pipeline item that the task works for.
 
 
-class Edges:
-    __slots__ = ("after", "id", "lane", "needs", "spoiled_by", "streams", "unfinished")
+class Dependencies:
+    __slots__ = ("after", "failed_input", "id", "lane", "needs", "streams", "unfinished")
 
     def __init__(self, id: int, lane: Lane, unfinished: Container[int]) -> None:
         self.id = id
@@ -37,5 +37,5 @@ class Edges:
         self.unfinished = unfinished
         self.after: list[int] = []
         self.needs: list[int] = []  # If one of these fails, so does the operation.
-        self.spoiled_by: Failure | None = None  # One that has failed already.
+        self.failed_input: Failure | None = None  # One that has failed already.
         self.streams: Streams | None = None

@@ -16,7 +16,7 @@ class Pool(Protocol):
 class Request:
     pool: Pool
     size: int
-    owner: "Account | None"
+    owner: "MemoryUsage | None"
     go_first: Callable[["Request"], None]
 
 
@@ -24,10 +24,10 @@ class Watcher(Protocol):
     def notify(self) -> None: ...
 
 
-class Account:
+class MemoryUsage:
     """That of an item also covers the items of the pipelines that it runs."""
 
-    def __init__(self, watcher: Callable[[], Watcher | None], parent: "Account | None") -> None:
+    def __init__(self, watcher: Callable[[], Watcher | None], parent: "MemoryUsage | None") -> None:
         """`watcher` is a weak reference.
 
         Arrays point at their account through a lease, which the garbage collector cannot see
@@ -38,11 +38,11 @@ class Account:
         self._watcher = watcher
         self._parent = parent
 
-    def lineage(self) -> Iterator["Account"]:
-        account: Account | None = self
-        while account is not None:
-            yield account
-            account = account._parent
+    def lineage(self) -> Iterator["MemoryUsage"]:
+        usage: MemoryUsage | None = self
+        while usage is not None:
+            yield usage
+            usage = usage._parent
 
     def charge(self, pool: Pool, size: int) -> None:
         self.held[pool] += size
@@ -50,11 +50,11 @@ class Account:
             self._parent.charge(pool, size)
 
     def begin_waiting(self, request: Request) -> None:
-        for account in self.lineage():
-            account.requests[request] = None
-            if watcher := account._watcher():
+        for usage in self.lineage():
+            usage.requests[request] = None
+            if watcher := usage._watcher():
                 watcher.notify()
 
     def end_waiting(self, request: Request) -> None:
-        for account in self.lineage():
-            account.requests.pop(request, None)
+        for usage in self.lineage():
+            usage.requests.pop(request, None)

@@ -15,7 +15,7 @@ from anyio.abc import TaskGroup
 from .._errors import AbortedError, OutOfMemoryError
 from .._loop.backends import Waiter, wake
 from .._ordering.failure import Failure
-from .._ordering.memory_usage import Account, Request
+from .._ordering.memory_usage import MemoryUsage, Request
 from .._scheduler.scheduler import Scheduler
 from .._util.checks import brief, whole_number
 from .sources import END, Source, open_source
@@ -26,9 +26,9 @@ _MOST_AT_ONCE = 64  # Tasks that are started or cancelled before others get a tu
 
 
 class _Item:
-    def __init__(self, number: int, account: Account) -> None:
+    def __init__(self, number: int, usage: MemoryUsage) -> None:
         self.number = number
-        self.account = account
+        self.usage = usage
         self.scope = anyio.CancelScope()
         self.inner: set[_Pipeline] = set()  # The pipelines that it is running.
         self.done = False
@@ -37,7 +37,7 @@ class _Item:
 
     def waits_for(self) -> Request | None:
         """Memory that it asked for itself, or that holds up a pipeline which it waits for."""
-        own = (request for request in self.account.requests if request.owner is self.account)
+        own = (request for request in self.usage.requests if request.owner is self.usage)
         inner = (line._stuck_on() for line in self.inner if line._taking)
         return next(filter(None, itertools.chain(own, inner)), None)
 
@@ -56,7 +56,7 @@ class _Pipeline:
         self._eager = eager
         self._depth = depth
         self._items: deque[_Item] = deque()  # Pulled, and not yet delivered.
-        self._delivered: Account | None = None  # The consumer's loop variable still holds it.
+        self._delivered: MemoryUsage | None = None  # The consumer's loop variable still holds it.
         self._pulled, self._allowed = 0, depth
         self._ended = self._taking = False
         self._feeding = anyio.CancelScope()
@@ -70,18 +70,18 @@ class _Pipeline:
         self._tasks, outer = tasks, _current_item.get()
         siblings = set() if outer is None or (item := outer()) is None else item.inner
         siblings.add(self)
-        self._scheduler.on_refusal.append(self._on_refusal)
+        self._scheduler.on_stop.append(self._on_stop)
         tasks.start_soon(self._feed, source, name="asyncuda pipeline")
         try:
             yield
         finally:
             siblings.discard(self)
-            self._scheduler.on_refusal.remove(self._on_refusal)
+            self._scheduler.on_stop.remove(self._on_stop)
             self._stop(after=-1)
             self.notify()
 
     async def _feed(self, source: Source) -> None:
-        outer_account = self._scheduler.account.get()
+        outer_usage = self._scheduler.usage.get()
         label = getattr(self._fn, "__name__", self._name)
         try:
             with self._feeding:
@@ -89,7 +89,7 @@ class _Pipeline:
                     await self._until(lambda: self._pulled < self._allowed or self._ended)
                     if self._ended:
                         return
-                    item = _Item(number, Account(weakref.ref(self), outer_account))
+                    item = _Item(number, MemoryUsage(weakref.ref(self), outer_usage))
                     box = [await self._read(source, item)]
                     if box[0] is END or self._ended:  # It may have ended as the read did.
                         return
@@ -113,8 +113,8 @@ class _Pipeline:
         self._being_read = item
         self.notify()
         try:
-            if source.may_wait and self._scheduler.refusal is not None:
-                raise self._scheduler.refusal.error()
+            if source.may_wait and self._scheduler.stop_reason is not None:
+                raise self._scheduler.stop_reason.error()
             return await source.read()
         except Exception as error:
             self._fail_source(item, error)
@@ -124,7 +124,7 @@ class _Pipeline:
             self._being_read = None
         return END
 
-    def _on_refusal(self, failure: Failure) -> None:
+    def _on_stop(self, failure: Failure) -> None:
         """The device is closed or lost, so a read that is under way might never be answered."""
         if self._being_read is not None and not self._ended:
             self._fail_source(self._being_read, failure.error())
@@ -138,7 +138,7 @@ class _Pipeline:
 
     async def _work(self, item: _Item, box: list[Any]) -> None:
         """The input comes in a list that we empty, so that this frame does not keep it alive."""
-        self._scheduler.account.set(item.account)
+        self._scheduler.usage.set(item.usage)
         _current_item.set(weakref.ref(item))
         self._unstarted -= 1
         self.notify()
@@ -215,7 +215,7 @@ class _Pipeline:
         if not self._items:
             raise StopAsyncIteration
         self._items.popleft()
-        self._delivered = item.account
+        self._delivered = item.usage
         result, item.result = item.result, None
         if item.error is not None:
             try:
@@ -237,7 +237,7 @@ class _Pipeline:
     async def _wait_for(self, item: _Item) -> None:
         was_stuck = False
         while True:
-            await self._until(lambda: item.done or bool(item.account.requests))
+            await self._until(lambda: item.done or bool(item.usage.requests))
             with anyio.move_on_after(None if item.done else _RECHECK):
                 await self._until(lambda: item.done)
             if item.done:
@@ -253,15 +253,13 @@ class _Pipeline:
         request = self._stuck_on()
         if request is None:
             return None
-        accounts = {item.account for item in self._items}
-        working = {op._lane.account for op in self._scheduler.ops.values()}
-        if any(account and not accounts.isdisjoint(account.lineage()) for account in working):
+        usages = {item.usage for item in self._items}
+        working = {op._lane.usage for op in self._scheduler.ops.values()}
+        if any(usage and not usages.isdisjoint(usage.lineage()) for usage in working):
             return None
         request.go_first(request)  # It may be behind a later item, which asks for more.
         live = request.pool.live_bytes()
-        held = sum(
-            account.held[request.pool] for account in (*accounts, self._delivered) if account
-        )
+        held = sum(usage.held[request.pool] for usage in (*usages, self._delivered) if usage)
         if held + request.size <= request.pool.limit and held < live:
             return None
         return OutOfMemoryError(
@@ -301,7 +299,7 @@ def pipeline(
     if not callable(fn):
         raise TypeError(f"{name}: fn must be an async function, not {brief(fn)}.")
     depth = whole_number(depth, f"{name}: depth", 1)
-    items = open_source(source, scheduler.portal, name)
+    items = open_source(source, scheduler.wakeups, name)
     return _Block(_running(_Pipeline(scheduler, fn, depth, name, eager), items), name, handle)
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import anyio
 
 from .._errors import ClosedError
-from .._loop.wakeups import Portal
+from .._loop.wakeups import Wakeups
 from .._loop.worker import Worker
 from .._util.checks import brief
 
@@ -28,13 +28,13 @@ class Source(Protocol):
         """Generators are closed, so that their cleanup runs now."""
 
 
-def open_source(source: object, portal: Portal, name: str) -> Source:
+def open_source(source: object, wakeups: Wakeups, name: str) -> Source:
     if isinstance(source, AsyncIterable):
         return _AsyncSource(source)
     if type(source) in (list, tuple, range):
         return _ReadySource(source)  # type: ignore[arg-type]
     if isinstance(source, Iterable) or hasattr(source, "__getitem__"):
-        return _BlockingSource(source, portal)
+        return _BlockingSource(source, wakeups)
     raise TypeError(
         f"{name}: source must be an iterable or an async iterable, not {brief(source)}."
     )
@@ -72,17 +72,17 @@ class _BlockingSource:
 
     may_wait = True
 
-    def __init__(self, iterable: Any, portal: Portal) -> None:
+    def __init__(self, iterable: Any, wakeups: Wakeups) -> None:
         self._iterable = iterable
         self._items: Iterator[Any] | None = None
-        self._portal = portal
+        self._wakeups = wakeups
         self._context = contextvars.copy_context()
         self._worker: Worker | None = None
         self._closing_error: Exception | None = None
 
     async def read(self) -> Any:
         self._worker = self._worker or Worker("asyncuda-reader")
-        return await self._portal.run(self._worker.submit, partial(self._context.run, self._next))
+        return await self._wakeups.run(self._worker.submit, partial(self._context.run, self._next))
 
     def _next(self) -> Any:
         if self._items is None:
@@ -97,7 +97,7 @@ class _BlockingSource:
         worker.submit(partial(self._context.run, self._close))
         try:
             with anyio.move_on_after(_PATIENCE), suppress(ClosedError):
-                await self._portal.run(worker.submit, bool)  # It follows the closing.
+                await self._wakeups.run(worker.submit, bool)  # It follows the closing.
         finally:
             worker.stop()
         if self._closing_error is not None:

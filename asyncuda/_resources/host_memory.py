@@ -15,7 +15,7 @@ from .._engine import address, advise
 from .._errors import OutOfMemoryError
 from .._layout.layout import Layout
 from .._layout.region import array_at
-from .._loop.wakeups import Portal
+from .._loop.wakeups import Wakeups
 from .._loop.worker import Worker
 from .._util.checks import round_up
 from .._util.units import MiB
@@ -51,13 +51,13 @@ class Mapping:
         self._memory.close()
 
 
-def pageable_array(layout: Layout, portal: Portal, worker: Worker) -> NDArray[Any]:
+def pageable_array(layout: Layout, wakeups: Wakeups, worker: Worker) -> NDArray[Any]:
     """A new array that, if big, is unmapped by the worker."""
     if layout.nbytes < SLOW_TO_FREE:
         return np.empty(layout.shape, layout.dtype)
     mapping = Mapping(layout.nbytes)
     unmap: Callable[[], object] = partial(worker.submit, mapping.close)
-    lease = portal.bell.lease(unmap, portal.calls, True)
+    lease = wakeups.wakeup_fd.lease(unmap, wakeups.calls, True)
     return array_at(mapping.address, layout.shape, None, layout.dtype, lease)
 
 

@@ -13,7 +13,7 @@ from functools import partial
 from .._arrays.dlpack import CPU, CUDA
 from .._arrays.exports import Exports, FindStreams
 from .._cuda.driver import Driver
-from .._engine import Bell, Engine
+from .._engine import Engine, WakeupFd
 from .._errors import CudaError
 from .._layout.region import Region
 from .._loop.worker import Worker
@@ -30,28 +30,28 @@ _EXIT_PATIENCE = 2.0  # Seconds, for an engine that is stuck in the driver.
 
 
 class Resources:
-    """The constructor is for the loop; `acquire`, `release` and the slow calls for `loader`."""
+    """The constructor is for the loop, and the other calls for `driver_thread`."""
 
     def __init__(
         self,
         driver: Driver,
         ordinal: int,
         simulator: Simulator | None,
-        bell: Bell,
+        wakeup_fd: WakeupFd,
         find_streams: FindStreams,
     ) -> None:
         self.driver = driver
         self.ordinal = ordinal
         self.simulator = simulator
-        self._bell = bell
+        self._wakeup_fd = wakeup_fd
         self._cleanups: list[Callable[[], object]] = []
-        self.exports = Exports(bell, (CPU, 0) if simulator else (CUDA, ordinal), find_streams)
+        self.exports = Exports(wakeup_fd, (CPU, 0) if simulator else (CUDA, ordinal), find_streams)
         self.exported: list[Region] = []  # What other libraries still hold at release.
         self._exported_streams: Streams = {}
         self._last_cleanups: list[Callable[[], object]] = []  # For when they have let go.
         self._threads: list[threading.Thread] = []
         self.pinned: set[Mapping] = set()  # All that may be pinned, kept mapped until it is not.
-        self.loader = Worker("asyncuda-loader")
+        self.driver_thread = Worker("asyncuda-driver")
 
     def acquire(
         self, pinned_limit: int | None, device_limit: int | None, copy_threads: int | None
@@ -90,7 +90,7 @@ class Resources:
             context=context,
             ordinal=self.ordinal,
             page_bytes=self.space.page_bytes,
-            bell=self._bell.fd,
+            wakeup_fd=self._wakeup_fd.fd,
             ring=ring.address,
             link_streams=self._streams(4, greatest),
             # Copies on the device use the SMs, so they go ahead of every kernel.
@@ -172,11 +172,11 @@ class Resources:
         self._wait_for_consumers()
         error = _clean_up(self._cleanups)
         if self.exported:
-            self.loader.submit(self._release_exported)
+            self.driver_thread.submit(self._release_exported)
         else:
             last_error = _clean_up(self._last_cleanups)
             error = error or last_error
-        self.loader.stop()
+        self.driver_thread.stop()
         return error
 
     def _release_exported(self) -> None:

@@ -8,7 +8,7 @@ from .._loop.backends import Loop, Waiter, wake
 from .._ordering.block import Access
 from .._ordering.dependencies import Lane
 from .._ordering.failure import Failure
-from .spin_wait import Vigil
+from .spin_wait import SpinWait
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -35,7 +35,7 @@ NO_HOOKS = Hooks()
 
 class _Owner(Protocol):
     loop: Loop
-    vigil: Vigil
+    spin_wait: SpinWait
 
     def withdraw(self, id: int) -> None: ...
     def refresh(self) -> None: ...
@@ -126,8 +126,8 @@ class Op(Coroutine[Any, Any, _T_co]):
             waiter = loop.waiter()
             try:
                 self._waiters[waiter] = None
-                if self._owner.vigil.is_vacant:
-                    yield from self._owner.vigil.keep(waiter)
+                if self._owner.spin_wait.can_spin:
+                    yield from self._owner.spin_wait.keep(waiter)
                 yield from waiter.__await__()
             except GeneratorExit:
                 raise

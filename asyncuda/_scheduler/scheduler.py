@@ -22,16 +22,16 @@ from .._engine import (
 )
 from .._errors import AbortedError, ClosedError, DeviceLostError, code_name, cuda_error
 from .._layout.region import Region
-from .._loop.wakeups import Portal
+from .._loop.wakeups import Wakeups
 from .._ordering.block import Access, Block
-from .._ordering.dependencies import READ, Edges, Lane
+from .._ordering.dependencies import READ, Dependencies, Lane
 from .._ordering.export_rule import Record
 from .._ordering.failure import Failure
-from .._ordering.memory_usage import Account
+from .._ordering.memory_usage import MemoryUsage
 from .error_log import ErrorLog
 from .guard import Guard
 from .op import DEVICE_ONLY, INTERNAL, KINDS, NO_HOOKS, Hooks, OnDone, Op
-from .spin_wait import Vigil
+from .spin_wait import SpinWait
 from .trace import Tracer
 
 _MOST_AT_ONCE = 512  # Completions handled before other tasks get a turn.
@@ -41,21 +41,21 @@ _PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
 class Scheduler:
     def __init__(
         self,
-        portal: Portal,
+        wakeups: Wakeups,
         engine: Engine,
         exports: Exports,
         on_fault: Callable[[DeviceLostError], None],
         stays_awake: bool,
     ) -> None:
-        self.portal = portal
+        self.wakeups = wakeups
         self.exports = exports
-        self.loop = portal.loop
+        self.loop = wakeups.loop
         self.priority = ContextVar("asyncuda.priority", default=NORMAL)
-        self.account = ContextVar[Account | None]("asyncuda.account", default=None)
+        self.usage = ContextVar[MemoryUsage | None]("asyncuda.memory_usage", default=None)
         self.tracer = Tracer(self.loop, engine.trace, self.refresh)
         self.errors = ErrorLog()
-        self.refusal: Failure | None = None  # Why nothing more may be submitted.
-        self.on_refusal: list[Callable[[Failure], None]] = []
+        self.stop_reason: Failure | None = None  # Why nothing more may be submitted.
+        self.on_stop: list[Callable[[Failure], None]] = []
         self.in_flight = [0] * KINDS  # Operations that are not done, by kind.
         # All that the engine still knows of. A failed one stays until its predecessors are over.
         self.ops: dict[int, Op[Any]] = {}
@@ -67,14 +67,14 @@ class Scheduler:
         self._completions: deque[Any] = deque()
         self._lost: Failure | None = None
         self._spent: list[Op[Any]] = []  # Done, but still holding what they used.
-        self.guard = guard = Guard(portal.bell.ring)
+        self.guard = guard = Guard(wakeups.wakeup_fd.signal)
         guard.repairs += self._recount, self._finish_failed
         self.submit = guard.protect(self._submit)
         self.follow = guard.protect(self._follow)
         self._handle_some = guard.protect(self._handle_completions)
-        portal.listeners.append(self.reap)
-        self.vigil = Vigil(self.loop, engine, self.reap, stays_awake)
-        portal.stay_awake = self.vigil.needs_bell
+        wakeups.listeners.append(self.reap)
+        self.spin_wait = SpinWait(self.loop, engine, self.reap, stays_awake)
+        wakeups.stay_awake = self.spin_wait.needs_signal
 
     def enter(self) -> Lane:
         """Begin a user's call: check that it may be made, and return its task's lane."""
@@ -87,13 +87,13 @@ class Scheduler:
         self._engine.reap(self._arrived)
         if self._arrived:
             self.reap()
-        if self.refusal is not None:
-            raise self.refusal.error()
+        if self.stop_reason is not None:
+            raise self.stop_reason.error()
         lane = self._lanes.get(ref(task))
         if lane is None:
             # Not a WeakKeyDictionary, whose callback is Python code, which swallows Ctrl-C.
             lane = self._lanes[ref(task, self._lanes.pop)] = Lane()
-            lane.account = self.account.get()
+            lane.usage = self.usage.get()
         return lane
 
     def _submit(
@@ -110,25 +110,29 @@ class Scheduler:
     ) -> Op[Any]:
         """Queue `steps` in the task's lane. `keep` stays alive until they are over."""
         self._last_id = op_id = self._last_id + 1
-        edges = Edges(op_id, lane, self.ops)
+        dependencies = Dependencies(op_id, lane, self.ops)
         op: Op[Any] = Op(self, op_id, name, kind, lane, accesses, result, keep, hooks)
         try:
             for block, region, mode in accesses:
                 block.uses += 1
-                block.access(edges, region, mode)
+                block.access(dependencies, region, mode)
             if after:
-                edges.after += after
-            self._send(op, edges, steps)
+                dependencies.after += after
+            self._send(op, dependencies, steps)
         except BaseException:
             if op_id not in self.ops:  # Later work may already be set to follow it.
-                edges.spoiled_by = op._failure = Failure(AbortedError(f"{name} was interrupted."))
-                self._send(op, edges, ())
+                dependencies.failed_input = op._failure = Failure(
+                    AbortedError(f"{name} was interrupted.")
+                )
+                self._send(op, dependencies, ())
             raise
         if op._failure is not None:
             self._finish(op, op._failure)
         return op
 
-    def chore(self, lane: Lane, name: str, step: Step, on_done: OnDone | None = None) -> Op[None]:
+    def memory_step(
+        self, lane: Lane, name: str, step: Step, on_done: OnDone | None = None
+    ) -> Op[None]:
         """Work of asyncuda's own, which cannot be cancelled."""
         return self.submit(lane, name, INTERNAL, (step,), (), None, hooks=Hooks(on_done=on_done))
 
@@ -148,36 +152,36 @@ class Scheduler:
     ) -> Op[None]:
         """An operation that does nothing, after the task's work and that on the given bytes."""
         self._last_id = op_id = self._last_id + 1
-        edges = Edges(op_id, lane, self.ops)
+        dependencies = Dependencies(op_id, lane, self.ops)
         work = list(work)
         for block, region in work:
-            block.follow(edges, region, strict=kind != INTERNAL)
-        edges.needs += needs
+            block.follow(dependencies, region, strict=kind != INTERNAL)
+        dependencies.needs += needs
         op = Op(self, op_id, "gpu.wait()", kind, lane, (), None, None, Hooks(on_done=on_done))
-        self._send(op, edges, ())
+        self._send(op, dependencies, ())
         for block, region in work:
             block.note_wait(Record(op_id, lane, region, True))
         if op._failure is not None:
             self._finish(op, op._failure)
         return op
 
-    def _send(self, op: Op[Any], edges: Edges, steps: Sequence[Step]) -> None:
-        if edges.streams:
-            for stream, owner in edges.streams.items():
-                edges.after.append(self.fence((STREAM_FENCE, stream), keep=owner))
-        if edges.spoiled_by is not None:
+    def _send(self, op: Op[Any], dependencies: Dependencies, steps: Sequence[Step]) -> None:
+        if dependencies.streams:
+            for stream, owner in dependencies.streams.items():
+                dependencies.after.append(self.fence((STREAM_FENCE, stream), keep=owner))
+        if dependencies.failed_input is not None:
             # It fails now, but still takes its place, since later work follows it.
-            op._failure = op._failure or self._consequence(op, edges.spoiled_by)
-            edges.after += edges.needs
-            edges.needs, steps = [], ()
+            op._failure = op._failure or self._consequence(op, dependencies.failed_input)
+            dependencies.after += dependencies.needs
+            dependencies.needs, steps = [], ()
         if self.tracer.traces:
             self.tracer.submitted(op, steps)
         self._engine.submit(
             op._id,
-            edges.lane.id,
+            dependencies.lane.id,
             self.priority.get(),
-            edges.after,
-            edges.needs,
+            dependencies.after,
+            dependencies.needs,
             steps,
             self.ops,
             op,
@@ -237,7 +241,7 @@ class Scheduler:
                 self.tracer.timed(*completion)
             completions.popleft()
         if completions:
-            self.portal.bell.ring()
+            self.wakeups.wakeup_fd.signal()
 
     def _finish(self, op: Op[Any], failure: Failure | None) -> None:
         """Safe to repeat after a repair. The operation counts as done only at the very end."""
@@ -247,7 +251,7 @@ class Scheduler:
         self.in_flight[op._kind] -= 1
         for block, _, mode in op._accesses:
             if failure is not None and mode != READ:
-                block.spoil(op._id, failure)
+                block.mark_failed(op._id, failure)
             block.uses -= 1
             if block.on_idle is not None and not block.uses:
                 block.on_idle(block)
@@ -295,7 +299,7 @@ class Scheduler:
 
     def _consequence(self, op: Op[Any], earlier: Failure) -> Failure:
         """How `op` fails, given that something it needs did."""
-        if any(block.broken is earlier for block, _, _ in op._accesses):
+        if any(block.map_failure is earlier for block, _, _ in op._accesses):
             self.errors.add(earlier)
             return earlier
         return earlier.spread_to(op._name)
@@ -315,15 +319,15 @@ class Scheduler:
         self._on_fault(error)
         lost = Failure(error)
         self.errors.add(lost)
-        if self.refusal is None:
-            self.refuse(lost)
+        if self.stop_reason is None:
+            self.stop_accepting(lost)
         self._lost = lost
         return lost
 
-    def refuse(self, failure: Failure) -> None:
+    def stop_accepting(self, failure: Failure) -> None:
         """Fail every later call, and all who wait for memory."""
-        self.refusal = failure
-        for callback in list(self.on_refusal):
+        self.stop_reason = failure
+        for callback in list(self.on_stop):
             callback(failure)
 
     def abandon(self) -> None:

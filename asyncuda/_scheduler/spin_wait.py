@@ -7,21 +7,23 @@ from .._engine import Engine
 from .._loop.backends import Loop, Waiter
 
 
-class Vigil:
+class SpinWait:
     """One waiter at a time looks for completions itself, between turns of the loop.
 
     It goes on the moment its own arrives. Through the bell, that takes two more turns.
     """
 
-    def __init__(self, loop: Loop, engine: Engine, reap: Callable[[], None], is_kept: bool) -> None:
-        self.is_vacant = is_kept
+    def __init__(
+        self, loop: Loop, engine: Engine, reap: Callable[[], None], is_enabled: bool
+    ) -> None:
+        self.can_spin = is_enabled
         self._loop = loop
         self._stay_awake = engine.stay_awake
         self._reap = reap
 
     def keep(self, waiter: Waiter) -> Generator[Any, Any, None]:
         """Yields at least once, and returns when the wait is over or its end is not near."""
-        self.is_vacant = False
+        self.can_spin = False
         try:
             is_near = True
             while is_near and not waiter.done():
@@ -29,8 +31,8 @@ class Vigil:
                 is_near = not waiter.done() and self._stay_awake(True)
                 self._reap()
         finally:
-            self.is_vacant = True
+            self.can_spin = True
 
-    def needs_bell(self) -> bool:
+    def needs_signal(self) -> bool:
         """Whether the bell must be left ringing, since no waiter keeps the loop turning."""
-        return self.is_vacant and self._stay_awake(False)
+        return self.can_spin and self._stay_awake(False)

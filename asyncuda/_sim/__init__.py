@@ -59,11 +59,11 @@ class Simulator:
         def fail_once(call: str) -> int:
             if not call.startswith(calls):
                 return 0
-            self._api.saboteurs.remove(fail_once)
+            self._api.call_hooks.remove(fail_once)
             return code
 
         with self._api.streams.changed:
-            self._api.saboteurs.append(fail_once)
+            self._api.call_hooks.append(fail_once)
 
     def _pause(self, on: bool) -> None:
         streams = self._api.streams

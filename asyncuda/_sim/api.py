@@ -29,7 +29,7 @@ _ATTRIBUTES = {
 _NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxSetCurrent", "cuGetProc", "cuThread")
 
 # Asked before each call, with its name. A status other than 0 fails the call.
-Saboteur = Callable[[str], int]
+CallHook = Callable[[str], int]
 
 
 def _call(method: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
@@ -45,8 +45,8 @@ def _call(method: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
                     require(getattr(self._thread, "context", 0), status_codes.INVALID_CONTEXT)
                     if self.streams.fault:
                         raise Refusal(self.streams.fault.code)
-                for saboteur in list(self.saboteurs):
-                    if code := saboteur(name):
+                for hook in list(self.call_hooks):
+                    if code := hook(name):
                         raise Refusal(code)
                 outputs = method(self, *args)
             except Refusal as refused:
@@ -63,7 +63,7 @@ class SimulatedDriver:
         self.issuer = Issuer(self.memory, self.streams)
         self.attributes = dict(_ATTRIBUTES)
         self.calls: Counter[str] = Counter()
-        self.saboteurs: list[Saboteur] = []
+        self.call_hooks: list[CallHook] = []
         self.retains = 0
         self.modules: dict[int, dict[str, int]] = {}
         self._functions: dict[int, Function] = {}

@@ -1,4 +1,4 @@
-// What Python hands the engine when it is made. _tuning.py explains the numbers.
+// What Python hands the engine when it is made. tuning.py explains the numbers.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,7 @@
 
 #include "base/cuda_api.h"
 #include "base/mailbox.h"
+#include "base/operation.h"
 
 namespace asyncuda {
 
@@ -14,7 +15,7 @@ struct Settings {
   Handle context;
   int ordinal;
   std::int64_t page_bytes;
-  int bell;  // An eventfd, rung when completions arrive.
+  int wakeup_fd;  // An eventfd, rung when completions arrive.
 
   std::vector<Handle> link_streams;  // For each direction: the link's, then one on the device.
   std::vector<Handle> kernel_streams[kPriorities], utility_streams;

@@ -31,7 +31,7 @@ Position locate(const Strided& memory, std::int64_t offset) {
   return at;
 }
 
-// The rows of `width` bytes that one box can take from this position.
+// The rows of `width` bytes that one piece can take from this position.
 Axis rows_at(const Position& at, std::int64_t width, Mover mover) {
   Axis rows = at.left_in_run > width ? Axis{at.left_in_run / width, width} : at.ahead;
   bool refused = mover == Mover::kCuda && (rows.stride < width || rows.stride > kMaxPitch);
@@ -54,8 +54,8 @@ std::pair<Address, Address> Strided::bounds() const {
   return {low, high};
 }
 
-Box next_box(const Strided& dst, std::int64_t dst_offset, const Strided& src,
-             std::int64_t src_offset, std::int64_t limit, Mover mover) {
+Copy2D next_copy(const Strided& dst, std::int64_t dst_offset, const Strided& src,
+                 std::int64_t src_offset, std::int64_t limit, Mover mover) {
   Position to = locate(dst, dst_offset), from = locate(src, src_offset);
   std::int64_t width = std::min({to.left_in_run, from.left_in_run, limit});
   Axis to_rows = rows_at(to, width, mover), from_rows = rows_at(from, width, mover);

@@ -1,4 +1,4 @@
-// Strided memory seen as a stream of bytes, and the 2D boxes that copy one such stream to another.
+// Strided memory seen as a stream of bytes, and the 2D copies that copy one such stream to another.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +25,7 @@ struct Strided {
   std::pair<Address, Address> bounds() const;
 };
 
-struct Box {
+struct Copy2D {
   Address dst, src;
   std::int64_t width, rows, dst_pitch, src_pitch;
   std::int64_t bytes() const { return width * rows; }
@@ -34,8 +34,8 @@ struct Box {
 // CUDA takes only pitches that are at least the width and fit 31 bits. The CPU takes any.
 enum class Mover { kCuda, kCpu };
 
-// The largest box of at most `limit` bytes that starts at the given offsets into both streams.
-Box next_box(const Strided& dst, std::int64_t dst_offset, const Strided& src,
-             std::int64_t src_offset, std::int64_t limit, Mover mover);
+// The largest piece of at most `limit` bytes that starts at the given offsets into both streams.
+Copy2D next_copy(const Strided& dst, std::int64_t dst_offset, const Strided& src,
+                 std::int64_t src_offset, std::int64_t limit, Mover mover);
 
 }  // namespace asyncuda

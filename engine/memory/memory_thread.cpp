@@ -9,11 +9,11 @@ constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers 
 
 }  // namespace
 
-void ChoreThread::run(const Settings& settings, const Perform& perform, const Report& report) {
+void MemoryThread::run(const Settings& settings, const Perform& perform, const Report& report) {
   Status entered = Driver{settings.api, {}}.enter(settings.context);
   for (std::vector<std::pair<Id, Step>> taken;;) {
-    chores_.sleep();
-    chores_.take(taken);
+    steps_.sleep();
+    steps_.take(taken);
     for (auto& [id, step] : taken) {
       if (id == 0) return;
       report(id, entered.failed() ? entered : perform(step));

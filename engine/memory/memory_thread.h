@@ -16,18 +16,18 @@
 
 namespace asyncuda {
 
-class ChoreThread {
+class MemoryThread {
  public:
   using Perform = std::function<Status(const Step&)>;
   using Report = std::function<void(Id, Status)>;
 
-  void post(Id id, const Step& step) { chores_.post({id, step}); }
-  void stop() { chores_.post({0, {}}); }
+  void post(Id id, const Step& step) { steps_.post({id, step}); }
+  void stop() { steps_.post({0, {}}); }
   // Serves until stopped, on the caller's thread.
   void run(const Settings& settings, const Perform& perform, const Report& report);
 
  private:
-  Mailbox<std::pair<Id, Step>> chores_;
+  Mailbox<std::pair<Id, Step>> steps_;
 };
 
 // Knows where pages really are. A request names only where they should be, so one that fails

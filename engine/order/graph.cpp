@@ -16,7 +16,7 @@ void Graph::admit(std::unique_ptr<Operation> owned, std::vector<Operation*>& rai
   if (!lane.unstarted) lane.unstarted = op;
   add_edges(op);
   op->stopped() ? end(op) : lend_priority(op, raised);
-  stir(op);
+  mark_changed(op);
 }
 
 Operation* Graph::find(Id id) const {
@@ -66,7 +66,7 @@ void Graph::end(Operation* op) {
     op->stamp(Operation::kEnded);
     if (op->times) completions.push_back({op->id, Outcome::kTimed, {}, 0, false, *op->times});
     completions.push_back({op->id, op->outcome, op->status, op->cause, false});
-    stir(op);
+    mark_changed(op);
     if (!op->stopped()) continue;
     for (Operation* dependent : op->needed_by) {
       if (dependent->state != State::kWaiting) continue;
@@ -94,13 +94,13 @@ void Graph::lose_all(Status fault) {
             [](const Completion& a, const Completion& b) { return a.id < b.id; });
   operations_.clear();
   lanes_.clear();
-  stirred_.clear();
+  changed_.clear();
 }
 
 // Retires what can be retired in the lane. Returns null if that leaves it empty.
-Lane* Graph::next_stirred_lane() {
-  auto found = lanes_.find(stirred_.front());
-  stirred_.pop_front();
+Lane* Graph::next_changed_lane() {
+  auto found = lanes_.find(changed_.front());
+  changed_.pop_front();
   if (found == lanes_.end()) return nullptr;
   Lane& lane = found->second;
   while (lane.first && lane.first->state == State::kEnded && lane.first->blockers == 0) {
@@ -117,7 +117,7 @@ void Graph::retire_first(Lane& lane) {
   (op->next ? op->next->previous : lane.last) = nullptr;
   if (lane.unstarted == op) lane.unstarted = op->next;
   for (Operation* dependent : op->blocked) {
-    if (--dependent->blockers == 0) stir(dependent);
+    if (--dependent->blockers == 0) mark_changed(dependent);
   }
   op->state = State::kRetired;
   erase_if_finished(op);

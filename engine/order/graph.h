@@ -44,8 +44,8 @@ class Graph {
   // only predecessors are running in its lane. `chain` returns whether it took the operation.
   template <class Start, class Chain>
   void advance(Start start, Chain chain) {
-    while (!stirred_.empty()) {
-      Lane* lane = next_stirred_lane();
+    while (!changed_.empty()) {
+      Lane* lane = next_changed_lane();
       while (lane && lane->unstarted) {
         Operation* op = lane->unstarted;
         if (op->state != Operation::State::kWaiting || op->blockers) break;
@@ -56,7 +56,7 @@ class Graph {
       }
     }
   }
-  void stir(const Operation* op) { stirred_.push_back(op->lane_id); }
+  void mark_changed(const Operation* op) { changed_.push_back(op->lane_id); }
 
   bool idle() const { return lanes_.empty(); }
   std::vector<Completion> completions;
@@ -64,13 +64,13 @@ class Graph {
  private:
   void add_edges(Operation* op);
   void lend_priority(Operation* op, std::vector<Operation*>& raised);
-  Lane* next_stirred_lane();
+  Lane* next_changed_lane();
   void retire_first(Lane& lane);
   void erase_if_finished(Operation* op);
 
   std::unordered_map<Id, std::unique_ptr<Operation>> operations_;
   std::unordered_map<Id, Lane> lanes_;
-  std::deque<Id> stirred_;  // Lanes in which something changed.
+  std::deque<Id> changed_;  // Lanes in which something changed.
 };
 
 }  // namespace asyncuda

@@ -17,7 +17,7 @@ class Outbox {
   explicit Outbox(const Settings& settings) : settings_(settings) {}
 
   void publish(std::vector<Completion>& batch) {
-    if (!batch.empty() && completions_.post_all(batch)) eventfd_write(settings_.bell, 1);
+    if (!batch.empty() && completions_.post_all(batch)) eventfd_write(settings_.wakeup_fd, 1);
   }
   void take(std::vector<Completion>& taken) { completions_.take(taken); }
   bool has_completions() const { return completions_.has_mail(); }
@@ -28,7 +28,7 @@ class Outbox {
     if (!settings_.stays_awake) return;
     Clock::time_point now = Clock::now(), before = until_.load(std::memory_order_relaxed);
     until_.store(std::max(before, now + within), std::memory_order_relaxed);  // Only a hint.
-    if (before < now) eventfd_write(settings_.bell, 1);
+    if (before < now) eventfd_write(settings_.wakeup_fd, 1);
   }
   void expect_at_most(Clock::duration within) {
     Clock::time_point before = until_.load(std::memory_order_relaxed);

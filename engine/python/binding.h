@@ -94,7 +94,7 @@ PyObject* pack(PyObject* module, PyObject* const* args, Py_ssize_t count);
 PyObject* read_capsule(PyObject* module, PyObject* capsule);
 bool add_exporter_type(PyObject* module);
 
-// bell.cpp
-bool add_bell_types(PyObject* module);
+// wakeup.cpp
+bool add_wakeup_types(PyObject* module);
 
 }  // namespace asyncuda

@@ -38,15 +38,15 @@ struct Versioned {
 
 struct Returns {
   Mailbox<Id> tokens;
-  std::mutex bell_mutex;
-  int bell = -1;
+  std::mutex wakeup_mutex;
+  int wakeup_fd = -1;
   pid_t owner = getpid();
 
   void give_back(Id token) {
     if (getpid() != owner) return;  // A forked child has these locks in any state.
     tokens.post(token);
-    std::lock_guard lock(bell_mutex);
-    if (bell >= 0) eventfd_write(bell, 1);
+    std::lock_guard lock(wakeup_mutex);
+    if (wakeup_fd >= 0) eventfd_write(wakeup_fd, 1);
   }
 };
 
@@ -92,11 +92,11 @@ PyObject* make_capsule(Exporter* self, Id token, Tensor tensor, PyObject* shape,
 }
 
 PyObject* exporter_new(PyTypeObject* type, PyObject* args, PyObject*) {
-  int bell;
-  if (!PyArg_ParseTuple(args, "i", &bell)) return nullptr;
+  int wakeup_fd;
+  if (!PyArg_ParseTuple(args, "i", &wakeup_fd)) return nullptr;
   return guarded([&]() -> PyObject* {
     auto returns = std::make_shared<Returns>();
-    returns->bell = bell;
+    returns->wakeup_fd = wakeup_fd;
     Exporter* self = PyObject_New(Exporter, type);
     if (!self) return nullptr;
     new (&self->returns) std::shared_ptr<Returns>(std::move(returns));
@@ -105,8 +105,8 @@ PyObject* exporter_new(PyTypeObject* type, PyObject* args, PyObject*) {
 }
 
 PyObject* exporter_detach(Exporter* self, PyObject*) {
-  std::lock_guard lock(self->returns->bell_mutex);
-  self->returns->bell = -1;
+  std::lock_guard lock(self->returns->wakeup_mutex);
+  self->returns->wakeup_fd = -1;
   Py_RETURN_NONE;
 }
 

@@ -192,7 +192,7 @@ PyMODINIT_FUNC PyInit__native() {
   using namespace asyncuda;
   PyObject* module = PyModule_Create(&definition);
   if (module &&
-      !(add_type(module, engine_spec) && add_bell_types(module) && add_exporter_type(module)))
+      !(add_type(module, engine_spec) && add_wakeup_types(module) && add_exporter_type(module)))
     Py_CLEAR(module);
   return module;
 }

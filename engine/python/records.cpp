@@ -192,7 +192,7 @@ Settings read_settings(PyObject* keywords) {
   settings.context = read_handle(value("context"));
   settings.ordinal = integer(value("ordinal"));
   settings.page_bytes = positive("page_bytes");
-  settings.bell = integer(value("bell"));
+  settings.wakeup_fd = integer(value("wakeup_fd"));
   settings.link_streams = handles("link_streams");
   require(settings.link_streams.size() == 4, "link_streams");
   settings.kernel_streams[0] = handles("high_streams");

@@ -1,4 +1,4 @@
-// Bell, the eventfd that wakes the loop, and Lease, a finalizer that only enqueues.
+// WakeupFd, the eventfd that wakes the loop, and Lease, a finalizer that only enqueues.
 //
 // Both are native because a finalizer can run on any thread and under any lock, and one written
 // in Python swallows Ctrl-C. The GIL guards their state.
@@ -11,7 +11,7 @@
 namespace asyncuda {
 namespace {
 
-struct Bell {
+struct WakeupFd {
   PyObject ob_base;
   int fd;  // Negative once closed.
   char listening;
@@ -19,57 +19,57 @@ struct Bell {
 
 struct Lease {
   PyObject ob_base;
-  Bell* bell;
+  WakeupFd* wakeup_fd;
   PyObject *returns, *item;  // Null once given back.
   bool loud;
 };
 
 PyTypeObject* lease_type;
 
-PyObject* bell_new(PyTypeObject* type, PyObject*, PyObject*) {
-  Bell* bell = PyObject_New(Bell, type);
-  if (!bell) return nullptr;
-  bell->listening = false;
-  bell->fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-  if (bell->fd >= 0) return &bell->ob_base;
+PyObject* wakeup_new(PyTypeObject* type, PyObject*, PyObject*) {
+  WakeupFd* wakeup_fd = PyObject_New(WakeupFd, type);
+  if (!wakeup_fd) return nullptr;
+  wakeup_fd->listening = false;
+  wakeup_fd->fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  if (wakeup_fd->fd >= 0) return &wakeup_fd->ob_base;
   PyErr_SetFromErrno(PyExc_OSError);
-  Py_DECREF(bell);
+  Py_DECREF(wakeup_fd);
   return nullptr;
 }
 
-void shut(Bell* bell) {
-  if (bell->fd >= 0) close(bell->fd);
-  bell->fd = -1;
+void shut(WakeupFd* wakeup_fd) {
+  if (wakeup_fd->fd >= 0) close(wakeup_fd->fd);
+  wakeup_fd->fd = -1;
 }
 
-void bell_dealloc(Bell* bell) {
-  shut(bell);
-  free_instance(&bell->ob_base);
+void wakeup_dealloc(WakeupFd* wakeup_fd) {
+  shut(wakeup_fd);
+  free_instance(&wakeup_fd->ob_base);
 }
 
-PyObject* bell_close(Bell* bell, PyObject*) {
-  shut(bell);
+PyObject* wakeup_close(WakeupFd* wakeup_fd, PyObject*) {
+  shut(wakeup_fd);
   Py_RETURN_NONE;
 }
 
-PyObject* bell_ring(Bell* bell, PyObject*) {
-  if (bell->fd >= 0) eventfd_write(bell->fd, 1);
+PyObject* wakeup_signal(WakeupFd* wakeup_fd, PyObject*) {
+  if (wakeup_fd->fd >= 0) eventfd_write(wakeup_fd->fd, 1);
   Py_RETURN_NONE;
 }
 
-PyObject* bell_silence(Bell* bell, PyObject*) {
+PyObject* wakeup_clear(WakeupFd* wakeup_fd, PyObject*) {
   eventfd_t count;
-  if (bell->fd >= 0) eventfd_read(bell->fd, &count);
+  if (wakeup_fd->fd >= 0) eventfd_read(wakeup_fd->fd, &count);
   Py_RETURN_NONE;
 }
 
-PyObject* bell_lease(Bell* bell, PyObject* const* args, Py_ssize_t count) {
+PyObject* wakeup_lease(WakeupFd* wakeup_fd, PyObject* const* args, Py_ssize_t count) {
   return guarded([&]() -> PyObject* {
     require(count == 3 && PyList_CheckExact(args[1]), "lease takes item, returns and loud");
     Lease* lease = PyObject_New(Lease, lease_type);
     if (!lease) return nullptr;
-    Py_INCREF(&bell->ob_base);
-    lease->bell = bell;
+    Py_INCREF(&wakeup_fd->ob_base);
+    lease->wakeup_fd = wakeup_fd;
     lease->item = Py_NewRef(args[0]);
     lease->returns = Py_NewRef(args[1]);
     lease->loud = args[2] == Py_True;
@@ -79,10 +79,10 @@ PyObject* bell_lease(Bell* bell, PyObject* const* args, Py_ssize_t count) {
 
 void give_back(Lease* lease) {
   if (!lease->item) return;
-  Bell* bell = lease->bell;
-  if (bell->fd >= 0) {
+  WakeupFd* wakeup_fd = lease->wakeup_fd;
+  if (wakeup_fd->fd >= 0) {
     if (PyList_Append(lease->returns, lease->item) < 0) PyErr_WriteUnraisable(nullptr);
-    if (lease->loud || bell->listening) eventfd_write(bell->fd, 1);
+    if (lease->loud || wakeup_fd->listening) eventfd_write(wakeup_fd->fd, 1);
   }
   Py_CLEAR(lease->item);
   Py_CLEAR(lease->returns);
@@ -95,24 +95,25 @@ PyObject* lease_end(Lease* lease, PyObject*) {
 
 void lease_dealloc(Lease* lease) {
   give_back(lease);
-  Py_DECREF(lease->bell);
+  Py_DECREF(lease->wakeup_fd);
   free_instance(&lease->ob_base);
 }
 
-PyMethodDef bell_methods[] = {{"close", method(bell_close), METH_NOARGS, nullptr},
-                              {"ring", method(bell_ring), METH_NOARGS, nullptr},
-                              {"silence", method(bell_silence), METH_NOARGS, nullptr},
-                              {"lease", method(bell_lease), METH_FASTCALL, nullptr},
+PyMethodDef wakeup_methods[] = {{"close", method(wakeup_close), METH_NOARGS, nullptr},
+                                {"signal", method(wakeup_signal), METH_NOARGS, nullptr},
+                                {"clear", method(wakeup_clear), METH_NOARGS, nullptr},
+                                {"lease", method(wakeup_lease), METH_FASTCALL, nullptr},
+                                {}};
+PyMemberDef wakeup_members[] = {{"fd", T_INT, offsetof(WakeupFd, fd), READONLY, nullptr},
+                                {"listening", T_BOOL, offsetof(WakeupFd, listening), 0, nullptr},
+                                {}};
+PyType_Slot wakeup_slots[] = {{Py_tp_new, slot(wakeup_new)},
+                              {Py_tp_dealloc, slot(wakeup_dealloc)},
+                              {Py_tp_methods, wakeup_methods},
+                              {Py_tp_members, wakeup_members},
                               {}};
-PyMemberDef bell_members[] = {{"fd", T_INT, offsetof(Bell, fd), READONLY, nullptr},
-                              {"listening", T_BOOL, offsetof(Bell, listening), 0, nullptr},
-                              {}};
-PyType_Slot bell_slots[] = {{Py_tp_new, slot(bell_new)},
-                            {Py_tp_dealloc, slot(bell_dealloc)},
-                            {Py_tp_methods, bell_methods},
-                            {Py_tp_members, bell_members},
-                            {}};
-PyType_Spec bell_spec = {"asyncuda._engine.Bell", sizeof(Bell), 0, Py_TPFLAGS_DEFAULT, bell_slots};
+PyType_Spec wakeup_spec = {"asyncuda._engine.WakeupFd", sizeof(WakeupFd), 0, Py_TPFLAGS_DEFAULT,
+                           wakeup_slots};
 
 PyMethodDef lease_methods[] = {{"end", method(lease_end), METH_NOARGS, nullptr}, {}};
 PyMemberDef lease_members[] = {{"item", T_OBJECT, offsetof(Lease, item), READONLY, nullptr}, {}};
@@ -125,9 +126,9 @@ PyType_Spec lease_spec = {"asyncuda._engine.Lease", sizeof(Lease), 0,
 
 }  // namespace
 
-bool add_bell_types(PyObject* module) {
+bool add_wakeup_types(PyObject* module) {
   lease_type = add_type(module, lease_spec);
-  return lease_type && add_type(module, bell_spec);
+  return lease_type && add_type(module, wakeup_spec);
 }
 
 }  // namespace asyncuda

@@ -39,51 +39,53 @@ void EventPool::destroy_all() {
   idle_.clear();
 }
 
-Status Stream::copy(StepKind kind, const Box& box) {
-  if (box.rows > 1) {
-    Memcpy2D request{side_of(kind == StepKind::kUpload, box.src, box.src_pitch),
-                     side_of(kind == StepKind::kDownload, box.dst, box.dst_pitch),
-                     static_cast<std::size_t>(box.width), static_cast<std::size_t>(box.rows)};
+Status Stream::copy(StepKind kind, const Copy2D& piece) {
+  if (piece.rows > 1) {
+    Memcpy2D request{side_of(kind == StepKind::kUpload, piece.src, piece.src_pitch),
+                     side_of(kind == StepKind::kDownload, piece.dst, piece.dst_pitch),
+                     static_cast<std::size_t>(piece.width), static_cast<std::size_t>(piece.rows)};
     return CUDA_CALL(driver_, cuMemcpy2DAsync, &request, handle_);
   }
   if (kind == StepKind::kUpload) {
-    return CUDA_CALL(driver_, cuMemcpyHtoDAsync, box.dst, box.src, box.width, handle_);
+    return CUDA_CALL(driver_, cuMemcpyHtoDAsync, piece.dst, piece.src, piece.width, handle_);
   }
   if (kind == StepKind::kDownload) {
-    return CUDA_CALL(driver_, cuMemcpyDtoHAsync, box.dst, box.src, box.width, handle_);
+    return CUDA_CALL(driver_, cuMemcpyDtoHAsync, piece.dst, piece.src, piece.width, handle_);
   }
-  return CUDA_CALL(driver_, cuMemcpyDtoDAsync, box.dst, box.src, box.width, handle_);
+  return CUDA_CALL(driver_, cuMemcpyDtoDAsync, piece.dst, piece.src, piece.width, handle_);
 }
 
-Status Stream::copy(StepKind kind, const std::vector<Box>& boxes) {
+Status Stream::copy(StepKind kind, const std::vector<Copy2D>& copies) {
   // A call for each costs more than moving a block of 64 KiB does.
-  if (boxes.size() >= kSmallestBatch &&
-      std::all_of(boxes.begin(), boxes.end(), [](const Box& box) { return box.rows == 1; })) {
+  if (copies.size() >= kSmallestBatch &&
+      std::all_of(copies.begin(), copies.end(),
+                  [](const Copy2D& piece) { return piece.rows == 1; })) {
     std::vector<Address> dst, src;
     std::vector<std::size_t> sizes;
-    for (const Box& box : boxes) {
-      dst.push_back(box.dst);
-      src.push_back(box.src);
-      sizes.push_back(box.width);
+    for (const Copy2D& piece : copies) {
+      dst.push_back(piece.dst);
+      src.push_back(piece.src);
+      sizes.push_back(piece.width);
     }
     CopyAttributes attributes{kAccessInStreamOrder, {}, kPreferCopyEngines};
     std::size_t first = 0;
     Status status = CUDA_CALL(driver_, cuMemcpyBatchAsync, dst.data(), src.data(), sizes.data(),
-                              boxes.size(), &attributes, &first, 1, handle_);
+                              copies.size(), &attributes, &first, 1, handle_);
     if (status.code != kNotSupported) return status;
   }
   Status status;
-  for (std::size_t i = 0; i < boxes.size() && !status.failed(); ++i) status = copy(kind, boxes[i]);
+  for (std::size_t i = 0; i < copies.size() && !status.failed(); ++i)
+    status = copy(kind, copies[i]);
   return status;
 }
 
-Status Stream::copy_on_device(Box box) {
-  Status status = copy(StepKind::kCopy, box);
-  if (status.code != kInvalidValue || box.rows == 1) return status;
+Status Stream::copy_on_device(Copy2D piece) {
+  Status status = copy(StepKind::kCopy, piece);
+  if (status.code != kInvalidValue || piece.rows == 1) return status;
   status = {};
-  for (auto rows = std::exchange(box.rows, 1); rows > 0 && !status.failed(); --rows) {
-    status = copy(StepKind::kCopy, box);
-    box.dst += box.dst_pitch, box.src += box.src_pitch;
+  for (auto rows = std::exchange(piece.rows, 1); rows > 0 && !status.failed(); --rows) {
+    status = copy(StepKind::kCopy, piece);
+    piece.dst += piece.dst_pitch, piece.src += piece.src_pitch;
   }
   return status;
 }

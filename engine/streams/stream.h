@@ -32,10 +32,10 @@ class Stream {
   Stream(Driver& driver, EventPool& events, Handle handle)
       : driver_(driver), events_(events), handle_(handle) {}
 
-  Status copy(StepKind kind, const Box& box);
-  Status copy(StepKind kind, const std::vector<Box>& boxes);
+  Status copy(StepKind kind, const Copy2D& piece);
+  Status copy(StepKind kind, const std::vector<Copy2D>& copies);
   // CUDA reserves the right to refuse a pitch that cuMemAllocPitch did not choose.
-  Status copy_on_device(Box box);
+  Status copy_on_device(Copy2D piece);
   Status zero(Address address, std::int64_t bytes);
   Status launch(Step& step);
 

@@ -18,9 +18,10 @@ Status issue_segments(Stream& stream, Operation& op) {
       status = stream.zero(segment.device.base, left);
       op.consume(left);
     } else {
-      Box box = next_box(segment.device, op.offset, segment.other, op.offset, left, Mover::kCuda);
-      status = stream.copy_on_device(box);
-      op.consume(box.bytes());
+      Copy2D piece =
+          next_copy(segment.device, op.offset, segment.other, op.offset, left, Mover::kCuda);
+      status = stream.copy_on_device(piece);
+      op.consume(piece.bytes());
     }
   }
   return status;

@@ -8,7 +8,7 @@ namespace asyncuda {
 namespace {
 
 // A stream blocks its caller at about a thousand queued items.
-constexpr std::size_t kMaxBoxes = 128;
+constexpr std::size_t kMaxCopies = 128;
 constexpr std::int64_t kCacheLine = 64;
 constexpr std::int64_t kLinkPacket = 256;  // Chunks start at its multiples, to fill packets.
 constexpr std::int64_t kScratchEdge = 2 << 20;
@@ -44,11 +44,11 @@ Stretch next_stretch(const Chunk& chunk, std::int64_t limit) {
   return {std::min(stop - done, left), is_wide && rows_match && near == 0};
 }
 
-Box link_box(const Chunk& chunk, const Strided& device, const Strided& host,
-             std::int64_t host_offset, std::int64_t limit) {
+Copy2D link_copy(const Chunk& chunk, const Strided& device, const Strided& host,
+                 std::int64_t host_offset, std::int64_t limit) {
   std::int64_t offset = chunk.op->offset;
-  return chunk.upload ? next_box(device, offset, host, host_offset, limit, Mover::kCuda)
-                      : next_box(host, host_offset, device, offset, limit, Mover::kCuda);
+  return chunk.upload ? next_copy(device, offset, host, host_offset, limit, Mover::kCuda)
+                      : next_copy(host, host_offset, device, offset, limit, Mover::kCuda);
 }
 
 // Moves the operation on, past bytes that the chunk has taken.
@@ -57,10 +57,10 @@ void take(Chunk& chunk, std::int64_t bytes) {
   const Segment& segment = op.segment();
   for (std::int64_t at = op.offset, end = at + bytes; segment.behind_scratch && at < end;) {
     const Strided &real = *segment.behind_scratch, &scratch = segment.device;
-    chunk.device_boxes.push_back(chunk.upload
-                                     ? next_box(real, at, scratch, at, end - at, Mover::kCuda)
-                                     : next_box(scratch, at, real, at, end - at, Mover::kCuda));
-    at += chunk.device_boxes.back().bytes();
+    chunk.device_copies.push_back(chunk.upload
+                                      ? next_copy(real, at, scratch, at, end - at, Mover::kCuda)
+                                      : next_copy(scratch, at, real, at, end - at, Mover::kCuda));
+    at += chunk.device_copies.back().bytes();
   }
   op.consume(bytes);
 }
@@ -89,22 +89,22 @@ void add_parts(Chunk& chunk, Part whole) {
 void cut_direct(Chunk& chunk, std::int64_t limit) {
   Operation& op = *chunk.op;
   auto [bytes, skips_scratch] = next_stretch(chunk, limit);
-  while (op.has_segment() && op.segment().direct && chunk.boxes.size() < kMaxBoxes) {
+  while (op.has_segment() && op.segment().direct && chunk.copies.size() < kMaxCopies) {
     // A short remainder would split a row, and so cost two more copies.
     std::int64_t room = bytes - chunk.bytes;
-    if (!chunk.boxes.empty() && room < chunk.boxes.back().width) break;
+    if (!chunk.copies.empty() && room < chunk.copies.back().width) break;
     const Segment& segment = op.segment();
-    Box box = link_box(chunk, skips_scratch ? *segment.behind_scratch : segment.device,
-                       segment.other, op.offset, std::min(room, segment.bytes - op.offset));
-    chunk.boxes.push_back(box);
-    chunk.bytes += box.bytes();
-    skips_scratch ? op.consume(box.bytes()) : take(chunk, box.bytes());
+    Copy2D piece = link_copy(chunk, skips_scratch ? *segment.behind_scratch : segment.device,
+                             segment.other, op.offset, std::min(room, segment.bytes - op.offset));
+    chunk.copies.push_back(piece);
+    chunk.bytes += piece.bytes();
+    skips_scratch ? op.consume(piece.bytes()) : take(chunk, piece.bytes());
   }
 }
 
 void cut_staged(Chunk& chunk, std::int64_t limit) {
   Operation& op = *chunk.op;
-  while (op.has_segment() && !op.segment().direct && chunk.boxes.size() < kMaxBoxes) {
+  while (op.has_segment() && !op.segment().direct && chunk.copies.size() < kMaxCopies) {
     const Segment& segment = op.segment();
     std::int64_t gap = gap_to_bridge(chunk);
     std::int64_t start = chunk.bytes + (gap >= 0 ? gap : -chunk.bytes & (kCacheLine - 1));
@@ -115,15 +115,15 @@ void cut_staged(Chunk& chunk, std::int64_t limit) {
     std::int64_t wanted = std::min(room, segment.bytes - op.offset);
     Strided staged = Strided::flat(chunk.slot + start, wanted);
     Part whole{&segment, op.offset, 0, staged.base};
-    while (whole.bytes < wanted && chunk.boxes.size() < kMaxBoxes) {
-      Box box = link_box(chunk, segment.device, staged, whole.bytes, wanted - whole.bytes);
+    while (whole.bytes < wanted && chunk.copies.size() < kMaxCopies) {
+      Copy2D piece = link_copy(chunk, segment.device, staged, whole.bytes, wanted - whole.bytes);
       if (gap >= 0) {
-        chunk.boxes.back().width += gap + box.width;
+        chunk.copies.back().width += gap + piece.width;
       } else {
-        chunk.boxes.push_back(box);
+        chunk.copies.push_back(piece);
       }
-      whole.bytes += box.bytes();
-      take(chunk, box.bytes());
+      whole.bytes += piece.bytes();
+      take(chunk, piece.bytes());
     }
     add_parts(chunk, whole);
     chunk.bytes = start + whole.bytes;

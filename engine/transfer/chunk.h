@@ -27,10 +27,10 @@ struct Chunk {
   CopyStyle style = CopyStyle::kCached;
   Address slot = 0;  // Zero if it goes direct.
   std::int64_t bytes = 0;
-  std::int64_t part_bytes = 0;    // What one copy thread takes at a time.
-  std::vector<Box> boxes;         // What CUDA copies.
-  std::vector<Box> device_boxes;  // Between scratch memory and the real array, until issued.
-  std::vector<Part> parts;        // What the CPU copies.
+  std::int64_t part_bytes = 0;        // What one copy thread takes at a time.
+  std::vector<Copy2D> copies;         // What CUDA copies.
+  std::vector<Copy2D> device_copies;  // Between scratch memory and the real array, until issued.
+  std::vector<Part> parts;            // What the CPU copies.
   std::atomic<std::size_t> unstaged_parts{0};
   Stream::Ticket ticket = 0;
 };

@@ -79,25 +79,26 @@ void copy_run(char* dst, const char* src, std::size_t bytes, [[maybe_unused]] Co
 
 // Rows of N to 2N bytes, as one or two fixed-size moves: a memcpy call per row costs far more.
 template <std::int64_t N>
-void copy_narrow_rows(const Box box) {
-  Address dst = box.dst, src = box.src;
-  std::int64_t tail = box.width - N;
-  for (std::int64_t row = 0; row < box.rows; ++row, dst += box.dst_pitch, src += box.src_pitch) {
+void copy_narrow_rows(const Copy2D piece) {
+  Address dst = piece.dst, src = piece.src;
+  std::int64_t tail = piece.width - N;
+  for (std::int64_t row = 0; row < piece.rows;
+       ++row, dst += piece.dst_pitch, src += piece.src_pitch) {
     std::memcpy(bytes_at(dst), bytes_at(src), N);
     if (tail) std::memcpy(bytes_at(dst + tail), bytes_at(src + tail), N);
   }
 }
 
-void copy_box(const Box& box, CopyStyle style) {
-  if (box.width < 2) return copy_narrow_rows<1>(box);
-  if (box.width < 4) return copy_narrow_rows<2>(box);
-  if (box.width < 8) return copy_narrow_rows<4>(box);
-  if (box.width < 16) return copy_narrow_rows<8>(box);
-  if (box.width < 32) return copy_narrow_rows<16>(box);
-  if (box.width <= 64) return copy_narrow_rows<32>(box);
-  for (std::int64_t row = 0; row < box.rows; ++row) {
-    copy_run(bytes_at(box.dst + row * box.dst_pitch), bytes_at(box.src + row * box.src_pitch),
-             box.width, style);
+void copy_rows(const Copy2D& piece, CopyStyle style) {
+  if (piece.width < 2) return copy_narrow_rows<1>(piece);
+  if (piece.width < 4) return copy_narrow_rows<2>(piece);
+  if (piece.width < 8) return copy_narrow_rows<4>(piece);
+  if (piece.width < 16) return copy_narrow_rows<8>(piece);
+  if (piece.width < 32) return copy_narrow_rows<16>(piece);
+  if (piece.width <= 64) return copy_narrow_rows<32>(piece);
+  for (std::int64_t row = 0; row < piece.rows; ++row) {
+    copy_run(bytes_at(piece.dst + row * piece.dst_pitch),
+             bytes_at(piece.src + row * piece.src_pitch), piece.width, style);
   }
 }
 
@@ -146,11 +147,11 @@ void copy_part(const Part& part, bool into_slot, CopyStyle style) {
     bytes = rows * segment.row;
   }
   for (std::int64_t done = 0; done < bytes;) {
-    Box box = into_slot
-                  ? next_box(slot, done, segment.other, offset + done, bytes - done, Mover::kCpu)
-                  : next_box(segment.other, offset + done, slot, done, bytes - done, Mover::kCpu);
-    copy_box(box, style);
-    done += box.bytes();
+    Copy2D piece =
+        into_slot ? next_copy(slot, done, segment.other, offset + done, bytes - done, Mover::kCpu)
+                  : next_copy(segment.other, offset + done, slot, done, bytes - done, Mover::kCpu);
+    copy_rows(piece, style);
+    done += piece.bytes();
   }
 }
 

@@ -7,7 +7,7 @@ namespace {
 
 // Below this, staging costs less than asking the driver whether the memory is pinned.
 constexpr std::int64_t kSmallestDirect = 32 * 1024;
-constexpr std::size_t kMaxBoxesInFlight = 256;
+constexpr std::size_t kMaxCopiesInFlight = 256;
 constexpr std::int64_t kChunksPerTransfer = 8, kTaper = 4;
 constexpr std::int64_t kPage = 4096;
 constexpr std::size_t kSlotsKeptForUrgent = 1;
@@ -45,7 +45,7 @@ void Link::cancel(Operation* op) {
   if (op->stopped() || (!op->has_segment() && op->unsent_chunks == 0)) return;
   unsorted_.remove(op);
   op->withdraw();
-  review(op);
+  requeue(op);
 }
 
 void Link::reprioritize(Operation* op) {
@@ -56,7 +56,7 @@ void Link::reprioritize(Operation* op) {
 void Link::on_copied(Chunk* chunk) {
   Operation* op = chunk->op;
   chunk->upload ? op->sendable.push_back(chunk) : recycle(chunk);
-  review(op);
+  requeue(op);
 }
 
 bool Link::poll() {
@@ -65,25 +65,25 @@ bool Link::poll() {
     Chunk* chunk = sent_.front();
     sent_.pop_front();
     bytes_in_flight_ -= chunk->bytes;
-    boxes_in_flight_ -= chunk->boxes.size();
+    copies_in_flight_ -= chunk->copies.size();
     moved = true;
     Operation* op = chunk->op;
     op->stamp(Operation::kCrossed, true);
-    if (!chunk->device_boxes.empty() && !op->stopped()) {
+    if (!chunk->device_copies.empty() && !op->stopped()) {
       copy_on_device(chunk);
       continue;
     }
     bool must_empty_slot = !chunk->upload && chunk->slot && !op->stopped();
     if (must_empty_slot && !workers_.copy(chunk)) continue;
     recycle(chunk);
-    review(op);
+    requeue(op);
   }
   while (!on_device_.empty() && device_stream_.has_reached(on_device_.front()->ticket)) {
     Chunk* chunk = on_device_.front();
     on_device_.pop_front();
     Operation* op = chunk->op;
     chunk->upload ? recycle(chunk) : op->sendable.push_back(chunk);
-    review(op);
+    requeue(op);
     moved = true;
   }
   return moved;
@@ -120,7 +120,7 @@ bool Link::stage() {
   bool moved = false;
   while (Operation* op = unsorted_.pop()) {
     sort_segments(op);
-    review(op);
+    requeue(op);
     moved = true;
   }
   while (!free_slots_.empty()) {
@@ -136,7 +136,7 @@ bool Link::stage() {
     cut_staged(*chunk, bytes);
     chunk->style = style_of(*chunk);
     if (!chunk->upload || workers_.copy(chunk)) op->sendable.push_back(chunk);
-    review(op);
+    requeue(op);
     moved = true;
   }
   return moved;
@@ -164,7 +164,7 @@ bool Link::send() {
   if (want_link_.empty()) return false;
   std::int64_t limit = chunk_bytes(), batched = 0;
   // Small chunks share one event. An urgent one may go even when two others are in flight.
-  while (batched < settings_.inline_bytes && boxes_in_flight_ < kMaxBoxesInFlight &&
+  while (batched < settings_.inline_bytes && copies_in_flight_ < kMaxCopiesInFlight &&
          bytes_in_flight_ < 3 * limit) {
     bool has_room = 2 * bytes_in_flight_ <= 3 * limit;
     Operation* op = has_room ? want_link_.pop() : want_link_.pop(kHigh);
@@ -175,13 +175,13 @@ bool Link::send() {
     }
     Chunk* chunk = op->sendable.front();
     op->sendable.pop_front();
-    if (!chunk->upload && !chunk->device_boxes.empty()) {
+    if (!chunk->upload && !chunk->device_copies.empty()) {
       copy_on_device(chunk);
     } else {
       send_chunk(chunk);
       batched += chunk->bytes;
     }
-    review(op);
+    requeue(op);
   }
   if (batched == 0) return false;
   stream_.mark();
@@ -191,21 +191,21 @@ bool Link::send() {
 
 void Link::send_chunk(Chunk* chunk) {
   chunk->op->stamp(Operation::kIssued);
-  Status status = stream_.copy(direction_, chunk->boxes);
+  Status status = stream_.copy(direction_, chunk->copies);
   if (status.failed()) chunk->op->fail(status);
   --chunk->op->unsent_chunks;
   chunk->ticket = stream_.next_ticket();
   sent_.push_back(chunk);
   bytes_in_flight_ += chunk->bytes;
-  boxes_in_flight_ += chunk->boxes.size();
+  copies_in_flight_ += chunk->copies.size();
 }
 
 void Link::copy_on_device(Chunk* chunk) {
-  for (const Box& box : chunk->device_boxes) {
-    Status status = device_stream_.copy_on_device(box);
+  for (const Copy2D& piece : chunk->device_copies) {
+    Status status = device_stream_.copy_on_device(piece);
     if (status.failed()) chunk->op->fail(status);
   }
-  chunk->device_boxes.clear();
+  chunk->device_copies.clear();
   chunk->ticket = device_stream_.mark();
   on_device_.push_back(chunk);
   expect(chunk->bytes);
@@ -235,14 +235,14 @@ void Link::recycle(Chunk* chunk) {
   if (chunk->slot) free_slots_.push_back(chunk->slot);
   chunk->slot = 0;
   chunk->bytes = 0;
-  chunk->boxes.clear();
-  chunk->device_boxes.clear();
+  chunk->copies.clear();
+  chunk->device_copies.clear();
   chunk->parts.clear();
   idle_chunks_.push_back(chunk);
 }
 
 // Puts an operation in the queues for what it needs next, or finishes it.
-void Link::review(Operation* op) {
+void Link::requeue(Operation* op) {
   bool more = op->has_segment() && !op->stopped();
   if (op->stopped()) {
     want_slot_.remove(op);

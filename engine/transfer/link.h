@@ -49,7 +49,7 @@ class Link {
   void expect(std::int64_t bytes);
   Chunk* new_chunk(Operation* op);
   void recycle(Chunk* chunk);
-  void review(Operation* op);
+  void requeue(Operation* op);
   std::int64_t chunk_bytes() const;
 
   const StepKind direction_;
@@ -68,7 +68,7 @@ class Link {
   FairQueue<&Operation::start_seat> unsorted_;  // Not yet known to be pinned or pageable.
   FairQueue<&Operation::slot_seat> want_slot_;
   FairQueue<&Operation::link_seat> want_link_;
-  std::size_t transfers_ = 0, boxes_in_flight_ = 0;
+  std::size_t transfers_ = 0, copies_in_flight_ = 0;
   std::int64_t bytes_in_flight_ = 0;
   Clock::time_point expect_urgent_until_;
 };

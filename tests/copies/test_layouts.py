@@ -21,7 +21,7 @@ from support.strategies import shapes, windows
 
 import asyncuda
 from asyncuda._copies import steps, strategy
-from asyncuda._copies.strategy import Way
+from asyncuda._copies.strategy import Strategy
 
 pytestmark = pytest.mark.anyio
 
@@ -111,14 +111,14 @@ async def test_a_kernel_sees_the_right_rows_and_zero_padding(gpu, kernels):
         await check_pitches(gpu, kernels, random_bytes((7, width)))
 
 
-@pytest.mark.parametrize("way", Way)
+@pytest.mark.parametrize("way", Strategy)
 @pytest.mark.parametrize("pinned", [False, True])
 async def test_each_way_across_the_link(gpu, kernels, monkeypatch, way, pinned):
     def choose(layout, *_):
-        return way if layout.padded else Way.AS_2D
+        return way if layout.padded else Strategy.AS_2D
 
     monkeypatch.setattr(strategy, "_choose_way", choose)
-    monkeypatch.setattr(steps, "plan_crossing", strategy.plan_crossing.__wrapped__)
+    monkeypatch.setattr(steps, "plan_crossing", strategy.choose_plan.__wrapped__)
     for shape in ((800_003, 12), (1301, 4093), (301, 1021)):
         a = await gpu.pinned(shape, np.uint8) if pinned else np.empty(shape, np.uint8)
         a[:] = random_bytes(shape)
@@ -174,7 +174,7 @@ async def test_a_dtype_that_cannot_be_hashed_makes_the_trip(gpu):
 @only_simulated
 async def test_a_refused_pitch_falls_back_to_rows(gpu, sim):
     x = await gpu.upload(noise((200, 5)), row_align=16)
-    sim._api.saboteurs.append(lambda call: int(call == "cuMemcpy2DAsync"))
+    sim._api.call_hooks.append(lambda call: int(call == "cuMemcpy2DAsync"))
     assert_same(await gpu.download(await gpu.copy(x)), noise((200, 5)))
 
 

@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import basic_indices
 from support import random_bytes
 from support.strategies import shapes, windows
 
-from asyncuda._copies.axis_order import plan_copy
+from asyncuda._copies.axis_order import order_axes
 from asyncuda._layout import views
 from asyncuda._layout.byte_set import ByteSet
 from asyncuda._layout.layout import new_layout
@@ -37,7 +37,7 @@ def test_a_plan_moves_the_view_and_no_other_byte(data, shape, dtype, other_is_ho
     expected[to_key] = view
 
     sides = [(each.ctypes.data, each.strides) for each in (target[to_key], view)]
-    plan = plan_copy(shape, target.itemsize, *sides, other_is_host=other_is_host)
+    plan = order_axes(shape, target.itemsize, *sides, other_is_host=other_is_host)
 
     moved = source.reshape(-1).view("u1")[offsets_of(plan.other, source.ctypes.data)]
     target.reshape(-1).view("u1")[offsets_of(plan.device, target.ctypes.data)] = moved
@@ -58,7 +58,7 @@ def test_a_plan_moves_the_view_and_no_other_byte(data, shape, dtype, other_is_ho
 def test_it_takes_the_fewest_copies(key, copies):
     view = np.empty((100, 3, 6, 8), "f4")[key]
     tight = np.empty(view.shape, "f4")
-    plan = plan_copy(view.shape, 4, (0, tight.strides), (0, view.strides), other_is_host=False)
+    plan = order_axes(view.shape, 4, (0, tight.strides), (0, view.strides), other_is_host=False)
     assert plan.copies == copies
 
 

@@ -30,14 +30,14 @@ async def typical_program(sim):
 
 async def test_each_driver_call_fails_in_turn():
     calls, clean = [], asyncuda.Simulator(MiB)
-    clean._api.saboteurs.append(calls.append)
+    clean._api.call_hooks.append(calls.append)
     await typical_program(clean)
     baseline = resources_in_use()
     for call in dict.fromkeys(calls):
         for nth in range(1, calls.count(call) + 1):
             sim = asyncuda.Simulator(MiB)
             api = sim._api
-            api.saboteurs.append(
+            api.call_hooks.append(
                 lambda name, api=api, at=(call, nth): 999 * ((name, api.calls[name]) == at)
             )
             with anyio.fail_after(20), suppress(asyncuda.AsyncudaError):

@@ -196,7 +196,7 @@ async def test_a_dropped_device_warns_and_closes_after_its_last_use(device):
     threads = threading.active_count()
     gpu = await asyncuda.open(device)
     x = await gpu.upload(noise(MiB))
-    download, loader = gpu.download(x), gpu._resources.loader
+    download, loader = gpu.download(x), gpu._resources.driver_thread
     with pytest.warns(ResourceWarning, match="aclose"):
         del gpu
     assert_same(await download, noise(MiB))
@@ -235,7 +235,7 @@ async def test_the_record_of_failed_writes_does_not_grow(gpu, sim):
     x, row, random = gpu.zeros((4 * KiB, 2), "f4"), noise((1, 2)), np.random.default_rng(0)
 
     def remembered():
-        ledger = x._lease.item.ledger
+        ledger = x._lease.item.access_log
         return len(ledger.failed) + sum(1 + len(entry.covers) for entry in ledger._entries)
 
     for _ in range(500):

@@ -52,7 +52,7 @@ async def test_a_cancelled_block_leaves_under_a_running_kernel(device):
         download.result()
     with pytest.raises(asyncuda.ClosedError, match="held_add"):
         launch.result()
-    await anyio.to_thread.run_sync(gpu._resources.loader.join)
+    await anyio.to_thread.run_sync(gpu._resources.driver_thread.join)
 
 
 async def test_close_gives_everything_back():
@@ -69,12 +69,12 @@ async def test_close_gives_everything_back():
 @only_simulated
 async def test_no_driver_call_is_made_on_the_loop(sim):
     threads = set()
-    sim._api.saboteurs.append(lambda call: threads.add(threading.current_thread().name))
+    sim._api.call_hooks.append(lambda call: threads.add(threading.current_thread().name))
     async with asyncuda.open(sim) as gpu:
         kernels, x = await Kernels.load(gpu), await gpu.upload(noise(MiB))
         kernels.add(x, gpu.zeros(MiB, np.float32), 1)
         await gpu.download(await gpu.copy(x))
-    assert threads == {f"asyncuda-{name}" for name in ("loader", "engine", "pager", "pinner")}
+    assert threads == {f"asyncuda-{name}" for name in ("driver", "engine", "pager", "pinner")}
 
 
 @every_loop

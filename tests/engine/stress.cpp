@@ -63,10 +63,10 @@ EntryPoints fake_driver() {
   api.cuThreadExchangeStreamCaptureMode = [](int*) { return 0; };
   api.cuMemcpyHtoDAsync = api.cuMemcpyDtoHAsync = api.cuMemcpyDtoDAsync = copy;
   api.cuMemcpyBatchAsync = [](auto...) { return kNotSupported; };
-  api.cuMemcpy2DAsync = [](const Memcpy2D* box, Handle stream) {
-    for (std::size_t row = 0; row < box->rows; ++row) {
-      copy(box->dst.host + box->dst.device + row * box->dst.pitch,
-           box->src.host + box->src.device + row * box->src.pitch, box->width, stream);
+  api.cuMemcpy2DAsync = [](const Memcpy2D* piece, Handle stream) {
+    for (std::size_t row = 0; row < piece->rows; ++row) {
+      copy(piece->dst.host + piece->dst.device + row * piece->dst.pitch,
+           piece->src.host + piece->src.device + row * piece->src.pitch, piece->width, stream);
     }
     return 0;
   };
@@ -165,7 +165,7 @@ int main() {
   std::vector<char> ring(2 * 4 * 16384);
   Settings settings{};
   settings.api = fake_driver();
-  settings.bell = eventfd(0, EFD_NONBLOCK);
+  settings.wakeup_fd = eventfd(0, EFD_NONBLOCK);
   settings.link_streams = {&streams[0], &streams[1], &streams[2], &streams[3]};
   for (int i = 0; i < kPriorities; ++i) settings.kernel_streams[i] = {&streams[4 + i]};
   settings.utility_streams = {&streams[7], &streams[8]};
@@ -189,10 +189,10 @@ int main() {
       client.start(trips[i], i * pinned.size() / trips.size());
     if (round % 3 == 0) engine.hold(false);
     for (std::vector<Completion> completions; outcomes.size() < client.last_id;) {
-      pollfd bell{settings.bell, POLLIN, 0};
-      check(poll(&bell, 1, 30'000) == 1, "the engine rings within 30 s");
+      pollfd wakeup_fd{settings.wakeup_fd, POLLIN, 0};
+      check(poll(&wakeup_fd, 1, 30'000) == 1, "the engine rings within 30 s");
       eventfd_t count;
-      eventfd_read(settings.bell, &count);
+      eventfd_read(settings.wakeup_fd, &count);
       engine.reap(completions);
       for (const Completion& each : completions) outcomes.emplace(each.id, each.outcome);
     }

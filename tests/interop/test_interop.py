@@ -90,7 +90,7 @@ async def test_an_export_outlives_the_device(device):
     if gpu.simulated:
         assert (device._api.memory.used, device._api.retains) == (2 * MiB, 1)
     del tensor
-    await anyio.to_thread.run_sync(gpu._resources.loader.join)
+    await anyio.to_thread.run_sync(gpu._resources.driver_thread.join)
     if gpu.simulated:
         assert (device._api.memory.used, device._api.retains) == (0, 0)
 

@@ -93,7 +93,7 @@ async def test_a_failed_growth_rolls_back_whole(sim, call):
         arrays = [await gpu.allocate(PAGE, U1) for _ in range(6)]
         del arrays[::2]
         before, countdown = gpu.statistics(), iter([0, 2][call == "cuMemSetAccess" :])
-        sim._api.saboteurs.append(lambda name: next(countdown, 0) if name == call else 0)
+        sim._api.call_hooks.append(lambda name: next(countdown, 0) if name == call else 0)
         doomed = gpu.empty(6 * PAGE, U1)
         for _ in range(2):
             with pytest.raises(asyncuda.OutOfMemoryError, match=call):
@@ -269,7 +269,7 @@ class PinnedMachine(PoolMachine):
                 got = []
                 tasks.start_soon(self.take, size, got)
                 await anyio.wait_all_tasks_blocked()
-                if self.gpu._pinned._turns.waiting:
+                if self.gpu._pinned._wait_queue.waiting:
                     assert self.live  # It may wait only for memory that someone holds.
                     self.live.clear()
             [a] = got

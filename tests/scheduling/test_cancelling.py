@@ -86,7 +86,7 @@ async def test_a_big_copy_stops_at_its_next_chunk(gpu, sim):
             pause.__enter__()
         return 0
 
-    sim._api.saboteurs.append(pause_after_three_chunks)
+    sim._api.call_hooks.append(pause_after_three_chunks)
     op = gpu.upload(np.zeros(x.shape, np.uint8), out=x)
     while sim._api.calls["cuMemcpyHtoDAsync"] < 3:
         await anyio.sleep(0)

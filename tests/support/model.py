@@ -215,7 +215,7 @@ async def check_programs(device, seeds):
 
 async def check_pools_are_empty(gpu, sim):
     if sim:
-        sim._api.saboteurs.clear()
+        sim._api.call_hooks.clear()
     while gpu._scheduler.ops:
         await anyio.sleep(0.0002)
     if gpu.statistics().device_in_use:
@@ -223,8 +223,10 @@ async def check_pools_are_empty(gpu, sim):
     now = gpu.statistics()
     assert (now.device_in_use, now.pinned_in_use, now.ops_in_flight) == (0, 0, 0), now
     pool, pinned = gpu._pool, gpu._pinned
-    assert not (pool._blocks or pool._draining or pool._turns.waiting or pinned._turns.waiting)
-    assert not any(gpu._scheduler.in_flight) and len(gpu._scheduler.on_refusal) == 2
+    assert not (
+        pool._blocks or pool._draining or pool._wait_queue.waiting or pinned._wait_queue.waiting
+    )
+    assert not any(gpu._scheduler.in_flight) and len(gpu._scheduler.on_stop) == 2
     for failure in gpu._scheduler.errors.unseen():  # Only a fill, which has no operation to await.
         assert isinstance(failure.error(), asyncuda.OutOfMemoryError)
 

@@ -1,6 +1,6 @@
 """Describes the public interface, a line for each name. Run it at a release, to pin that one:
 
-python tests/support/signatures.py > tests/released_signatures.json
+python tests/support/signatures.py > tests/project/released_signatures.json
 """
 
 import dataclasses
