@@ -2,8 +2,6 @@
 
 from cuda.bindings.driver import CUresult
 
-# After these the context is gone. Keep in step with is_fatal in _engine/driver.h.
-FATAL_CODES = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911})
 OUT_OF_MEMORY = 2
 NO_DEVICE = 100
 INVALID_DEVICE = 101
@@ -61,16 +59,6 @@ def code_name(code: int) -> str:
         return str(CUresult(code).name)
     except (ValueError, KeyError):  # The driver is newer than the bindings.
         return f"CUDA_ERROR_{code}"
-
-
-def cuda_error(doing: str, code: int) -> CudaError:
-    """The error of the right class for a failed driver call."""
-    message = f"{doing} failed with {code_name(code)} ({code})"
-    if code in FATAL_CODES:
-        return DeviceLostError(message, code)
-    if code == OUT_OF_MEMORY:
-        return OutOfMemoryError(message)
-    return CudaError(message, code)
 
 
 for _error in (

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._engine.steps import Strided, Words
+
 MAX_PITCH = 2**31 - 1
 
 
@@ -23,7 +25,7 @@ class Side(NamedTuple):
     axes: tuple[tuple[int, int], ...] = ()
     rows: int = 0  # The address of int64 positions along the outermost axis, if it is indexed.
 
-    def moved(self, by: int) -> tuple[Any, ...]:
+    def moved(self, by: int) -> Strided:
         """As a plain tuple, which is several times quicker to make."""
         address, run, axes, rows = self
         return address + by, run, axes, rows
@@ -127,15 +129,6 @@ def _side(address: int, run: int, axes: list[tuple[int, int]]) -> Side:
         else:
             merged.append((count, stride))
     return Side(address, run, tuple(merged))
-
-
-class Words(NamedTuple):
-    """`repeats` words of `size` bytes, `stride` apart, whose bytes must be reversed."""
-
-    offset: int
-    size: int
-    repeats: int
-    stride: int
 
 
 def plan_swap(dtype: np.dtype[Any]) -> tuple[int, list[Words]]:

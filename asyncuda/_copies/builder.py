@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from .._arrays.array import DeviceArray
 from .._engine import address, pack
+from .._engine.steps import packed_segments
 from .._errors import BufferOverflowError
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, check_writable, is_cpu_tensor, may_hide_fields
@@ -134,7 +135,7 @@ class CopyBuilder:
             return None
         self.steps.accesses.append((whole._live_block("Packing"), None, OVERWRITE))
         self.steps.keep.append(sources)
-        self.steps.up.append((whole._ptr, table, nbytes))
+        self.steps.up.append(packed_segments(whole._ptr, table, nbytes))
         return Pack(whole, positions, layouts)
 
     def _across(

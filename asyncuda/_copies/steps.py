@@ -7,7 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arrays.array import DeviceArray
-from .._engine import APART, COPY, DOWNLOAD, UPLOAD, ZERO, Segment, Step, address, flat_address
+from .._engine import address, flat_address
+from .._engine.steps import (
+    APART,
+    COPY,
+    DOWNLOAD,
+    UPLOAD,
+    ZERO,
+    Segment,
+    Staging,
+    Step,
+    copy_step,
+    segment,
+    zeros,
+)
 from .._memory.device_pool import DevicePool
 from .._memory.pinned_pool import PinnedPool
 from .._ordering.block import Access
@@ -15,7 +28,7 @@ from .._ordering.dependencies import OVERWRITE
 from .._scheduler.op import KERNEL
 from .._scheduler.scheduler import Scheduler
 from .._util.units import KiB
-from .axis_order import AxisOrder, along_rows, order_axes
+from .axis_order import AxisOrder, Side, along_rows, order_axes
 from .row_index import Index, Rows
 from .strategy import checked_swap, choose_plan, suits_cuda
 
@@ -40,7 +53,7 @@ class CopySteps:
 
     def zero_padding(self, array: DeviceArray) -> None:
         if array._layout.padded:
-            self.zero.append((array._ptr, 0, array._layout.span))
+            self.zero.append(zeros(array._ptr, array._layout.span))
 
     def in_order(self) -> list[Step]:
         in_order = (
@@ -50,7 +63,7 @@ class CopySteps:
             (DOWNLOAD, self.down),
             (UPLOAD, self.up),
         )
-        return [step for step in in_order if step[1]]
+        return [copy_step(kind, segments) for kind, segments in in_order if segments]
 
 
 class StepPlanner:
@@ -76,7 +89,7 @@ class StepPlanner:
         if not layout.nbytes:
             return
         if layout.is_flat and host.dtype is layout.dtype and (flat := flat_address(host)):
-            link.append((device._ptr, flat, layout.nbytes, _slack(device, up)))
+            link.append(segment(device._ptr, flat, layout.nbytes, _slack(device, up)))
             return
         start = address(host)
         case = (host.dtype, layout, host.strides, self._slot_bytes, up, new)
@@ -90,11 +103,13 @@ class StepPlanner:
             steps.zero_padding(device)
         device_side, host_side = chosen.device.moved(device._ptr), chosen.host.moved(start)
         if scratch is None:
-            link.append((device_side, host_side, *chosen.rest))
+            link.append(segment(device_side, host_side, chosen.nbytes, APART, chosen.staging))
         else:
             steps.accesses.append((scratch._live_block("A copy"), None, OVERWRITE))
             steps.scratch.append(scratch)
-            link.append((scratch._ptr, host_side, *chosen.rest, device_side))
+            link.append(
+                segment(scratch._ptr, host_side, chosen.nbytes, APART, chosen.staging, device_side)
+            )
 
     def indexed_across(
         self,
@@ -109,20 +124,20 @@ class StepPlanner:
         device_rows, host_rows = (index.out, index.src) if up else (index.src, index.out)
         sides = (device._ptr, device.strides, device_rows), (address(host), host.strides, host_rows)
         if planned := _plan_rows(steps, device, index, *sides, other_is_host=True, new=new):
-            row, (device_side, host_side, nbytes) = planned
+            row, device_side, host_side, nbytes = planned
             period, words = checked_swap(host.dtype, self._slot_bytes)
             # Rows that are scattered only on the host are quicker to gather than to copy singly.
             is_fair = device_rows is not None or nbytes // index.count >= _FAIR_BLOCK
             direct = is_fair and not words and suits_cuda(row.other, row.device.run)
-            segment = (device_side, host_side, nbytes, APART, direct, 0, 0, period, words)
-            (steps.up if up else steps.down).append(segment)
+            rows = segment(device_side, host_side, nbytes, APART, Staging(direct, period, words))
+            (steps.up if up else steps.down).append(rows)
 
     def indexed_within(
         self, steps: CopySteps, src: DeviceArray, out: DeviceArray, index: Index, *, new: bool
     ) -> None:
         sides = (out._ptr, out.strides, index.out), (src._ptr, src.strides, index.src)
         if planned := _plan_rows(steps, out, index, *sides, other_is_host=False, new=new):
-            steps.within.append(planned[1])
+            steps.within.append(segment(*planned[1:]))
 
     def _may_wait_for_sms(self, device: DeviceArray) -> bool:
         """Whether kernels are in flight, besides one that the copy must follow anyway."""
@@ -146,7 +161,7 @@ class StepPlanner:
             return
         if new:
             steps.zero_padding(out)
-        steps.within.append((plan.device, plan.other, src.nbytes))
+        steps.within.append(segment(plan.device, plan.other, src.nbytes))
 
 
 def _slack(array: DeviceArray, up: bool) -> int:
@@ -165,8 +180,8 @@ def _plan_rows(
     *sides: tuple[int, tuple[int, ...], Rows | None],
     other_is_host: bool,
     new: bool,
-) -> tuple[AxisOrder, Segment] | None:
-    """The plan for one row, and the segment for all; None if there is nothing to move."""
+) -> tuple[AxisOrder, Side, Side, int] | None:
+    """The order for one row; then both sides, and the bytes, of all. None if nothing moves."""
     shape, itemsize = device.shape[1:], device.dtype.itemsize
     nbytes = index.count * math.prod(shape) * itemsize
     if not nbytes:
@@ -176,11 +191,11 @@ def _plan_rows(
         steps.zero_padding(device)
     inner = [(start, strides[1:]) for start, strides, _ in sides]
     row = order_axes(shape, itemsize, inner[0], inner[1], other_is_host=other_is_host)
-    whole = (
+    first, second = (
         along_rows(side, index.count, strides[0], address(rows.positions) if rows else 0)
         for side, (_, strides, rows) in zip(row[:2], sides, strict=True)
     )
-    return row, (*whole, nbytes)
+    return row, first, second, nbytes
 
 
 def _plan_within(out: DeviceArray, src: DeviceArray) -> AxisOrder:

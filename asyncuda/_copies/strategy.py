@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._engine import APART
+from .._engine.steps import Staging, Words
 from .._layout.layout import Layout, new_layout
 from .._util.memo import memoized
 from .._util.units import KiB
-from .axis_order import AxisOrder, Side, Words, order_axes, plan_swap
+from .axis_order import AxisOrder, Side, order_axes, plan_swap
 
 _SMALL = 256 * KiB  # Below this, a second step costs more than a slow copy.
 # From these, a 2D copy across the link is about as fast as a flat one.
@@ -38,7 +38,8 @@ class CopyPlan(NamedTuple):
 
     device: Side
     host: Side
-    rest: tuple[Any, ...]  # The segment from `nbytes` on.
+    nbytes: int  # That cross, with any padding.
+    staging: Staging
     carries_padding: bool = False
     scratch: Layout | None = None  # If set, it crosses tight, to or from such an array.
 
@@ -62,12 +63,14 @@ def choose_plan(
         layout, order, can_stage_rows, up, is_new, is_pinned, may_use_scratch
     )
     if strategy is Strategy.WITH_PADDING:
-        padded = (layout.span, APART, False, layout.row_bytes, layout.pitch, period, words)
-        return CopyPlan(Side(0, layout.span), order.other, padded, carries_padding=True)
+        padded = Staging(False, period, words, layout.row_bytes, layout.pitch)
+        return CopyPlan(
+            Side(0, layout.span), order.other, layout.span, padded, carries_padding=True
+        )
     scratch = new_layout(layout.nbytes, np.uint8) if strategy is Strategy.TIGHT else None
     direct = not words and suits_cuda(order.other, layout.nbytes if scratch else order.device.run)
-    rest = (layout.nbytes, APART, direct, 0, 0, period, words)
-    return CopyPlan(order.device, order.other, rest, scratch=scratch)
+    staging = Staging(direct, period, words)
+    return CopyPlan(order.device, order.other, layout.nbytes, staging, scratch=scratch)
 
 
 def _choose_strategy(

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from .._arrays.array import DeviceArray
-from .._engine import DOWNLOAD, UPLOAD, flat_address
+from .._engine import flat_address
+from .._engine.steps import DOWNLOAD, UPLOAD, flat_copy_step
 from .._interop.foreign import Foreign
 from .._layout.layout import array_layout
 from .._memory.device_pool import DevicePool
@@ -75,7 +76,7 @@ class Transfers:
                     hooks = Hooks(release=releaser([src], self._driver_thread))
                 if not layout.is_flat:
                     return self._submit_routed(lane, access, out, src, up=True, hooks=hooks)
-                steps = ((UPLOAD, ((out._ptr, address, layout.nbytes),)),)
+                steps = (flat_copy_step(UPLOAD, out._ptr, address, layout.nbytes),)
                 return scheduler.submit(
                     lane, _UPLOAD, BORROWING, steps, (access,), out, src, (), hooks
                 )
@@ -98,7 +99,7 @@ class Transfers:
             ):
                 if not layout.is_flat:
                     return self._submit_routed(lane, access, src, host, up=False, after=after)
-                steps = ((DOWNLOAD, ((src._ptr, flat_address(host), layout.nbytes),)),)
+                steps = (flat_copy_step(DOWNLOAD, src._ptr, flat_address(host), layout.nbytes),)
                 return scheduler.submit(
                     lane, _DOWNLOAD, BORROWING, steps, (access,), host, None, after
                 )

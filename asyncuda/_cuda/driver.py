@@ -15,8 +15,8 @@ from .._errors import (
     CudaError,
     DeviceLostError,
     NoDeviceError,
-    cuda_error,
 )
+from .status import cuda_error
 
 _INVALID_VALUE = 1
 _NOT_FOUND = 500
@@ -135,15 +135,15 @@ class Driver:
         relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._call("cuThreadExchangeStreamCaptureMode", relaxed)
 
-    def entry_points(self) -> list[int]:
-        addresses = []
+    def entry_points(self) -> dict[str, int]:
+        addresses = {}
         for name in ENTRY_POINTS:
             address, _ = self._call(
                 "cuGetProcAddress", name.encode(), _ENTRY_POINT_VERSION, _LEGACY_DEFAULT_STREAM
             )
             if not address:
                 raise CudaError(f"The CUDA driver lacks {name}; upgrade it.", _NOT_FOUND)
-            addresses.append(int(address))
+            addresses[name] = int(address)
         return addresses
 
     # Streams

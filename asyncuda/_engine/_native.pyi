@@ -1,7 +1,32 @@
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar, final
+from typing import Any, Final, Generic, TypeVar, final
+
+from .steps import Step
 
 _T = TypeVar("_T")
+
+ENTRY_POINTS: Final[tuple[str, ...]]
+"""The driver's functions that the engine calls, all with the signatures of CUDA 13.0."""
+FATAL_CODES: Final[tuple[int, ...]]
+"""The statuses after which the context is gone."""
+UPLOAD: Final[int]
+DOWNLOAD: Final[int]
+COPY: Final[int]
+ZERO: Final[int]
+LAUNCH: Final[int]
+STREAM_FENCE: Final[int]
+EVENT_FENCE: Final[int]
+MAP: Final[int]
+RELEASE: Final[int]
+PIN: Final[int]
+UNPIN: Final[int]
+FAILED: Final[int]
+WITHDRAWN: Final[int]
+ABORTED: Final[int]
+LOST: Final[int]
+HIGH: Final[int]
+NORMAL: Final[int]
+LOW: Final[int]
 
 @final
 class Engine:
@@ -19,7 +44,7 @@ class Engine:
         priority: int,
         after: Sequence[int],
         needs: Sequence[int],
-        steps: Sequence[tuple[Any, ...]],
+        steps: Sequence[Step],
         ops: dict[int, _T],
         op: _T,
         /,
@@ -37,7 +62,18 @@ class Engine:
 
         For a waiter, work that was submitted a moment ago counts as near too.
         """
-    def reap(self, into: list[Any], /) -> None: ...
+    def reap(
+        self,
+        gone: list[int],
+        stopped: list[tuple[int, int, int, str, int, bool]],
+        timed: list[tuple[int, int, int, int, int]],
+        /,
+    ) -> bool:
+        """Append what has happened to the lists, and return whether anything had.
+
+        Every operation is `gone` once the engine has forgotten it. One that failed is `stopped`
+        before that. completions.py names the fields.
+        """
 
 @final
 class Lease(Generic[_T]):

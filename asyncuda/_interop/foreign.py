@@ -9,7 +9,7 @@ from numpy.lib.format import descr_to_dtype
 from .._arrays import dlpack
 from .._arrays.array import DeviceArray
 from .._arrays.dlpack import Description, offers
-from .._engine import STREAM_FENCE
+from .._engine.steps import Step, stream_fence
 from .._layout.layout import checked_dtype, may_overlap_itself, tight_strides, view_layout
 from .._layout.region import Region
 from .._ordering.access_log import AccessLog
@@ -22,7 +22,7 @@ from .._scheduler.op import Op
 from .._scheduler.scheduler import Scheduler
 from .._util.checks import brief
 from . import pytorch
-from .streams import consumer_streams, fence_on
+from .streams import consumer_streams, fences_on
 
 _ON_HOST = (dlpack.CPU, dlpack.CUDA_HOST)
 _ON_GPU = (dlpack.CUDA, dlpack.CUDA_MANAGED)
@@ -166,7 +166,7 @@ class Foreign:
             if stream is None:
                 return found, []
             keep = found.owner, consumer_streams(self._resources.ordinal, stream)
-            return found, [self._scheduler.fence((STREAM_FENCE, stream), keep=keep)]
+            return found, [self._scheduler.fence(stream_fence(stream), keep=keep)]
         kind, ordinal = value.__dlpack_device__()
         self._check_device(kind, ordinal, what)
         if self._resources.simulator is not None:
@@ -174,7 +174,7 @@ class Foreign:
         idle = (each for each, fence in self._handovers.items() if fence not in self._scheduler.ops)
         stream = next(idle, next(iter(self._handovers)))
         found = dlpack.describe(value, stream, may_write=may_write)
-        fence = self._scheduler.fence((STREAM_FENCE, stream), keep=found.owner)
+        fence = self._scheduler.fence(stream_fence(stream), keep=found.owner)
         self._handovers[stream] = fence
         self._handovers.move_to_end(stream)
         return found, [fence]
@@ -194,10 +194,11 @@ class Foreign:
     def wait(self, things: tuple[Any, ...]) -> Op[None]:
         name, scheduler = "gpu.wait()", self._scheduler
         lane = scheduler.enter()
-        work, fences = [], []
+        work = []
+        fences: list[tuple[Step, object]] = []
         for thing in things:
-            if step := fence_on(thing):
-                fences.append((step, thing))
+            if (steps := fences_on(thing)) is not None:
+                fences += [(step, thing) for step in steps]
             elif self.is_array(thing):
                 array = self.array(thing, name, may_write=False)
                 work.append((array._block_on(scheduler, name), array._region))
@@ -205,7 +206,7 @@ class Foreign:
                 raise TypeError(
                     f"{name} takes device arrays, streams and events, not {brief(thing)}."
                 )
-        needs = [scheduler.fence(step, keep=thing) for step, thing in fences if step[1]]
+        needs = [scheduler.fence(step, keep=thing) for step, thing in fences]
         return scheduler.follow(lane, work, needs=needs)
 
 

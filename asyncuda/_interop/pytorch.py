@@ -8,7 +8,7 @@ import numpy as np
 
 from .._arrays import dlpack
 from .._arrays.dlpack import Description
-from .._engine import EVENT_FENCE, STREAM_FENCE, Step
+from .._engine.steps import Step, event_fence, stream_fence
 from .._util.memo import per_class
 
 _streams: dict[tuple[int, int], Any] = {}  # By ordinal and handle.
@@ -93,7 +93,7 @@ def mark_current_stream(ordinal: int) -> tuple[Step, object]:
             _streams.clear()
         stream = _streams[ordinal, handle] = torch.cuda.current_stream(ordinal)
     if handle and torch.cuda.is_current_stream_capturing():
-        return (STREAM_FENCE, handle), stream  # The engine marks it once the capture is over.
+        return stream_fence(handle), stream  # The engine marks it once the capture is over.
     event = torch.cuda.Event()
     event.record(stream)
-    return (EVENT_FENCE, event.cuda_event), event
+    return event_fence(event.cuda_event), event

@@ -5,7 +5,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from .._arrays.dlpack import stream_handle
-from .._engine import EVENT_FENCE, STREAM_FENCE, Step
+from .._engine.steps import Step, event_fence, stream_fence
 from .._ordering.dependencies import Streams
 from . import cupy, pytorch
 
@@ -21,21 +21,25 @@ def consumer_streams(ordinal: int, named: int | None) -> Streams:
     return streams
 
 
-def fence_on(thing: Any) -> Step | None:
-    """For a stream or an event. An event that was never recorded may have the handle 0."""
+def fences_on(thing: Any) -> list[Step] | None:
+    """The steps that wait for a stream or an event, or None if it is neither."""
+    if (stream := _stream_in(thing)) is not None:
+        return [stream_fence(stream_handle(int(stream)))]
+    if (event := _event_in(thing)) is not None:
+        return [event_fence(event)] if event else []  # One that was never recorded may be 0.
+    return None
+
+
+def _stream_in(thing: Any) -> Any:
     if hasattr(thing, "__cuda_stream__"):
         protocol = thing.__cuda_stream__
-        stream = (protocol() if callable(protocol) else protocol)[1]
-    elif hasattr(thing, "cuda_stream"):
-        stream = thing.cuda_stream
-    elif isinstance(thing, cuda.CUstream):
-        stream = int(thing)
-    elif hasattr(thing, "cuda_event"):
-        return EVENT_FENCE, int(thing.cuda_event)
-    elif (event := cupy.event_handle(thing)) is not None:
-        return EVENT_FENCE, event
-    elif isinstance(event := getattr(thing, "handle", thing), cuda.CUevent):
-        return EVENT_FENCE, int(event)
-    else:
-        return None
-    return STREAM_FENCE, stream_handle(int(stream))
+        return (protocol() if callable(protocol) else protocol)[1]
+    return thing if isinstance(thing, cuda.CUstream) else getattr(thing, "cuda_stream", None)
+
+
+def _event_in(thing: Any) -> int | None:
+    if hasattr(thing, "cuda_event"):
+        return int(thing.cuda_event)
+    if isinstance(event := getattr(thing, "handle", thing), cuda.CUevent):
+        return int(event)
+    return cupy.event_handle(thing)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._cuda.driver import LaunchLimits
-from .._engine import LAUNCH
+from .._engine.steps import launch_step
 from .._ordering.block import Access
 from .._scheduler.op import KERNEL, Op
 from .._scheduler.scheduler import Scheduler
@@ -80,7 +80,7 @@ class Kernel:
         if self._stage_twin is not None:
             token, keep = self._stage_twin(bound, accesses)
             packed += token
-        steps = ((LAUNCH, function.handle, shape, packed),)
+        steps = (launch_step(function.handle, shape, packed),)
         return scheduler.submit(lane, self._label, KERNEL, steps, accesses, None, keep)
 
     def _checked_shape(self, grid: Any, block: Any, shared: Any) -> tuple[int, ...]:

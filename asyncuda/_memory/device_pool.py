@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from functools import partial
 
 from .._arrays.array import DeviceArray
-from .._engine import STREAM_FENCE, ZERO
+from .._engine.steps import ZERO, copy_step, stream_fence, zeros
 from .._errors import OutOfMemoryError
 from .._layout.layout import Layout
 from .._ordering.block import Block
@@ -95,7 +95,7 @@ class DevicePool:
         if array.size:
             name = "Zeroing a new array"
             accesses = [(array._live_block(name), None, OVERWRITE)]
-            steps = [(ZERO, [(array._ptr, 0, array._layout.span)])]
+            steps = [copy_step(ZERO, [zeros(array._ptr, array._layout.span)])]
             self._scheduler.submit(lane, name, DEVICE_ONLY, steps, accesses, None)
 
     def new_array(self, layout: Layout) -> DeviceArray:
@@ -275,7 +275,7 @@ class DevicePool:
         return True
 
     def _follow_streams(self, block: Block, streams: Streams) -> None:
-        fence = self._scheduler.fence(*((STREAM_FENCE, each) for each in streams), keep=streams)
+        fence = self._scheduler.fence(*map(stream_fence, streams), keep=streams)
         block.ready_after = [*(block.ready_after or ()), fence]
 
     def _drain(self, block: Block) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from .._engine import MAP, RELEASE
+from .._engine.steps import map_step, release_step
 from .._ordering.block import Block
 from .._ordering.dependencies import Lane
 from .._ordering.failure import Failure
@@ -77,7 +77,7 @@ class PagedBacking:
         growth = _Growth(range(hole, hole + needed, self._page), reused)
         self._unsure = [*growth.pages, *(page for _, pages in donors for page in pages)]
         self._holes.cut(hole, hole, needed)
-        step = (MAP, hole, needed, self._vacate(donors))
+        step = map_step(hole, needed, self._vacate(donors))
         on_done = partial(self._grown, growth)
         growth.mapped_by = self._scheduler.memory_step(
             self._lane, "Mapping device memory", step, on_done
@@ -163,6 +163,6 @@ class PagedBacking:
         return mapped
 
     def _release_unsure(self) -> Awaitable[None]:
-        op = self._scheduler.memory_step(self._lane, "gpu.trim()", (RELEASE, 0, 0, self._unsure))
+        op = self._scheduler.memory_step(self._lane, "gpu.trim()", release_step(self._unsure))
         self.held, self._spare, self._unsure = len(self._mapped) * self._page, 0, []
         return op

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._engine import PIN, UNPIN
+from .._engine.steps import pin_step, unpin_step
 from .._errors import OutOfMemoryError
 from .._layout.layout import Layout
 from .._layout.region import array_at
@@ -193,7 +193,7 @@ class PinnedPool:
         arena = _Arena(Mapping(size), free)
         self._resources.pinned.add(arena.mapping)
         insort(self._arenas, arena, key=_address)
-        step, on_done = (PIN, arena.address, size, ()), partial(self._pinned, arena)
+        step, on_done = pin_step(arena.address, size), partial(self._pinned, arena)
         arena.ready = self._scheduler.memory_step(self._lane, "gpu.pinned()", step, on_done)
         free.add(arena.address, size)
         self.held += size
@@ -226,7 +226,7 @@ class PinnedPool:
         if arena.free.size_starting_at(arena.address):
             arena.free.pop(arena.address)
         # The pool's chores keep their order, so this is unpinned before its replacement is pinned.
-        step, on_done = (UNPIN, arena.address, arena.size, ()), partial(self._unpinned, arena)
+        step, on_done = unpin_step(arena.address, arena.size), partial(self._unpinned, arena)
         op = self._scheduler.memory_step(self._lane, "gpu.trim()", step, on_done)
         self._forget(arena)
         return op

@@ -1,6 +1,6 @@
 """Submits operations to the engine with their edges, and turns its completions into results."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,19 +8,11 @@ from typing import Any
 from weakref import ref
 
 from .._arrays.exports import Exports
-from .._engine import (
-    ABORTED,
-    FAILED,
-    HIGH,
-    LOST,
-    LOW,
-    NORMAL,
-    STREAM_FENCE,
-    WITHDRAWN,
-    Engine,
-    Step,
-)
-from .._errors import AbortedError, ClosedError, DeviceLostError, code_name, cuda_error
+from .._cuda.status import cuda_error
+from .._engine import HIGH, LOW, NORMAL, Engine
+from .._engine.completions import ABORTED, FAILED, LOST, WITHDRAWN, Stopped, Timed
+from .._engine.steps import Step, stream_fence
+from .._errors import AbortedError, ClosedError, DeviceLostError, code_name
 from .._layout.region import Region
 from .._loop.wakeups import Wakeups
 from .._ordering.block import Access, Block
@@ -63,8 +55,10 @@ class Scheduler:
         self._on_fault = on_fault
         self._last_id = 0
         self._lanes: dict[ref[Any], Lane] = {}
-        self._arrived: list[Any] = []
-        self._completions: deque[Any] = deque()
+        # What the engine has reported, and is not yet handled.
+        self._gone: list[int] = []
+        self._stopped: list[tuple[int, int, int, str, int, bool]] = []
+        self._timed: list[tuple[int, int, int, int, int]] = []
         self._lost: Failure | None = None
         self._spent: list[Op[Any]] = []  # Done, but still holding what they used.
         self.guard = guard = Guard(wakeups.wakeup_fd.signal)
@@ -84,8 +78,7 @@ class Scheduler:
                 "The device was called from a finalizer that ran in the middle of another call; "
                 "have the finalizer hand its work to the loop, as call_soon_threadsafe() does."
             )
-        self._engine.reap(self._arrived)
-        if self._arrived:
+        if self._engine.reap(self._gone, self._stopped, self._timed):
             self.reap()
         if self.stop_reason is not None:
             raise self.stop_reason.error()
@@ -168,7 +161,7 @@ class Scheduler:
     def _send(self, op: Op[Any], dependencies: Dependencies, steps: Sequence[Step]) -> None:
         if dependencies.streams:
             for stream, owner in dependencies.streams.items():
-                dependencies.after.append(self.fence((STREAM_FENCE, stream), keep=owner))
+                dependencies.after.append(self.fence(stream_fence(stream), keep=owner))
         if dependencies.failed_input is not None:
             # It fails now, but still takes its place, since later work follows it.
             op._failure = op._failure or self._consequence(op, dependencies.failed_input)
@@ -214,8 +207,8 @@ class Scheduler:
     def reap(self) -> None:
         if self.guard.depth and not self.guard.settle():
             return
-        self._engine.reap(self._arrived)
-        if self._arrived or self._completions:
+        self._engine.reap(self._gone, self._stopped, self._timed)
+        if self._gone or self._stopped or self._timed:
             self._handle_some()
         # Only now, since dropping a user's object may run a finalizer that calls the device.
         spent = self._spent
@@ -224,23 +217,24 @@ class Scheduler:
             del spent[-1:]
 
     def _handle_completions(self) -> None:
-        # Each leaves the queue only when handled, so that Ctrl-C loses none.
-        completions, ops = self._completions, self.ops
-        completions += self._arrived
-        self._arrived.clear()
-        for _ in range(min(len(completions), _MOST_AT_ONCE)):
-            completion = completions[0]
-            if completion.__class__ is int:
-                op = ops.get(completion)
+        # Reports leave their lists only when handled, so that Ctrl-C loses none.
+        if self._timed:
+            for timed in self._timed:
+                self.tracer.timed(Timed(*timed))
+            self._timed.clear()
+        if self._stopped:
+            for stopped in self._stopped[:_MOST_AT_ONCE]:
+                self._fail(Stopped(*stopped))
+            del self._stopped[:_MOST_AT_ONCE]
+        if not self._stopped:  # Or an operation that failed could be taken to have succeeded.
+            ops = self.ops
+            for id in self._gone[:_MOST_AT_ONCE]:
+                op = ops.get(id)
                 if op is not None:
                     self._finish(op, op._failure)
-                    del ops[completion]
-            elif completion.__class__ is tuple:
-                self._fail(*completion)
-            else:
-                self.tracer.timed(*completion)
-            completions.popleft()
-        if completions:
+                    del ops[id]
+            del self._gone[:_MOST_AT_ONCE]
+        if self._gone or self._stopped:
             self.wakeups.wakeup_fd.signal()
 
     def _finish(self, op: Op[Any], failure: Failure | None) -> None:
@@ -278,7 +272,8 @@ class Scheduler:
         """Have a pool repaired after the counts are, and before anything else touches it."""
         self.guard.repairs.insert(-1, repair)
 
-    def _fail(self, id: int, outcome: int, code: int, call: str, cause: int, _: bool) -> None:
+    def _fail(self, stopped: Stopped) -> None:
+        id, outcome, code, call, cause, _ = stopped
         op = self.ops.get(id)
         if op is None or op._done:
             return
@@ -305,11 +300,8 @@ class Scheduler:
         return earlier.spread_to(op._name)
 
     def _lose_device(self, code: int, call: str) -> Failure:
-        running = dict.fromkeys(
-            self.ops[completion[0]]._name
-            for completion in self._completions
-            if isinstance(completion, tuple) and completion[-1]
-        )
+        lost = map(Stopped._make, self._stopped)
+        running = dict.fromkeys(self.ops[each.id]._name for each in lost if each.was_running)
         suspects = f"while running {', '.join(running)}" if running else f"in {call}"
         error = DeviceLostError(
             f"The device was lost with {code_name(code)} ({code}) {suspects}. "
@@ -317,12 +309,12 @@ class Scheduler:
             code,
         )
         self._on_fault(error)
-        lost = Failure(error)
-        self.errors.add(lost)
+        failure = Failure(error)
+        self.errors.add(failure)
         if self.stop_reason is None:
-            self.stop_accepting(lost)
-        self._lost = lost
-        return lost
+            self.stop_accepting(failure)
+        self._lost = failure
+        return failure
 
     def stop_accepting(self, failure: Failure) -> None:
         """Fail every later call, and all who wait for memory."""
@@ -333,7 +325,7 @@ class Scheduler:
     def abandon(self) -> None:
         """After close, end every wait that the engine will no longer answer."""
         self.reap()
-        while self._completions:
+        while self._gone or self._stopped:
             self.reap()
         for op in list(self.ops.values()):
             message = f"The device was closed before {op._name} finished."

@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from .._engine import DOWNLOAD, LAUNCH, UPLOAD, ZERO, Step
+from .._engine.completions import Timed
+from .._engine.steps import DOWNLOAD, LAUNCH, UPLOAD, Step, bytes_copied, kind_of
 from .._loop.backends import Loop
 from .op import INTERNAL, Op
 from .trace_formats import Span, to_perfetto, to_svg
@@ -63,8 +64,8 @@ class Tracer:
         else:
             lane = op._lane.id
             label = task.get_name() if hasattr(task, "get_name") else getattr(task, "name", "loop")
-        kinds = [_KINDS[step[0]] for step in steps if step[0] in _KINDS]
-        copied = [sum(segment[2] for segment in step[1]) for step in steps if step[0] <= ZERO]
+        kinds = [_KINDS[kind] for kind in map(kind_of, steps) if kind in _KINDS]
+        copied = map(bytes_copied, steps)
         name = op._name.removesuffix(".launch()").removeprefix("gpu.").removesuffix("()")
         kind = kinds[0] if kinds else "other"
         span = Span(name, kind, lane, str(label), max(copied, default=0), time.monotonic_ns())
@@ -72,6 +73,6 @@ class Tracer:
         for trace in self.traces:
             trace._spans.append(span)
 
-    def timed(self, id: int, *times: int) -> None:
-        if span := self.untimed.pop(id, None):
-            span.started, span.issued, span.crossed, span.ended = times
+    def timed(self, timed: Timed) -> None:
+        if span := self.untimed.pop(timed.id, None):
+            _, span.started, span.issued, span.crossed, span.ended = timed

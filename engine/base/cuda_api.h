@@ -1,6 +1,7 @@
 // The few CUDA entry points the engine calls. Python resolves them, so no CUDA header is needed.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -61,7 +62,6 @@ struct Status {
   bool failed() const { return code != 0; }
 };
 
-// In the order of ENTRY_POINTS in __init__.py.
 struct EntryPoints {
   int (*cuCtxSetCurrent)(Handle);
   int (*cuThreadExchangeStreamCaptureMode)(int*);
@@ -91,10 +91,21 @@ struct EntryPoints {
                             std::size_t*, std::size_t, Handle);
 };
 
-// Errors after which the context is gone. Keep in step with FATAL_CODES in _errors.py.
+#define ASYNCUDA_ENTRY_POINTS(X)                                                               \
+  X(cuCtxSetCurrent)                                                                           \
+  X(cuThreadExchangeStreamCaptureMode) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync)               \
+      X(cuMemcpyDtoDAsync) X(cuMemcpy2DAsync) X(cuMemsetD8Async) X(cuLaunchKernel)             \
+          X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery) X(cuStreamQuery) \
+              X(cuStreamSynchronize) X(cuStreamIsCapturing) X(cuPointerGetAttributes)          \
+                  X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess)   \
+                      X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemcpyBatchAsync)
+
+// Errors after which the context is gone.
+constexpr int kFatalCodes[] = {214, 226, 700, 702, 710, 714, 715,
+                               716, 717, 718, 719, 721, 810, 911};
+
 inline bool is_fatal(int code) {
-  return code == 214 || code == 226 || code == 700 || code == 702 || code == 710 ||
-         (code >= 714 && code <= 719) || code == 721 || code == 810 || code == 911;
+  return code && std::count(std::begin(kFatalCodes), std::end(kFatalCodes), code);
 }
 
 #define CUDA_CALL(driver, name, ...) (driver).check((driver).api.name(__VA_ARGS__), #name)

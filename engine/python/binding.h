@@ -83,6 +83,9 @@ std::unique_ptr<Operation> read_operation(PyObject* const* args, Py_ssize_t coun
                                           std::int64_t slot_bytes);
 Settings read_settings(PyObject* keywords);
 
+// constants.cpp
+bool add_constants(PyObject* module);
+
 // pack.cpp
 struct PackedArray {
   Address host;

@@ -80,24 +80,26 @@ PyObject* engine_switch(EngineObject* self, PyObject* flag) {
   });
 }
 
-PyObject* to_python(const Completion& done) {
-  unsigned long long id = done.id, cause = done.cause;
-  if (done.outcome == Outcome::kDone) return PyLong_FromUnsignedLongLong(id);
-  if (done.outcome == Outcome::kTimed) {
-    long long times[] = {done.times[0], done.times[1], done.times[2], done.times[3]};
-    return Py_BuildValue("[KLLLL]", id, times[0], times[1], times[2], times[3]);
-  }
-  return Py_BuildValue("(KiisKO)", id, static_cast<int>(done.outcome), done.status.code,
-                       done.status.call, cause, done.was_running ? Py_True : Py_False);
-}
-
-PyObject* engine_reap(EngineObject* self, PyObject* list) {
-  if (!self->engine->outbox().has_completions()) Py_RETURN_NONE;
+PyObject* engine_reap(EngineObject* self, PyObject* const* lists, Py_ssize_t count) {
+  if (!self->engine->outbox().has_completions()) Py_RETURN_FALSE;
   return guarded([&] {
+    require(count == 3, "reap takes gone, stopped and timed");
     std::vector<Completion> completions;
     self->engine->reap(completions);
-    for (const Completion& completion : completions) append(list, to_python(completion));
-    Py_RETURN_NONE;
+    for (const Completion& done : completions) {
+      unsigned long long id = done.id, cause = done.cause;
+      if (done.outcome == Outcome::kDone) {
+        append(lists[0], PyLong_FromUnsignedLongLong(id));
+      } else if (done.outcome == Outcome::kTimed) {
+        long long times[] = {done.times[0], done.times[1], done.times[2], done.times[3]};
+        append(lists[2], Py_BuildValue("(KLLLL)", id, times[0], times[1], times[2], times[3]));
+      } else {
+        append(lists[1],
+               Py_BuildValue("(KiisKO)", id, static_cast<int>(done.outcome), done.status.code,
+                             done.status.call, cause, done.was_running ? Py_True : Py_False));
+      }
+    }
+    Py_RETURN_TRUE;
   });
 }
 
@@ -159,7 +161,7 @@ PyMethodDef engine_methods[] = {
     {"trace", method(engine_switch<&Engine::trace>), METH_O, nullptr},
     {"stop", method(engine_switch<&Engine::stop>), METH_O, nullptr},
     {"stay_awake", method(engine_stay_awake), METH_O, nullptr},
-    {"reap", method(engine_reap), METH_O, nullptr},
+    {"reap", method(engine_reap), METH_FASTCALL, nullptr},
     {}};
 PyType_Slot engine_slots[] = {{Py_tp_new, slot(engine_new)},
                               {Py_tp_dealloc, slot(engine_dealloc)},
@@ -191,8 +193,8 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT,
 PyMODINIT_FUNC PyInit__native() {
   using namespace asyncuda;
   PyObject* module = PyModule_Create(&definition);
-  if (module &&
-      !(add_type(module, engine_spec) && add_wakeup_types(module) && add_exporter_type(module)))
+  if (module && !(add_constants(module) && add_type(module, engine_spec) &&
+                  add_wakeup_types(module) && add_exporter_type(module)))
     Py_CLEAR(module);
   return module;
 }

@@ -1,4 +1,4 @@
-// Turns Python's tuples into the engine's records. __init__.py documents the tuples.
+// Turns Python's tuples into the engine's records. _engine/steps.py builds them.
 #include <cstring>
 #include <string_view>
 
@@ -72,12 +72,13 @@ Strided read_strided(PyObject* object, std::int64_t bytes) {
 Segment read_segment(const Items& items) {
   Segment segment;
   segment.bytes = integer(items[2]);
-  if (items.size() > 3) segment.slack = integer(items[3]);
-  if (items.size() > 4) {
-    segment.direct = items[4] == Py_True;
-    segment.row = integer(items[5]);
-    segment.pitch = integer(items[6]);
-    segment.swap = {integer(items[7]), read_each(items[8], read_swap_field)};
+  segment.slack = integer(items[3]);
+  if (items[4] != Py_None) {
+    Items staging(items[4]);
+    segment.direct = staging[0] == Py_True;
+    segment.swap = {integer(staging[1]), read_each(staging[2], read_swap_field)};
+    segment.row = integer(staging[3]);
+    segment.pitch = integer(staging[4]);
   }
   require(segment.bytes > 0 && segment.grain() > 0 && segment.bytes % segment.grain() == 0 &&
               segment.row <= segment.pitch,
@@ -86,7 +87,7 @@ Segment read_segment(const Items& items) {
       segment.pitch ? segment.bytes / segment.pitch * segment.row : segment.bytes;
   segment.device = read_strided(items[0], segment.bytes);
   segment.other = read_strided(items[1], host_bytes);
-  if (items.size() > 9) segment.behind_scratch = read_strided(items[9], segment.bytes);
+  if (items[5] != Py_None) segment.behind_scratch = read_strided(items[5], segment.bytes);
   return segment;
 }
 
@@ -186,9 +187,15 @@ Settings read_settings(PyObject* keywords) {
     return found;
   };
   Settings settings{};
-  std::vector<Handle> entry_points = handles("entry_points");
-  require(entry_points.size() * sizeof(Handle) == sizeof settings.api, "entry_points");
-  std::memcpy(&settings.api, entry_points.data(), sizeof settings.api);
+  auto entry_point = [all = value("entry_points")](const char* name) {
+    PyObject* address = PyDict_GetItemString(all, name);
+    require(address != nullptr, name);
+    return read_handle(address);
+  };
+#define X(name) \
+  settings.api.name = reinterpret_cast<decltype(settings.api.name)>(entry_point(#name));
+  ASYNCUDA_ENTRY_POINTS(X)
+#undef X
   settings.context = read_handle(value("context"));
   settings.ordinal = integer(value("ordinal"));
   settings.page_bytes = positive("page_bytes");

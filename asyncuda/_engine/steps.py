@@ -1,0 +1,123 @@
+"""Builds the steps of an operation. engine/python/records.cpp reads them.
+
+They are plain tuples, because every operation makes some and a class would cost it several times
+as much. So only this module knows the order of their fields.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ._native import COPY as COPY
+from ._native import DOWNLOAD as DOWNLOAD
+from ._native import EVENT_FENCE, MAP, PIN, RELEASE, STREAM_FENCE, UNPIN
+from ._native import LAUNCH as LAUNCH
+from ._native import UPLOAD as UPLOAD
+from ._native import ZERO as ZERO
+
+APART = -1  # The slack of a segment that must not share a copy with its neighbours.
+
+# An address, the bytes of each run, the (count, stride) of each axis from the innermost out, and
+# the address of the int64 positions that are taken along the outermost axis, or 0 for all of them.
+Strided = tuple[int, int, tuple[tuple[int, int], ...], int]
+Memory = int | Strided  # A bare address stands for contiguous bytes.
+
+
+class Words(NamedTuple):
+    """`repeats` words of `size` bytes, `stride` apart, whose bytes must be reversed."""
+
+    offset: int
+    size: int
+    repeats: int
+    stride: int
+
+
+class Staging(NamedTuple):
+    """What the copy threads do to a segment on its way. Plans keep these, so few are made."""
+
+    may_skip: bool  # Whether CUDA may use the host's memory directly, if that is pinned.
+    swap_period: int
+    swapped: Sequence[Words]
+    # If set, padding crosses too: each `row` bytes on the host are `pitch` bytes on the device.
+    row: int = 0
+    pitch: int = 0
+
+
+Segment = tuple[Memory, Memory | bytes, int, int, Staging | None, Memory | None]
+_Copy = tuple[int, Sequence[Segment]]
+_Launch = tuple[int, int, tuple[int, ...], bytes]
+_Fence = tuple[int, int]
+_Memory = tuple[int, int, int, Sequence[int]]
+Step = _Copy | _Launch | _Fence | _Memory
+
+
+def segment(
+    device: Memory,
+    other: Memory,
+    nbytes: int,
+    slack: int = APART,
+    staging: Staging | None = None,
+    behind_scratch: Memory | None = None,
+) -> Segment:
+    """One array's part in a copy. `other` is the host's side, or the source on the device.
+
+    `slack` is the unused device bytes after it, which let neighbours go as one copy. With
+    `behind_scratch`, `device` is scratch memory, and that is the real array.
+    """
+    return device, other, nbytes, slack, staging, behind_scratch
+
+
+def packed_segments(device: int, table: bytes, nbytes: int) -> Segment:
+    """Stands for a segment for each array in a table from `pack`."""
+    return device, table, nbytes, 0, None, None
+
+
+def zeros(device: int, nbytes: int) -> Segment:
+    return device, 0, nbytes, APART, None, None
+
+
+def copy_step(kind: int, segments: Sequence[Segment]) -> Step:
+    """`kind` is UPLOAD, DOWNLOAD, COPY or ZERO."""
+    return kind, segments
+
+
+def flat_copy_step(kind: int, device: int, other: int, nbytes: int) -> Step:
+    return kind, ((device, other, nbytes, APART, None, None),)
+
+
+def launch_step(function: int, shape: tuple[int, ...], arguments: bytes) -> Step:
+    """`shape` is the grid's three sizes, the block's three, and the bytes of shared memory."""
+    return LAUNCH, function, shape, arguments
+
+
+def stream_fence(stream: int) -> Step:
+    return STREAM_FENCE, stream
+
+
+def event_fence(event: int) -> Step:
+    return EVENT_FENCE, event
+
+
+def map_step(start: int, nbytes: int, pages_to_move: Sequence[int]) -> Step:
+    return MAP, start, nbytes, pages_to_move
+
+
+def release_step(pages: Sequence[int]) -> Step:
+    """It also releases every page that is mapped nowhere."""
+    return RELEASE, 0, 0, pages
+
+
+def pin_step(start: int, nbytes: int) -> Step:
+    return PIN, start, nbytes, ()
+
+
+def unpin_step(start: int, nbytes: int) -> Step:
+    return UNPIN, start, nbytes, ()
+
+
+def kind_of(step: Step) -> int:
+    return step[0]
+
+
+def bytes_copied(step: Step) -> int:
+    segments = step[1]
+    return 0 if isinstance(segments, int) else sum(each[2] for each in segments)
