@@ -200,7 +200,8 @@ def device() -> asyncuda.Device:
 
 
 def _take_apart(array: asyncuda.DeviceArray) -> tuple[Any, ...]:
-    owner = array._live_block("Serializing").owner
+    array._live_block("Serializing")
+    owner = array._owner
     seat = next((seat for seat in list(_seats.values()) if seat.gpu._scheduler is owner), None)
     if seat is None:
         raise TypeError(f"{array!r} is not on a worker's device; download it, and send that.")

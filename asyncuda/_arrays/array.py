@@ -1,12 +1,11 @@
 """Arrays in device memory."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._engine import Lease
 from .._layout import views
 from .._layout.layout import Layout
 from .._layout.region import Region
@@ -15,14 +14,31 @@ from .dlpack import CUDA
 from .exports import Exports
 
 
+class Owner(Protocol):
+    """The device that an array belongs to."""
+
+    exports: Exports
+
+
+class Holder(Protocol):
+    """Keeps an array's block: a lease from the pool, or a loan from another library."""
+
+    @property
+    def item(self) -> Block | None:
+        """None once it has ended."""
+
+    def end(self) -> None: ...
+
+
 class DeviceArray:
     """An array on the GPU. Its memory is freed with its last view, after the work that uses it."""
 
-    __slots__ = ("__weakref__", "_guard", "_layout", "_lease", "_ptr", "_region")
+    __slots__ = ("__weakref__", "_guard", "_layout", "_lease", "_owner", "_ptr", "_region")
 
     def __init__(
-        self, lease: "Lease[Block]", layout: Layout, ptr: int, region: Region | None = None
+        self, owner: Owner, lease: Holder, layout: Layout, ptr: int, region: Region | None = None
     ) -> None:
+        self._owner = owner
         self._lease = lease
         self._layout = layout
         self._ptr = ptr
@@ -89,9 +105,9 @@ class DeviceArray:
     def _view(self, layout: Layout, offset: int) -> "DeviceArray":
         block, ptr = self._live_block("Making a view"), self._ptr + offset
         if layout.nbytes == self.nbytes:
-            return DeviceArray(self._lease, layout, ptr, self._region)
+            return DeviceArray(self._owner, self._lease, layout, ptr, self._region)
         self._note_whole(block)
-        return DeviceArray(self._lease, layout, ptr, layout.region(ptr))
+        return DeviceArray(self._owner, self._lease, layout, ptr, layout.region(ptr))
 
     def _note_whole(self, block: Block) -> None:
         """Call this before using a part of the array."""
@@ -108,12 +124,12 @@ class DeviceArray:
             raise ValueError(f"{caller}: {self!r} was already freed; make a new array.")
         return block
 
-    def _block_on(self, owner: object, caller: str, writes: int = False) -> Block:
+    def _block_on(self, owner: Owner, caller: str, writes: int = False) -> Block:
         block = self._lease.item
-        if block is not None and block.owner is owner and not (writes and block.is_read_only):
+        if block is not None and self._owner is owner and not (writes and block.is_read_only):
             return block
-        block = self._live_block(caller)
-        if block.owner is not owner:
+        self._live_block(caller)
+        if self._owner is not owner:
             raise ValueError(
                 f"{caller}: {self!r} belongs to another Device; download it, and upload it here."
             )
@@ -161,8 +177,7 @@ class DeviceArray:
         if block.is_read_only:
             raise BufferError(f"{self!r} is another library's read-only array; pass the original.")
         self._note_whole(block)  # It may come back as a foreign view of a part.
-        exports: Exports = block.owner.exports  # type: ignore[attr-defined]
-        return exports, block
+        return self._owner.exports, block
 
     def __array__(self, *args: object, **kwargs: object) -> Any:
         raise TypeError(f"{self!r} is in device memory; use `await gpu.download(x)` to read it.")

@@ -12,7 +12,8 @@ from .._errors import ClosedError, CudaError, DeviceLostError
 from .._loop.backends import Waiter, wake
 from .._loop.wakeups import Wakeups
 from .._ordering.failure import Failure
-from .._resources.resources import Resources
+from .._resources.backend import Backend
+from .._resources.teardown import Teardown
 from .._scheduler.op import BORROWING
 from .._scheduler.scheduler import Scheduler
 
@@ -25,18 +26,18 @@ class _Handle:
 
 
 class Closer:
-    def __init__(self, wakeups: Wakeups, resources: Resources) -> None:
+    def __init__(self, wakeups: Wakeups, backend: Backend, teardown: Teardown) -> None:
         self.scheduler: Scheduler | None = None  # None if opening failed.
         self._wakeups = wakeups
-        self._resources = resources
+        self._backend = backend
+        self._teardown = teardown
+        self.driver_thread = teardown.driver_thread
         self._waiters: list[Waiter] = []
         self._over = threading.Event()
         self._started = self._released = False
         self._release_error: CudaError | None = None
         # For a device that is dropped unclosed, after its loop has gone.
-        self._finalizer = weakref.finalize(
-            wakeups, resources.driver_thread.submit, resources.release
-        )
+        self._finalizer = weakref.finalize(wakeups, self.driver_thread.submit, teardown.release)
         self._finalizer.atexit = False
         self._on_drop: weakref.finalize[..., _Handle] | None = None
         self._is_dropped = False
@@ -97,11 +98,11 @@ class Closer:
         if self.scheduler:
             closed = ClosedError("The device is closed; open another with asyncuda.open().")
             self.scheduler.stop_accepting(Failure(closed))
-        self._resources.driver_thread.submit(self._release)
+        self.driver_thread.submit(self._release)
 
     def _release(self) -> None:
         try:
-            self._release_error = self._resources.release()
+            self._release_error = self._teardown.release()
         finally:
             self._over.set()
             self._wakeups.post(self._on_released)
@@ -147,7 +148,7 @@ class Closer:
     def _report(self, cause: BaseException | None) -> None:
         errors = [each.error() for each in self.scheduler.errors.unseen()] if self.scheduler else []
         release_error, self._release_error = self._release_error, None
-        already_lost = self._resources.ordinal in self._resources.driver.faults
+        already_lost = self._backend.ordinal in self._backend.driver.faults
         if release_error and not (already_lost and isinstance(release_error, DeviceLostError)):
             errors.append(release_error)
         if cause is None and errors:

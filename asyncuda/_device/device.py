@@ -82,7 +82,7 @@ class Device:
 
     @property
     def simulated(self) -> bool:
-        return self._resources.simulator is not None
+        return self._resources.backend.is_simulated
 
     @overload
     def upload(

@@ -1,17 +1,18 @@
 """Choosing a device and opening it."""
 
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import partial
 from types import TracebackType
 from typing import Any, Literal
 
-from .._cuda.driver import REAL_DRIVER
 from .._errors import DeviceLostError
 from .._interop.streams import consumer_streams
 from .._loop.backends import LateLoop, Loop, running_loop
 from .._loop.wakeups import Wakeups
-from .._resources.resources import Resources
+from .._resources.backend import Backend, Gpu
+from .._resources.resources import Limits, Resources
+from .._resources.teardown import Teardown
 from .._resources.tuning import SMALLEST_PINNED_LIMIT
 from .._scheduler.scheduler import Scheduler
 from .._sim import Simulator
@@ -45,7 +46,7 @@ def open(
         device_limit = whole_number(device_limit, "device_limit, in bytes,", 1)
     if copy_threads is not None:
         copy_threads = whole_number(copy_threads, "copy_threads", 1, _MOST_COPY_THREADS)
-    return Opening(_choose(device), (pinned_limit, device_limit, copy_threads))
+    return Opening(_choose(device), Limits(pinned_limit, device_limit, copy_threads))
 
 
 def _choose(device: object) -> int | Simulator:
@@ -66,11 +67,9 @@ def _choose(device: object) -> int | Simulator:
 class Opening:
     """What `open` returns: await it, or enter it."""
 
-    def __init__(
-        self, device: int | Simulator, options: tuple[int | None, int | None, int | None]
-    ) -> None:
+    def __init__(self, device: int | Simulator, limits: Limits) -> None:
         self._device = device
-        self._options = options
+        self._limits = limits
 
     def __await__(self) -> Generator[Any, Any, Device]:
         return self._open().__await__()
@@ -89,11 +88,9 @@ class Opening:
             await self._opened._closer.close(error)
 
     async def _open(self) -> Device:
-        wakeups, resources, closer = _prepare(self._device, running_loop())
+        wakeups, closer, acquire = _prepare(self._device, self._limits, running_loop())
         try:
-            await wakeups.run(
-                resources.driver_thread.submit, partial(resources.acquire, *self._options)
-            )
+            resources = await wakeups.run(closer.driver_thread.submit, acquire)
             return _assemble(wakeups, resources, closer)
         except BaseException as error:
             await closer.close(error)
@@ -102,37 +99,34 @@ class Opening:
 
 def open_without_loop(device: int | Simulator) -> Device:
     """Block until it is open. It joins the first loop that uses it."""
-    wakeups, resources, closer = _prepare(device, LateLoop())
+    wakeups, closer, acquire = _prepare(device, Limits(), LateLoop())
     try:
-        resources.driver_thread.call(partial(resources.acquire, None, None, None))
+        resources = closer.driver_thread.call(acquire)
     except BaseException:
         closer.close_without_loop()
         raise
     return _assemble(wakeups, resources, closer)
 
 
-def _prepare(device: int | Simulator, loop: Loop) -> tuple[Wakeups, Resources, Closer]:
-    wakeups = Wakeups(loop)
-    if isinstance(device, Simulator):
-        resources = Resources(
-            device._driver, 0, device, wakeups.wakeup_fd, partial(consumer_streams, 0)
-        )
-    else:
-        resources = Resources(
-            REAL_DRIVER, device, None, wakeups.wakeup_fd, partial(consumer_streams, device)
-        )
-    return wakeups, resources, Closer(wakeups, resources)
+def _prepare(
+    device: int | Simulator, limits: Limits, loop: Loop
+) -> tuple[Wakeups, Closer, Callable[[], Resources]]:
+    """The last is the slow part of opening, for the driver thread."""
+    backend: Backend = device._backend if isinstance(device, Simulator) else Gpu(device)
+    wakeups, teardown = Wakeups(loop), Teardown()
+    find_streams = partial(consumer_streams, backend.ordinal)
+    acquire = partial(Resources, backend, limits, teardown, wakeups.wakeup_fd, find_streams)
+    return wakeups, Closer(wakeups, backend, teardown), acquire
 
 
 def _assemble(wakeups: Wakeups, resources: Resources, closer: Closer) -> Device:
-    on_fault = partial(_on_fault, resources)
+    on_fault = partial(_on_fault, resources.backend)
     closer.scheduler = Scheduler(
         wakeups, resources.engine, resources.exports, on_fault, resources.tuning.stays_awake
     )
     return Device(closer.scheduler, resources, closer)
 
 
-def _on_fault(resources: Resources, error: DeviceLostError) -> None:
-    if resources.simulator is not None:
-        resources.simulator._explain(error)
-    resources.driver.faults.setdefault(resources.ordinal, error)
+def _on_fault(backend: Backend, error: DeviceLostError) -> None:
+    backend.explain(error)
+    backend.driver.faults.setdefault(backend.ordinal, error)

@@ -35,9 +35,9 @@ class _Borrowed(Block):
     __slots__ = ("_access_log", "_keep", "_own")
 
     def __init__(
-        self, owner: object, whole: Region, access_log: AccessLog, own: Block | None, keep: object
+        self, whole: Region, access_log: AccessLog, own: Block | None, keep: object
     ) -> None:
-        super().__init__(owner, whole.start, 0)
+        super().__init__(whole.start, 0)
         self.whole = whole
         self._access_log = access_log
         self._own = own
@@ -89,6 +89,7 @@ class Foreign:
     def __init__(self, scheduler: Scheduler, resources: Resources) -> None:
         self._scheduler = scheduler
         self._resources = resources
+        self._is_simulated = resources.backend.is_simulated
         self._access_log = AccessLog({})
         # Producers make one of these wait for their work. Each maps to its last fence.
         self._handovers = OrderedDict.fromkeys(resources.handover_streams, 0)
@@ -101,20 +102,19 @@ class Foreign:
             return isinstance(value, DeviceArray)
         if offers(value, "__dlpack_device__"):
             on_host = value.__dlpack_device__()[0] in _ON_HOST
-            return not on_host or self._resources.simulator is not None
+            return not on_host or self._is_simulated
         return offers(value, "__cuda_array_interface__")
 
     def is_here(self, value: Any) -> bool:
         """Whether it is an array on this device."""
         if type(value) is DeviceArray:
-            block = value._lease.item
-            return block is None or block.owner is self._scheduler
+            return value._owner is self._scheduler
         if not self.is_array(value):
             return False
         if not offers(value, "__dlpack_device__"):
             return True
         kind, ordinal = value.__dlpack_device__()
-        if self._resources.simulator is not None:
+        if self._is_simulated:
             return kind in _ON_HOST
         return kind in _ON_GPU and ordinal == self._resources.ordinal
 
@@ -127,7 +127,6 @@ class Foreign:
         """
         if type(value) is DeviceArray:
             return value
-        simulator = self._resources.simulator
         is_tensor = pytorch.is_tensor_type(type(value))
         if is_tensor and value.is_cuda:
             self._check_device(dlpack.CUDA, value.get_device(), what)
@@ -135,7 +134,7 @@ class Foreign:
             if not ready_after:
                 step, keep = pytorch.mark_current_stream(self._resources.ordinal)
                 ready_after.append(self._scheduler.fence(step, keep=keep))
-        elif is_tensor and value.is_cpu and simulator is not None:
+        elif is_tensor and value.is_cpu and self._is_simulated:
             found, ready_after = pytorch.describe(value), []
         else:
             found, ready_after = self._describe(value, what, may_write)
@@ -144,13 +143,13 @@ class Foreign:
         layout = view_layout(dtype, shape, strides, max(len(shape) - 1, 0), pitch, False)
         whole = layout.region(address)
         own = self._resources.exports.block_at(whole) if whole.run else None
-        keep = owner if simulator is None else (owner, simulator._admit(whole))
-        block = _Borrowed(self._scheduler, whole, self._access_log, own, keep)
+        keep = owner, self._resources.backend.admit(whole)
+        block = _Borrowed(whole, self._access_log, own, keep)
         block.ready_after = ready_after
         block.is_read_only = read_only or (
             not layout.contiguous and may_overlap_itself(shape, strides, dtype.itemsize)
         )
-        return DeviceArray(_Loan(block), layout, address)  # type: ignore[arg-type]
+        return DeviceArray(self._scheduler, _Loan(block), layout, address)
 
     def _describe(self, value: Any, what: str, may_write: bool) -> tuple[Description, list[int]]:
         """With the fences that its first use must follow."""
@@ -169,7 +168,7 @@ class Foreign:
             return found, [self._scheduler.fence(stream_fence(stream), keep=keep)]
         kind, ordinal = value.__dlpack_device__()
         self._check_device(kind, ordinal, what)
-        if self._resources.simulator is not None:
+        if self._is_simulated:
             return dlpack.describe(value, may_write=may_write), []
         idle = (each for each, fence in self._handovers.items() if fence not in self._scheduler.ops)
         stream = next(idle, next(iter(self._handovers)))
@@ -180,7 +179,7 @@ class Foreign:
         return found, [fence]
 
     def _check_device(self, kind: int, ordinal: int, what: str) -> None:
-        if self._resources.simulator is not None:
+        if self._is_simulated:
             if kind not in _ON_HOST:
                 raise ValueError(f"{what} is on a real GPU, but this device is the simulator.")
         elif kind not in _ON_GPU:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, Owner
 from .._interop.foreign import Foreign
 from .._ordering.block import Access
 from .._ordering.dependencies import OVERWRITE, READ, UPDATE
@@ -37,7 +37,7 @@ class Binder:
         name: str,
         parameters: Sequence[Parameter],
         offsets: Sequence[int],
-        owner: object,
+        owner: Owner,
         foreign: Foreign,
     ) -> None:
         self._name = name

@@ -9,11 +9,11 @@ from .._arrays.array import DeviceArray
 from .._layout.region import array_at
 from .._ordering.block import Access
 from .._ordering.dependencies import READ
-from .._sim import Simulator
+from .._resources.backend import Backend
 
 
 def stage_twin(
-    simulator: Simulator,
+    backend: Backend,
     name: str,
     twin: Callable[..., object] | None,
     args: list[Any],
@@ -38,4 +38,4 @@ def stage_twin(
         elif isinstance(arg, np.ndarray | np.void):
             arg = arg.copy()  # Passed by value.
         twin_args.append(arg)
-    return simulator._stage_launch(lambda: twin(*twin_args), touched)
+    return backend.stage_twin(lambda: twin(*twin_args), touched)

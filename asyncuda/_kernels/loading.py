@@ -58,8 +58,8 @@ class KernelLoader:
             )
         offsets = [offset for offset, _ in function.places]
         binder = Binder(f"{name}.launch()", compiled.parameters, offsets, scheduler, self._foreign)
-        simulator = resources.simulator
-        twin = None if simulator is None else partial(stage_twin, simulator, name, cpu)
+        backend = resources.backend
+        twin = partial(stage_twin, backend, name, cpu) if backend.is_simulated else None
         return Kernel(name, function, binder, scheduler, twin, self._handle)
 
     def _load_function(self, compiled: Compiled) -> Function:
@@ -91,7 +91,7 @@ class KernelLoader:
                     "with a toolkit no newer than the driver."
                 ) from error
             self._modules[image] = module
-            resources.at_release(partial(resources.driver.unload_module, module))
+            resources.teardown.at_release(partial(resources.driver.unload_module, module))
         return self._modules[image]
 
 

@@ -123,7 +123,7 @@ class DevicePool:
         if usage is not None:
             usage.charge(self, size)
         ptr = round_up(block.address, layout.alignment) if layout.alignment else block.address
-        array = DeviceArray(self._lease(block, self._dropped, False), layout, ptr)
+        array = DeviceArray(self._scheduler, self._lease(block, self._dropped, False), layout, ptr)
         self._blocks.add(block)  # After it has a lease, or nothing would ever take it out.
         return array
 
@@ -134,16 +134,16 @@ class DevicePool:
             self._scheduler.guard.protect(self._split)(whole, layouts, arrays)
 
     def _split(self, whole: Block, layouts: list[Layout], arrays: list[DeviceArray]) -> None:
-        owner, address, usage = whole.owner, whole.address, whole.usage
+        owner, address, usage = self._scheduler, whole.address, whole.usage
         lease, dropped, changed = self._lease, self._dropped, {whole}
         arrays.clear()
         for layout in layouts:
             size = layout.block_bytes
-            block = Block(owner, address, size)
+            block = Block(address, size)
             block.usage = usage
             block.writer_lane = SETTLED
             changed.add(block)
-            arrays.append(DeviceArray(lease(block, dropped, False), layout, address))
+            arrays.append(DeviceArray(owner, lease(block, dropped, False), layout, address))
             address += size
         self._blocks ^= changed  # One step, so that Ctrl-C finds either the whole or its parts.
 
@@ -156,7 +156,7 @@ class DevicePool:
         return self.in_use - self._draining_bytes
 
     def _new_block(self, address: int, size: int) -> Block:
-        block = Block(self._scheduler, address, size)
+        block = Block(address, size)
         if size:
             block.ready_after = self._backing.mappings_for(block)
             if self._barrier:

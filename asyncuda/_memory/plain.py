@@ -33,7 +33,7 @@ class PlainBacking:
         self._most = round_up(resources.device_limit, self._granule)
         self._sizes: dict[int, int] = {}
         self._allocated: dict[int, int] = {}  # The loader's.
-        resources.driver_thread.submit(partial(resources.at_release, self._free_all))
+        resources.driver_thread.submit(partial(resources.teardown.at_release, self._free_all))
 
     def grow(self, size: int) -> bool:
         size = round_up(size, self._granule)
@@ -84,6 +84,6 @@ class PlainBacking:
 
     def _free_all(self) -> None:
         for address, size in self._allocated.items():
-            self._resources.release_memory(
+            self._resources.teardown.release_memory(
                 address, size, partial(self._resources.driver.free, address)
             )

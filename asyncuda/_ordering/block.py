@@ -35,7 +35,6 @@ class Block:
         "is_read_only",
         "map_failure",
         "on_idle",
-        "owner",
         "prune_at",
         "readers",
         "ready_after",
@@ -49,8 +48,7 @@ class Block:
         "writer_lane",
     )
 
-    def __init__(self, owner: object, address: int, size: int) -> None:
-        self.owner = owner
+    def __init__(self, address: int, size: int) -> None:
         self.address = address
         self.size = size
         self.is_read_only = False

@@ -94,7 +94,7 @@ async def test_a_bad_ordinal_says_how_many_gpus_there_are():
         await asyncuda.open(99)
     assert (f" {count} GPU" if count else "No GPU is usable") in str(caught.value)
     with pytest.raises(asyncuda.NoDeviceError, match="no GPU 3: there is 1 GPU"):
-        asyncuda.Simulator()._driver.find(3)
+        asyncuda.Simulator()._backend.driver.find(3)
 
 
 @pytest.mark.gpu

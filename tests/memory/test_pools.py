@@ -286,8 +286,11 @@ class PinnedMachine(PoolMachine):
     def within_the_limit(self):
         now = self.call(self.gpu.statistics)
         assert now.pinned_in_use <= now.pinned_bytes <= self.LIMIT
-        if simulator := self.gpu._resources.simulator:
-            assert sum(list(simulator._api.memory.pinned.sizes.values())) <= self.LIMIT
+        if self.gpu.simulated:
+            assert (
+                sum(list(self.gpu._resources.backend._api.memory.pinned.sizes.values()))
+                <= self.LIMIT
+            )
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import asyncuda
 def machine():
     """A simulated driver, two streams, a page of device memory and a pinned array."""
     sim = asyncuda.Simulator()
-    driver, host = sim._driver, np.zeros(4096, np.uint8)
+    driver, host = sim._backend.driver, np.zeros(4096, np.uint8)
     driver.enter_context(driver.retain_context(0))
     page = driver.allocate(2 * MiB)
     driver.pin(host.ctypes.data, host.nbytes)

@@ -1,0 +1,50 @@
+"""What differs between a GPU and the simulator, apart from the driver itself."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from .._cuda.driver import REAL_DRIVER, Driver
+from .._engine import Engine
+from .._layout.region import Region
+
+
+class Backend(Protocol):
+    driver: Driver
+    ordinal: int
+    is_simulated: bool  # Then device memory is host memory, and CPU tensors are device arrays.
+
+    def attach(self, engine: Engine) -> Callable[[], object]:
+        """Take note of a device's engine. Returns how to undo that."""
+
+    def admit(self, region: Region) -> object:
+        """Count another library's array as device memory, for as long as the result is kept."""
+
+    def explain(self, fault: Exception) -> None:
+        """Add what is known about why the device was lost."""
+
+    def stage_twin(
+        self, run: Callable[[], object], touches: list[tuple[Region, bool]]
+    ) -> tuple[bytes, object]:
+        """Have `run` stand in for a launch: gives bytes to append to it, and an object to keep."""
+
+
+class Gpu:
+    is_simulated = False
+
+    def __init__(self, ordinal: int) -> None:
+        self.driver = REAL_DRIVER
+        self.ordinal = ordinal
+
+    def attach(self, engine: Engine) -> Callable[[], object]:
+        return lambda: None
+
+    def admit(self, region: Region) -> object:
+        return None
+
+    def explain(self, fault: Exception) -> None:
+        """A GPU tells nothing beyond the status code."""
+
+    def stage_twin(
+        self, run: Callable[[], object], touches: list[tuple[Region, bool]]
+    ) -> tuple[bytes, object]:
+        return b"", None

@@ -1,0 +1,57 @@
+"""The simulator's side of the `Backend` protocol."""
+
+from collections.abc import Callable
+
+from .._cuda.driver import Driver
+from .._engine import Engine
+from .._layout.region import Region
+from .api import SimulatedDriver
+from .streams import Touch
+
+
+class SimulatedBackend:
+    ordinal = 0
+    is_simulated = True
+
+    def __init__(self, api: SimulatedDriver) -> None:
+        self.driver = Driver(api)
+        self._api = api
+        self._engines: list[Engine] = []
+
+    def pause(self, on: bool) -> None:
+        streams = self._api.streams
+        with streams.changed:
+            streams.pauses += 1 if on else -1
+            streams.changed.notify_all()
+            # Holding the engines keeps new work withdrawable, so that cancelling it can end.
+            for engine in self._engines:
+                engine.hold(on)
+
+    def attach(self, engine: Engine) -> Callable[[], None]:
+        """Have pauses hold this engine. Returns how to undo that."""
+        with self._api.streams.changed:
+            self._engines.append(engine)
+            for _ in range(self._api.streams.pauses):
+                engine.hold(True)
+
+        def detach() -> None:
+            with self._api.streams.changed:
+                self._engines.remove(engine)
+
+        return detach
+
+    def stage_twin(self, run: Callable[[], object], touches: list[Touch]) -> tuple[bytes, object]:
+        return self._api.issuer.stage(run, touches)
+
+    def admit(self, region: Region) -> object:
+        """Count a CPU tensor as device memory, for as long as the result is kept."""
+        admitted = Region(region.start, region.stop - region.start)
+        with self._api.streams.changed:
+            self._api.memory.foreign.add(admitted)
+        return admitted
+
+    def explain(self, fault: Exception) -> None:
+        """Add what the simulator knows of a fault, which a GPU could not tell."""
+        if known := self._api.streams.fault:
+            fault.args = (f"{fault} The simulator says: {known.explanation}",)
+            fault.__cause__ = known.cause
