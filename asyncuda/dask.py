@@ -48,7 +48,7 @@ class _Seat:
     settings: dict[str, Any]  # The arguments that `gpu` was opened with.
 
     def call(self, function: Callable[[], _T]) -> _T:
-        """Dask serializes both on its loop and in threads."""
+        """Run `function` on the device's loop. Dask serializes both there and in threads."""
         if asyncio._get_running_loop() is self.loop:
             return function()
 
@@ -145,10 +145,10 @@ async def _close(worker: Worker) -> None:
 
 
 def _plugin_being_added() -> object:
-    """Dask tears a plugin down alike to remove it and to replace it. Only the caller differs.
+    """The plugin that replaces ours, if any. Only the stack tells replacing from removing.
 
-    Putting the close off until no `setup` has followed would let unregistering return before the
-    device is closed, and lose the errors that closing raises.
+    Waiting to see whether a `setup` follows would let unregistering return before the device is
+    closed, and lose the errors that closing raises.
     """
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_qualname == "Worker.plugin_add":
@@ -173,7 +173,7 @@ def _check_unused(seat: _Seat, wanted: dict[str, Any]) -> None:
 
 
 def _claim_a_number() -> tuple[int, socket.socket]:
-    """The lowest that no other worker on this host has. The kernel frees it if the worker dies."""
+    """Claim the lowest number that is free on this host. Linux frees it if the worker dies."""
     for number in itertools.count():
         claim = socket.socket(socket.AF_UNIX)
         try:

@@ -258,11 +258,11 @@ void Engine::publish() {
 }
 
 void Engine::pause(Clock::duration quiet) {
-  // A chunk is soon over, and the link would idle while this thread woke up.
+  // Spin while a chunk is on the link: it is soon over, and the link would idle during a wake-up.
   auto spin = settings_.stays_awake && is_on_link() ? kSlowestChunk : settings_.spin;
   if (quiet < spin) return relax(settings_.crowded);
   if (!in_flight()) return inbox_.sleep();
-  // The longer the work has run, the less a late look costs.
+  // Sleep longer as the work runs longer, since noticing its end late then matters less.
   inbox_.sleep(std::clamp<Clock::duration>(quiet / 16, kShortestNap, kLongestNap));
 }
 

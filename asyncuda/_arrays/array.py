@@ -110,7 +110,7 @@ class DeviceArray:
         return DeviceArray(self._owner, self._lease, layout, ptr, layout.region(ptr))
 
     def _note_whole(self, block: Block) -> None:
-        """Call this before using a part of the array."""
+        """Tell the block the array's full extent, which it needs before any part is used."""
         if block.whole is None:
             block.whole = self._layout.region(self._ptr)
 

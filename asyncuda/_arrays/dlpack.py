@@ -50,7 +50,7 @@ def type_code(dtype: np.dtype[Any]) -> tuple[int, int, int]:
 
 
 def offers(value: object, protocol: str) -> bool:
-    """A mapping's `__getattr__` may look up keys, so there only its class is asked."""
+    """Like `hasattr`, but asks a mapping's class, since its `__getattr__` may look up keys."""
     return hasattr(type(value) if isinstance(value, Mapping) else value, protocol)
 
 
@@ -60,7 +60,7 @@ def stream_handle(stream: int | None) -> int:
 
 
 def is_immutable(array: object) -> bool:
-    """JAX's arrays are, though its capsules do not say so."""
+    """JAX's arrays are immutable, though its capsules do not say so."""
     return type(array).__module__.startswith("jax")
 
 
@@ -101,7 +101,7 @@ def check_has_memory(array: object, address: int, shape: tuple[int, ...]) -> Non
 
 
 def _exports_a_copy(array: Any, stream: int | None, address: int) -> bool:
-    """Not every producer says so. While the first export is held, a second copy lies elsewhere."""
+    """Not every producer flags a copy, so export again: a second copy has another address."""
     if type(array).__module__.partition(".")[0] == "cupy":
         return False
     try:
@@ -114,7 +114,8 @@ def _export(array: Any, stream: int | None) -> object:
     try:
         return array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError as error:
-        if type(error) is not TypeError:  # Only Python's own says that it is from before DLPack 1.
+        # A producer from before DLPack 1 rejects max_version with exactly TypeError.
+        if type(error) is not TypeError:
             raise
         return array.__dlpack__(stream=stream)
 

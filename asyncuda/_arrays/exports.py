@@ -14,7 +14,7 @@ from .._ordering.block import Block, Exposure
 from .._ordering.dependencies import Dependencies, Lane, Streams
 from . import dlpack
 
-# Given the stream that a consumer named, or None if it could not, finds those it may be using.
+# Takes the stream that a consumer named, or None, and returns the streams that it may be using.
 FindStreams = Callable[[int | None], Streams]
 _MOST_STREAMS = 8
 
@@ -25,7 +25,7 @@ class Exports:
     ) -> None:
         self._find_streams = find_streams
         self.device = device  # As DLPack names it.
-        self._wakeup_fd = wakeup_fd  # Kept open for as long as the exporter may ring it.
+        self._wakeup_fd = wakeup_fd  # Kept open for as long as the exporter may signal it.
         self._exporter = Exporter(wakeup_fd.fd)
         self._lock = threading.RLock()
         self._tokens = itertools.count(1)
@@ -55,7 +55,7 @@ class Exports:
         return self._lend(block, region, streams, versioned, description)
 
     def guard(self, block: Block, region: Region | None) -> object:
-        """For `__cuda_array_interface__`, which has no deleter: the loan lasts as long as this."""
+        """An object whose life is the loan, since `__cuda_array_interface__` has no deleter."""
         nothing = (0, self.device, (1, 8, 1), (), ())
         return self._lend(block, region, self._find_streams(None), True, nothing)
 
@@ -93,7 +93,7 @@ class Exports:
         return next(iter(self._exposed.near(region)), None)
 
     def retire(self, block: Block) -> None:
-        """For a dropped block that no one holds, once its reuse is set to follow its streams."""
+        """Forget a dropped block that no one holds. Its reuse must already follow its streams."""
         with self._lock:
             if block in self._exposed:
                 self._exposed.remove(block)
@@ -102,7 +102,7 @@ class Exports:
     def collect(self, dropped: list[Block], fence: Callable[[Block, Streams], None]) -> None:
         """Add to `dropped` the blocks that were dropped while exported, and are now held by none.
 
-        A live block that has met many streams is given to `fence`, and then forgets them.
+        A live block that was exported to many streams is passed to `fence`, and then forgets them.
         """
         if not self._held or self._closed:
             return

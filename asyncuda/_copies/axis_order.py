@@ -26,7 +26,7 @@ class Side(NamedTuple):
     rows: int = 0  # The address of int64 positions along the outermost axis, if it is indexed.
 
     def moved(self, by: int) -> Strided:
-        """As a plain tuple, which is several times quicker to make."""
+        """This side, `by` bytes further on, as a plain tuple: that is much quicker to make."""
         address, run, axes, rows = self
         return address + by, run, axes, rows
 

@@ -1,4 +1,4 @@
-"""Any copy but the plainest: its arrays are checked and routed one by one, as one operation."""
+"""Checks and plans each array of one operation. Only the plainest copies bypass this."""
 
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ Array = DeviceArray | NDArray[Any]
 
 
 class Pack(NamedTuple):
-    """Small arrays that lie side by side in one, until the copy is done."""
+    """Small arrays that share one device array until the copy is done, and are then split."""
 
     whole: DeviceArray
     positions: list[int]
@@ -40,7 +40,7 @@ class Pack(NamedTuple):
 class CopyBuilder:
     """Each method takes one source and its `out`, or None, and returns the array it will fill.
 
-    Their errors leave it to the caller to say which call, and which array, they are about.
+    Errors name neither the call nor the array, so the caller must add those.
     """
 
     def __init__(
@@ -103,7 +103,7 @@ class CopyBuilder:
         return target
 
     def copy_on_host(self, src: NDArray[Any], out: NDArray[Any]) -> None:
-        """By way of the device, so that it is ordered and cancelled like any other copy."""
+        """Copy by way of the device, so that it is ordered and cancelled like any other copy."""
         shape = self._moved_shape(src.shape, out)
         self._host_target(out, shape, src.dtype)
         self._claim(_host_region(src, self._src_rows), writes=False)
@@ -237,7 +237,7 @@ def _packed_layout(host: NDArray[Any]) -> Layout | None:
 
 
 def _has_memory(array: DeviceArray) -> bool:
-    """If its pages could not be mapped, its addresses may since have gone to another."""
+    """False if mapping its pages failed: another array may have its addresses by now."""
     return array._live_block("A copy").map_failure is None
 
 

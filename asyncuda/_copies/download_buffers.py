@@ -16,7 +16,7 @@ SMALLEST_LENT = 128 * KiB
 
 
 class Results:
-    """Page faults make fresh memory slow to fill, so big results are lent if possible."""
+    """Lends big results from the pinned pool if it can: page faults make fresh memory slow."""
 
     def __init__(self, pinned: PinnedPool, wakeups: Wakeups, driver_thread: Worker) -> None:
         self._pinned = pinned
@@ -24,7 +24,7 @@ class Results:
         self._driver_thread = driver_thread
 
     def new(self, layout: Layout, after: list[int]) -> NDArray[Any]:
-        """Tight, whatever the layout. What the download must follow is added to `after`."""
+        """A new array with no padding. Adds to `after` what the download must wait for."""
         if layout.nbytes < SMALLEST_LENT and layout.dtype.names is None:
             return np.empty(layout.shape, layout.dtype)
         layout = array_layout(layout.dtype, layout.shape)  # Records get a dtype of their own.

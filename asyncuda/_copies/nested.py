@@ -1,4 +1,4 @@
-"""Routes each leaf of a structure, and puts the result together afterwards."""
+"""Plans the copy of each leaf of a structure, and puts the result together afterwards."""
 
 import enum
 from collections.abc import Callable, Collection
@@ -50,7 +50,7 @@ class NestedCopy:
             self._tree = Tree(src, DeviceArray, foreign.is_array, f"{name}: the source", skip)
 
     def route(self, out: object, convert: Convert | None, pool: DevicePool) -> "Result | None":
-        """Add every copy to the batch. Returns None if the operation simply gives `out`."""
+        """Add every copy to the builder. Returns None if the operation simply gives `out`."""
         tree, builder = self._tree, self._builder
         if out is None and convert is None and (holder := tree.only_holder_of_tensors()):
             raise TypeError(
@@ -82,7 +82,7 @@ class NestedCopy:
         return self._each(route, [None] * count, leave_out=set(pack.positions) if pack else ())
 
     def _route_to(self, out: object) -> tuple[list[Any], dict[int, object]]:
-        """The arrays that are filled; and by position, what `out` holds that does not cross."""
+        """Return the arrays to fill, and by position those of `out` on the source's side."""
         tree = self._tree
         outs, others = tree.counterparts(out, f"{self._name}: out")
         sources, targets = self._each(self._source), self._each(self._target, outs)
@@ -155,7 +155,7 @@ class NestedCopy:
             builder.copy_on_host(source, target)
 
     def _copy_without_crossing(self, place: Place, value: Any, given: Any) -> None:
-        """For a scalar, or an array that is not on the side that the call copies from."""
+        """Copy a scalar, or an array that is not on the side that the call copies from."""
         if value is given:
             return
         try:

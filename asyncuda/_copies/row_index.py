@@ -24,7 +24,7 @@ class Rows:
         self._offsets: dict[int, Offsets] = {}
 
     def offsets(self, stride: int) -> Offsets:
-        """Kept, since the arrays of one call tend to share a stride."""
+        """The rows' byte offsets. Cached, since the arrays of one call tend to share a stride."""
         if stride not in self._offsets:
             self._offsets[stride] = Offsets(self.positions, self._lowest, self.highest, stride)
         return self._offsets[stride]
@@ -42,7 +42,7 @@ class Rows:
 
 
 class Index:
-    """None for a side that is taken in order."""
+    """The rows of `src` and of `out`. Either is None if that side is taken in order."""
 
     def __init__(self, given: Any, name: str) -> None:
         if (

@@ -32,7 +32,7 @@ from .axis_order import AxisOrder, Side, along_rows, order_axes
 from .row_index import Index, Rows
 from .strategy import checked_swap, choose_plan, suits_cuda
 
-_FAIR_BLOCK = 32 * KiB  # From here, a copy of its own costs a block little.
+_FAIR_BLOCK = 32 * KiB  # Rows this big lose little by being copied one at a time.
 _MOST_SMALL_COPIES = 1024
 
 
@@ -181,7 +181,7 @@ def _plan_rows(
     other_is_host: bool,
     new: bool,
 ) -> tuple[AxisOrder, Side, Side, int] | None:
-    """The order for one row; then both sides, and the bytes, of all. None if nothing moves."""
+    """One row's axis order, then both sides and the bytes of all rows. None if nothing moves."""
     shape, itemsize = device.shape[1:], device.dtype.itemsize
     nbytes = index.count * math.prod(shape) * itemsize
     if not nbytes:

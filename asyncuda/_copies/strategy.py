@@ -1,4 +1,4 @@
-"""Chooses how an array crosses the link. It touches no memory, so each choice is made once.
+"""Chooses how an array crosses the link. It touches no memory, so each choice can be cached.
 
 Rows that lie apart on the device can cross in three ways:
 
@@ -20,11 +20,11 @@ from .._util.units import KiB
 from .axis_order import AxisOrder, Side, order_axes, plan_swap
 
 _SMALL = 256 * KiB  # Below this, a second step costs more than a slow copy.
-# From these, a 2D copy across the link is about as fast as a flat one.
+# With rows this wide, a 2D copy across the link is about as fast as a flat one.
 _WIDE_ROW_UP, _WIDE_ROW_DOWN = 2 * KiB, 16 * KiB
-_FAIR_ROW = 512  # From here, it reads gappy host rows as fast as the copy threads do.
-_NARROW_ROW = 128  # Below this, it is slower than staging.
-_MOST_PADDING = 1.34  # Pitch over row bytes, up to which the padding may cross the link.
+_FAIR_ROW = 512  # From this width, CUDA gathers host rows as fast as the copy threads do.
+_NARROW_ROW = 128  # Below this width, a 2D copy is slower than staging.
+_MOST_PADDING = 1.34  # Padding may cross the link if pitch / row bytes is at most this.
 
 
 class Strategy(enum.Enum):
@@ -38,7 +38,7 @@ class CopyPlan(NamedTuple):
 
     device: Side
     host: Side
-    nbytes: int  # That cross, with any padding.
+    nbytes: int  # The bytes that cross the link, including any padding.
     staging: Staging
     carries_padding: bool = False
     scratch: Layout | None = None  # If set, it crosses tight, to or from such an array.

@@ -29,9 +29,9 @@ def is_image(data: bytes) -> bool:
 
 
 def kernels_in(image: bytes) -> dict[str, Parameters] | None:
-    """By symbol; None for a compressed fatbin. Raises ValueError if the image is cut short.
+    """Each kernel's parameters by symbol, or None for a compressed fatbin.
 
-    The driver takes no length, so it would read past the end of such an image.
+    Raises ValueError if the image is cut short: the driver takes no length, so it would overrun.
     """
     try:
         if image.startswith(_ELF_MAGIC):

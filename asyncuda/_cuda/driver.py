@@ -222,7 +222,7 @@ class Driver:
         return function
 
     def parameters(self, function: int) -> list[tuple[int, int]]:
-        """The offset and size of each."""
+        """The offset and size of each parameter."""
         found: list[tuple[int, int]] = []
         while True:
             try:

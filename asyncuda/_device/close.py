@@ -22,7 +22,7 @@ _TEST_PATIENCE = 30.0
 
 
 class _Handle:
-    """Held by all that can start work on the device: the Device, its kernels and its pipelines."""
+    """Dies once nothing can start work: the Device, its kernels and its pipelines all hold it."""
 
 
 class Closer:
@@ -124,7 +124,7 @@ class Closer:
             await self._waiters[-1]
 
     async def _leave_early(self) -> None:
-        """Copies are waited for, since they use the caller's memory. Kernels may never end."""
+        """Wait for copies, which use the caller's memory. Kernels may never end, so wait less."""
         loop = self._wakeups.loop
         if self.scheduler:
             self.scheduler.withdraw_all()
@@ -135,7 +135,7 @@ class Closer:
             await self._wait_for_release()
 
     def _detach(self) -> None:
-        """The loader goes on releasing, if it has not finished, once the kernels end."""
+        """Leave the loop. The driver thread finishes any releasing once the kernels end."""
         if self.scheduler:
             self.scheduler.abandon()
         self._wakeups.close()

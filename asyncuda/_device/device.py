@@ -333,7 +333,7 @@ class Device:
 
 
 def _typed(like: Any, foreign: Foreign) -> Any:
-    """A tensor's dtype is not NumPy's, but that of a view of it is."""
+    """Return `like`, or for a tensor a view of it, so that the dtype is NumPy's."""
     if isinstance(getattr(like, "dtype", None), np.dtype) or not hasattr(like, "__dlpack__"):
         return like
     what = "gpu.empty_like(): the array"

@@ -111,7 +111,7 @@ def open_without_loop(device: int | Simulator) -> Device:
 def _prepare(
     device: int | Simulator, limits: Limits, loop: Loop
 ) -> tuple[Wakeups, Closer, Callable[[], Resources]]:
-    """The last is the slow part of opening, for the driver thread."""
+    """The function that it returns does the slow part of opening, on the driver thread."""
     backend: Backend = device._backend if isinstance(device, Simulator) else Gpu(device)
     wakeups, teardown = Wakeups(loop), Teardown()
     find_streams = partial(consumer_streams, backend.ordinal)

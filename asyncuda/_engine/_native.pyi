@@ -36,7 +36,7 @@ class Engine:
     def run_pager(self) -> None: ...
     def run_pinner(self) -> None: ...
     def list_pages(self, into: list[tuple[int, int]], /) -> None:
-        """Once all three have returned: each page's address, or 0 if unmapped, and handle."""
+        """List each page's address (0 if unmapped) and handle, once all three threads end."""
     def submit(
         self,
         id: int,
@@ -91,9 +91,9 @@ class WakeupFd:
     def clear(self) -> None: ...
     def close(self) -> None: ...
     def lease(self, item: _T, returns: list[_T], loud: bool, /) -> Lease[_T]:
-        """Append `item` to `returns` when the lease ends or dies, unless the bell is closed.
+        """Append `item` to `returns` when the lease ends or dies, unless the eventfd is closed.
 
-        That rings the bell if `loud`, or while it is `listening`.
+        That also wakes the loop if `loud` is true, or while `listening` is set.
         """
 
 @final
@@ -110,12 +110,12 @@ class Exporter:
         strides_in_items: tuple[int, ...],
         /,
     ) -> object:
-        """A DLPack capsule whose deleter hands `token` back, and rings the bell."""
+        """A DLPack capsule whose deleter hands `token` back, and wakes the loop."""
     def take(self, into: list[int], /) -> None: ...
     def wait(self) -> None:
         """Block, without the GIL, until there is a token to take."""
     def detach(self) -> None:
-        """Ring the bell no more."""
+        """Stop signalling the wake-up descriptor, so that it can be closed."""
 
 def read_capsule(
     capsule: object, /
@@ -132,10 +132,11 @@ def flat_address(buffer: object, /) -> int:
 def pack(
     arrays: list[Any], layout_of: Callable[[Any], _T | None], /
 ) -> tuple[list[int], list[_T], bytes, int, int]:
-    """Of the contiguous arrays that have a layout: positions, layouts, a table, and two sizes.
+    """Lay side by side the contiguous arrays for which `layout_of` gives a layout.
 
-    The sizes are of their elements, and of their blocks. `layout_of` is asked only where the shape
-    or dtype changes. None in `arrays` is skipped.
+    Returns their positions, their layouts, a table for `packed_segments`, and the total bytes of
+    their elements and of their blocks. `layout_of` is called only where the shape or dtype changes.
+    None in `arrays` is skipped.
     """
 
 def advise(start: int, size: int, advice: int, /) -> bool:

@@ -61,13 +61,13 @@ def segment(
     """One array's part in a copy. `other` is the host's side, or the source on the device.
 
     `slack` is the unused device bytes after it, which let neighbours go as one copy. With
-    `behind_scratch`, `device` is scratch memory, and that is the real array.
+    `behind_scratch`, `device` is scratch memory and `behind_scratch` is the real array.
     """
     return device, other, nbytes, slack, staging, behind_scratch
 
 
 def packed_segments(device: int, table: bytes, nbytes: int) -> Segment:
-    """Stands for a segment for each array in a table from `pack`."""
+    """One record that the engine expands into a segment for each array in `pack`'s table."""
     return device, table, nbytes, 0, None, None
 
 
@@ -102,7 +102,7 @@ def map_step(start: int, nbytes: int, pages_to_move: Sequence[int]) -> Step:
 
 
 def release_step(pages: Sequence[int]) -> Step:
-    """It also releases every page that is mapped nowhere."""
+    """Release these pages, and every page that is not mapped anywhere."""
     return RELEASE, 0, 0, pages
 
 

@@ -29,8 +29,11 @@ _ON_GPU = (dlpack.CUDA, dlpack.CUDA_MANAGED)
 
 
 class _Borrowed(Block):
-    """Holds a foreign array for as long as operations hold this. Its hazards are kept by address:
-    in our own block if it is a view of one, and otherwise in a ledger that never marks garbage."""
+    """Keeps a foreign array alive for as long as operations hold this block.
+
+    Accesses are tracked by address: in our own block if the array is a view of one, and otherwise
+    in a shared access log, which never marks a write as failed.
+    """
 
     __slots__ = ("_access_log", "_keep", "_own")
 
@@ -48,7 +51,7 @@ class _Borrowed(Block):
         if self._own is not None:
             self._own.access(dependencies, region, mode)
         elif region.run:
-            # Failure does not spread through foreign memory, so what it needs it only follows.
+            # Failure does not spread through foreign memory, so move new `needs` to `after`.
             needed = len(dependencies.needs)
             self._access_log.access(dependencies, region, mode)
             dependencies.after += dependencies.needs[needed:]
@@ -91,7 +94,8 @@ class Foreign:
         self._resources = resources
         self._is_simulated = resources.backend.is_simulated
         self._access_log = AccessLog({})
-        # Producers make one of these wait for their work. Each maps to its last fence.
+        # Streams that we give to `__dlpack__`, for the producer to order after its own work.
+        # Each maps to the id of its latest fence.
         self._handovers = OrderedDict.fromkeys(resources.handover_streams, 0)
 
     def is_array(self, value: Any) -> bool:
@@ -121,7 +125,7 @@ class Foreign:
     def array(
         self, value: Any, what: str, *, may_write: bool, torch_fence: list[int] | None = None
     ) -> DeviceArray:
-        """Ours as it is; or a foreign one, ordered after its producer's current stream.
+        """Return our own array as it is, or view a foreign one after its current stream's work.
 
         The tensors of one call share a `torch_fence`, which the first of them fills.
         """
@@ -152,7 +156,7 @@ class Foreign:
         return DeviceArray(self._scheduler, _Loan(block), layout, address)
 
     def _describe(self, value: Any, what: str, may_write: bool) -> tuple[Description, list[int]]:
-        """With the fences that its first use must follow."""
+        """Describe a foreign array, and return the fences that its first use must follow."""
         if not self.is_array(value):
             if isinstance(value, Op):
                 raise TypeError(f"{what} is an operation; await it to get its array.")

@@ -15,7 +15,7 @@ from . import pytorch
 
 
 def is_host_array(value: Any) -> bool:
-    """Inside a structure. There, buffers and scalars pass untouched."""
+    """Whether a leaf of a structure is a host array. Buffers and scalars there are not."""
     return isinstance(value, np.ndarray) or is_cpu_tensor(value)
 
 

@@ -17,7 +17,7 @@ _MOST_STREAMS = 256
 
 @per_class
 def is_tensor_type(cls: type) -> bool:
-    """Whether `describe` can read it. A subclass that exports itself in its own way is not."""
+    """Whether `describe` can read it. It cannot read a subclass with its own `__dlpack__`."""
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     return tensor is not None and issubclass(cls, tensor) and cls.__dlpack__ is tensor.__dlpack__  # type: ignore[attr-defined]
 
@@ -33,7 +33,7 @@ def describe(tensor: Any) -> Description:
     if tensor.is_conj():
         raise TypeError("the tensor is conjugated lazily; pass tensor.resolve_conj().")
     dtype, shape = numpy_dtype(tensor.dtype), tuple(tensor.shape)
-    # The storage is what is held, since `tensor.data = ...` gives a tensor another.
+    # Hold the storage and not the tensor, since `tensor.data = ...` swaps a tensor's storage.
     storage, address = _storage_of(tensor, torch)
     dlpack.check_has_memory(tensor, address, shape)
     itemsize, steps = dtype.itemsize, tensor.stride()
@@ -51,7 +51,7 @@ def describe(tensor: Any) -> Description:
 
 
 def _storage_of(tensor: Any, torch: Any) -> tuple[Any, int]:
-    """With the tensor's address, which is 0 if it only stands for values held elsewhere."""
+    """Its storage and its address. The address is 0 if its values are held elsewhere."""
     try:
         storage = tensor.untyped_storage()
         is_plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
@@ -76,7 +76,7 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def current_stream(ordinal: int) -> int | None:
-    """This thread's, or None if PyTorch is not using CUDA."""
+    """This thread's current stream, or None if PyTorch is not using CUDA."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return None

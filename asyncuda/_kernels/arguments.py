@@ -44,7 +44,7 @@ class Binder:
         self._parameters = parameters
         self._owner = owner
         self._foreign = foreign
-        # For each pointer, with the dtypes that it has been seen to accept.
+        # Each pointer's index, access mode and alignment, and the dtypes it has accepted so far.
         self._pointers: list[tuple[int, int, int, set[np.dtype[Any]]]] = []
         self._floats: list[int] = []
         self._packed_apart: list[int] = []

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-# A blank never includes a newline, or a search would read all later blank lines from each one.
+# Newlines are left out, or each blank line would start a search through all the later ones.
 _BLANKS = r"[^\S\n]*+"
 _HASH = rf"(?:^|\*/){_BLANKS}(?:#|%:){_BLANKS}"
 _NAME = rf'{_BLANKS}(?:"([^"\n]*+)"|<([^>\n]*+)>)'
@@ -43,7 +43,7 @@ class _InDoubt(Exception):
 class Includes:
     # By each path that led to a header: the file that it is, and a digest of its bytes.
     contents: dict[str, tuple[str, str]] = field(default_factory=dict)
-    # These differ after any edit, even one that was undone. They are not for the key.
+    # These change with any edit, even one that was undone, so they are left out of the key.
     stamps: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
@@ -93,7 +93,7 @@ def _follow(
                 continue
             tried.add(path)
             if stamp := _stamp(path):
-                # A header includes from beside its link, and not from beside the link's target.
+                # A symlinked header's includes are found beside the symlink, not its target.
                 folder = real_folder(os.path.dirname(path))
                 file = os.path.join(folder, os.path.basename(path))
                 file = os.path.realpath(file) if os.path.islink(file) else file
@@ -142,7 +142,7 @@ def _names(text: str) -> list[str]:
     names = []
     for name in _mentions(text):
         if name is None:
-            raise _InDoubt  # At once, since each unclosed name costs a search to its line's end.
+            raise _InDoubt  # Stop now: each unclosed name costs a search to its line's end.
         names.append(name)
     return names
 

@@ -1,4 +1,4 @@
-"""Finds template kernels in source, for an error's list of names. A cubin has only instances."""
+"""Finds template kernels in source, to list them in an error. A cubin has only their instances."""
 
 import re
 
@@ -18,7 +18,7 @@ def template_kernels(text: str) -> list[str]:
 
 
 def _function_name(declarator: str) -> str | None:
-    """The last word that opens parentheses, since `__launch_bounds__(...)` and macros precede."""
+    """The last word before a "(", since `__launch_bounds__(...)` and macros come earlier."""
     name, depth = None, 0
     for token in _TOKEN.finditer(declarator):
         if token[2] and depth == 0 and token[1] not in _NOT_NAMES:

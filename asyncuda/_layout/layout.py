@@ -17,7 +17,7 @@ _JUST_INT = frozenset({int})
 
 
 class Layout:
-    """Shared between arrays, so never changed. A row is `row_axis` and all after it."""
+    """Arrays share layouts, so none is ever changed. A row is `row_axis` and the axes after it."""
 
     __slots__ = (
         "alignment",
@@ -98,7 +98,7 @@ def may_overlap_itself(shape: tuple[int, ...], strides: tuple[int, ...], itemsiz
 
 
 def dense_like(layout: Layout, strides: tuple[int, ...]) -> Layout:
-    """With these strides, if they only reorder the axes, as channels_last does."""
+    """`layout` with these strides if they only reorder its axes, as channels_last does."""
     shape, itemsize = layout.shape, layout.dtype.itemsize
     reach = itemsize + sum(
         (count - 1) * stride for count, stride in zip(shape, strides, strict=True)
@@ -122,7 +122,7 @@ def _padded_strides(
 
 def new_layout(shape: Any, dtype: Any, row_align: Any = None, row_axis: Any = -1) -> Layout:
     """The layout of a new array, from a user's arguments."""
-    # Whatever stands for an integer becomes one here, since a 0-d tensor could change in the cache.
+    # Convert to plain ints here: a 0-d tensor could be changed after it became a cache key.
     if type(shape) is int:
         shape = (shape,)
     elif type(shape) is not tuple or not _JUST_INT.issuperset(map(type, shape)):
@@ -143,7 +143,7 @@ def view_layout(
     pitch: int,
     owns_gaps: bool,
 ) -> Layout:
-    """Like views share one, and with it the plans that are kept for it."""
+    """Cached, so that equal views share one layout, and so share its cached copy plans."""
     return Layout(shape, dtype, strides, row_axis, pitch, owns_gaps=owns_gaps)
 
 

@@ -27,7 +27,7 @@ class Offsets:
 
     @cached_property
     def values(self) -> NDArray[np.int64]:
-        """In ascending order. Most copies meet no other, so this is worked out only on demand."""
+        """The offsets, sorted. Worked out only on demand, since most copies overlap no other."""
         return np.sort(self.rows * self.stride - self.lowest)
 
     def equals(self, other: "Offsets") -> bool:
@@ -85,7 +85,7 @@ class Region:
         return repeated
 
     def overlaps(self, other: "Region") -> bool:
-        """Exact, but for layouts too tangled to work out quickly: those count as overlapping."""
+        """Exact, except that layouts too tangled to work out quickly count as overlapping."""
         if self.stop <= other.start or other.stop <= self.start:
             return False
         if self.offsets is not None or other.offsets is not None:
@@ -104,7 +104,7 @@ class Region:
             return True
 
     def surely_contains(self, other: "Region") -> bool:
-        """Only the easy cases. A `ByteSet` gives the exact answer."""
+        """True only in the cases that are cheap to prove. A `ByteSet` gives the exact answer."""
         if not self.axes and self.offsets is None:
             return self.start <= other.start and other.stop <= self.stop
         if (self.start, self.run, self.axes) != (other.start, other.run, other.axes):
@@ -114,10 +114,10 @@ class Region:
         return self.offsets.equals(other.offsets)
 
     def stripe(self) -> tuple[int, int]:
-        """A period and a width, such that it lies within `width` bytes of every `period`.
+        """A period and a width, such that it lies in the first `width` bytes of each period.
 
-        The stripes begin at `start`. Of those that fit, this is the one that covers least, and
-        (0, 0) if none leaves a gap. It tells columns of one array apart, whose spans all meet.
+        Periods are counted from `start`. This is the pair that covers least, or (0, 0) if none
+        leaves a gap. It tells apart the columns of one array, whose address ranges all overlap.
         """
         if self._stripe is not None:
             return self._stripe

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from .region import Region
 
 _T = TypeVar("_T")
-# The size of its cells as a power of two, the period of its stripes, and their width likewise.
+# A grid's cell size as a power of two, its stripes' period, and their width as a power of two.
 _Grid = tuple[int, int, int]
 
 

@@ -16,7 +16,7 @@ class Runs(NamedTuple):
 
     @classmethod
     def merged(cls, starts: Addresses, stops: Addresses) -> "Runs":
-        """From at least one run. They may come in any order, and may touch or overlap."""
+        """Merge one or more runs, which may come in any order, and may touch or overlap."""
         if (starts[1:] < starts[:-1]).any():
             starts, stops = np.sort(starts), np.sort(stops)
         else:
@@ -26,7 +26,7 @@ class Runs(NamedTuple):
 
     def meets(self, other: "Runs") -> bool:
         few, many = (self, other) if len(self.starts) < len(other.starts) else (other, self)
-        # Only the first run that ends after one of ours starts can be the first to meet it.
+        # For each run of `few`, only the first run of `many` that ends after its start matters.
         nearest = many.stops.searchsorted(few.starts, "right")
         count = nearest.searchsorted(len(many.stops))
         return bool((many.starts[nearest[:count]] < few.stops[:count]).any())
@@ -45,6 +45,6 @@ class Runs(NamedTuple):
 
 
 def _distinct(addresses: Addresses) -> Addresses:
-    """Two ascending halves are joined in linear time by a stable sort, unlike by `np.unique`."""
+    """Like `np.unique`, but linear: a stable sort only has to merge the two ascending halves."""
     addresses.sort(kind="stable")
     return addresses[np.diff(addresses, prepend=-1) > 0]

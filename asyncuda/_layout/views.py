@@ -75,7 +75,7 @@ def reshaped(layout: Layout, wanted: Any) -> Layout:
 
 
 def _restrided(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Deal the new axes, innermost first, out of each evenly spaced stretch of the old ones."""
+    """Strides for `shape`, cut from the old axes' evenly spaced stretches, innermost first."""
     stretches: list[tuple[int, int]] = []
     for count, stride in zip(reversed(layout.shape), reversed(layout.strides), strict=True):
         if stretches and stride == math.prod(stretches[-1]):

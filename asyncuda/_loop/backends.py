@@ -134,7 +134,7 @@ class _TrioLoop(Loop):
         self._token = self._trio.lowlevel.current_trio_token()
         self._watching = self._trio.CancelScope()
         self.waiter = _TrioWaiter
-        # Trio then holds Ctrl-C back, which could otherwise leave a task asleep for ever.
+        # Have trio defer Ctrl-C during set_result, or a task could be left asleep for ever.
         _TrioWaiter.set_result = self._trio.lowlevel.enable_ki_protection(_set_trio_result)  # type: ignore[method-assign]
 
     def current_task(self) -> object:

@@ -16,9 +16,9 @@ class Wakeups:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.wakeup_fd = WakeupFd()
-        self.calls: list[Callable[[], object]] = []  # Run once, on the loop, at the next ring.
-        self.listeners: list[Callable[[], None]] = []  # Run at every ring.
-        self.stay_awake: Callable[[], bool] = bool  # While true, the bell is left ringing.
+        self.calls: list[Callable[[], object]] = []  # Run once, on the loop, at the next wake-up.
+        self.listeners: list[Callable[[], None]] = []  # Run at every wake-up.
+        self.stay_awake: Callable[[], bool] = bool  # While true, the descriptor stays readable.
         self.on_device_dropped: Callable[[], object] = bool
         self._waiters: set[Waiter] = set()
         self._listening: set[object] = set()
@@ -31,7 +31,7 @@ class Wakeups:
         self.wakeup_fd.signal()
 
     def listen_for_leases(self, who: object, on: bool) -> None:
-        """While anyone listens, such as a task that waits for memory, a drop wakes the loop."""
+        """While anyone listens, such as a task short of memory, a lease's end wakes the loop."""
         (self._listening.add if on else self._listening.discard)(who)
         self.wakeup_fd.listening = bool(self._listening)
 
@@ -62,7 +62,7 @@ class Wakeups:
         return result
 
     def close(self) -> None:
-        """Stop listening. The bell stays open, since the engine may still ring it."""
+        """Stop listening. The descriptor stays open, since the engine may still signal it."""
         if not self.closed:
             self.closed = True
             self.loop.unwatch(self.wakeup_fd.fd)

@@ -33,7 +33,8 @@ class DevicePool:
         self.limit = resources.device_limit
         self._exports = scheduler.exports
         self._lease = scheduler.wakeups.wakeup_fd.lease
-        # Those of arrays, and of dropped arrays that are still used. A repair derives all else.
+        # The blocks of live arrays, and of dropped ones that are still in use. After Ctrl-C,
+        # `_repair` works out the rest of the pool's state from these.
         self._blocks: set[Block] = set()
         self._free = FreeRanges()
         self._cache: dict[int, list[Block]] = {}  # Idle blocks by size, not yet merged into _free.
@@ -41,7 +42,7 @@ class DevicePool:
         self._dropped: list[Block] = []
         self._draining: dict[Block, None] = {}  # Dropped, but with work in flight.
         self._draining_bytes = 0
-        self._barrier = 0  # An operation after the work on memory that was reclaimed early.
+        self._barrier = 0  # The operation that follows all work on memory that was reused early.
         self._lane = Lane()
         self._usage = scheduler.usage.get
         self._wait_queue = WaitQueue(scheduler, self)
@@ -99,7 +100,7 @@ class DevicePool:
             self._scheduler.submit(lane, name, DEVICE_ONLY, steps, accesses, None)
 
     def new_array(self, layout: Layout) -> DeviceArray:
-        """Its padding, if any, is for the caller to zero."""
+        """The caller must zero any padding."""
         array = self.try_new_array(layout)
         if array is None:
             raise self._out_of_memory(layout.block_bytes)
@@ -208,7 +209,7 @@ class DevicePool:
             self._wait_queue.wake_first()
 
     def _give_up(self, blocks: list[Block]) -> None:
-        """Take their ranges back now, and leave them nothing to give back later."""
+        """Free the blocks' ranges now, so that nothing is freed again when their leases end."""
         for block in blocks:
             if block in self._blocks:
                 self._disown(block)

@@ -23,7 +23,7 @@ class _Growth:
 
 
 class PagedBacking:
-    """Plans at once, on the loop; the engine's pager follows, in the order of `lane`."""
+    """Decides where pages go at once, on the loop. The pager maps them later, in `lane`'s order."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class PagedBacking:
             return False
         if self._grow_at(hole, size):
             return True
-        # One page short, perhaps: then a hole that follows a partly free page will do.
+        # That may have been one page short. A hole right after a partly free page needs one fewer.
         holes = [at for at, room in self._holes.at_least(1) if self._shortfall(at, size) <= room]
         return self._grow_at(
             max(holes, key=lambda at: self._free.size_ending_at(at) % self._page), size

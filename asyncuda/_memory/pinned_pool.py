@@ -60,7 +60,7 @@ class PinnedPool:
         self._staging = self.held = resources.tuning.ring_bytes
         self.limit = (self._budget - self._staging) // mmap.PAGESIZE * mmap.PAGESIZE  # For arrays.
         self._slab_bytes = min(_LARGEST_SLAB, round_up(self._budget // 32, mmap.PAGESIZE))
-        # Apart, so that a small array never keeps a big arena from being given back.
+        # Kept apart, so that a small array never stops a big arena from being given back.
         self._slab_ranges, self._big_ranges = FreeRanges(), FreeRanges()
         self._arenas: list[_Arena] = []
         self._returned: list[_Loan] = []
@@ -72,7 +72,7 @@ class PinnedPool:
         scheduler.wakeups.listeners.append(self.collect)
 
     async def new_array(self, layout: Layout) -> NDArray[Any]:
-        """Wait for room."""
+        """A new pinned array. If there is no room, wait for it."""
         self._scheduler.enter()
         if layout.nbytes > self.limit:
             raise OutOfMemoryError(
@@ -159,7 +159,7 @@ class PinnedPool:
     def _find_room(self, size: int, make_room: bool) -> tuple[_Arena, int] | None:
         is_small = size <= self._slab_bytes // 2
         free = self._slab_ranges if is_small else self._big_ranges
-        # While an array lives, all of its arena stays pinned. So it shares none that is far bigger.
+        # A live array keeps its whole arena pinned, so do not put it in a far bigger one.
         largest = size + max(size // 8, self._budget // 32, self._slab_bytes)
         if found := self._best_fit(free, size, largest):
             return found
@@ -199,7 +199,7 @@ class PinnedPool:
         self.held += size
 
     def _pinned(self, arena: _Arena, failure: Failure | None) -> None:
-        """Lent results in an arena that failed are still good: the engine stages them."""
+        """If pinning failed, results already lent from the arena still work: they are staged."""
         arena.failed = failure is not None
         if not arena.failed or arena not in self._arenas:
             return
@@ -225,7 +225,7 @@ class PinnedPool:
         arena.ready = None
         if arena.free.size_starting_at(arena.address):
             arena.free.pop(arena.address)
-        # The pool's chores keep their order, so this is unpinned before its replacement is pinned.
+        # The pool's steps share a lane, so this is unpinned before its replacement is pinned.
         step, on_done = unpin_step(arena.address, arena.size), partial(self._unpinned, arena)
         op = self._scheduler.memory_step(self._lane, "gpu.trim()", step, on_done)
         self._forget(arena)

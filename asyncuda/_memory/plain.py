@@ -32,7 +32,7 @@ class PlainBacking:
         self._granule = resources.space.page_bytes
         self._most = round_up(resources.device_limit, self._granule)
         self._sizes: dict[int, int] = {}
-        self._allocated: dict[int, int] = {}  # The loader's.
+        self._allocated: dict[int, int] = {}  # Only the driver thread touches this.
         resources.driver_thread.submit(partial(resources.teardown.at_release, self._free_all))
 
     def grow(self, size: int) -> bool:

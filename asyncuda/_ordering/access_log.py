@@ -23,7 +23,7 @@ class _Entry:
 
     def still_written(self) -> ByteSet:
         """The bytes whose latest write this is."""
-        covers = list(self.covers)  # Before `left`, which the loop's thread replaces first.
+        covers = list(self.covers)  # Read before `left`: the loop's thread sets `left` first.
         left = self.left or ByteSet((self.region,))
         for cover in covers:
             if left.overlaps(cover):
@@ -63,7 +63,7 @@ class AccessLog:
     def follow(
         self, dependencies: Dependencies, region: Region, *, reads: bool, writes: bool
     ) -> None:
-        """Add the edges for such an access, without recording it."""
+        """Add what such an access must follow to `dependencies`, without recording it."""
         self._follow(dependencies, region, self._entries.near(region), reads, writes)
 
     def _follow(

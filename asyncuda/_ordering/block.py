@@ -1,7 +1,7 @@
 """Who reads and writes a block of device memory, and so what each new operation must follow.
 
 Most blocks are only ever used whole, which takes a few integers. One that is used in parts keeps
-a ledger, until the next write to all of it.
+an access log, until the next write to all of it.
 """
 
 from collections.abc import Callable
@@ -17,10 +17,10 @@ _MOST_WAITS = 64
 
 
 class Exposure:
-    """Of a block that has been exported."""
+    """Which exports of a block are still held, and on which streams it may be in use."""
 
     def __init__(self) -> None:
-        self.tokens: set[int] = set()  # Of the exports that are still held.
+        self.tokens: set[int] = set()  # One for each export that is still held.
         self.streams: Streams = {}  # Replaced and never changed, since any thread may export.
         self.is_dropped = False
 
@@ -63,12 +63,12 @@ class Block:
         self.writer = 0
         self.writer_lane: Lane | None = None
         self.write_failure: Failure | None = None  # How `writer` failed.
-        self.readers: dict[Lane, int] | None = None  # The last of each lane, since `writer`.
+        self.readers: dict[Lane, int] | None = None  # Each lane's latest read since `writer`.
         self.prune_at = FEWEST_TO_PRUNE
         self.access_log: AccessLog | None = None
 
     def access(self, dependencies: Dependencies, region: Region | None, mode: int) -> None:
-        """Add what this access must follow to `edges`, and record it. No region means all."""
+        """Record this access, and add what it must follow. No region means the whole block."""
         if self.ready_after or self.exposure is not None:
             self._follow_readiness(dependencies)
         if (region is not None or self.access_log is not None) and self._use_access_log(
@@ -99,7 +99,7 @@ class Block:
             readers[dependencies.lane] = dependencies.id
 
     def follow(self, dependencies: Dependencies, region: Region | None, *, strict: bool) -> None:
-        """Add all work on the region to `edges`. If `strict`, a failed write fails it."""
+        """Follow all work on the region. If `strict`, also fail if a write to it failed."""
         dependencies.after += self.ready_after or ()
         if strict:
             self._follow_readiness(dependencies)
@@ -145,7 +145,7 @@ class Block:
             self.write_failure = failure
 
     def _use_access_log(self, dependencies: Dependencies, region: Region | None, mode: int) -> bool:
-        """Return False for a write to all of the block, which ends the need for a ledger."""
+        """Log the access. Return False for a write to the whole block, which makes the log moot."""
         if region is not None and not region.run:
             return True
         if self.access_log is None:

@@ -25,7 +25,7 @@ class Lane:
     def __init__(self) -> None:
         self.id = next(_lane_ids)
         self.awaited = 0  # Someone has seen this operation succeed, so all up to it are over.
-        self.usage: MemoryUsage | None = None  # That of the pipeline item that the task works for.
+        self.usage: MemoryUsage | None = None  # Set if the task works for a pipeline's item.
 
 
 class Dependencies:

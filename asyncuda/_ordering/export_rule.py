@@ -1,4 +1,4 @@
-"""Whether all work on some bytes has been awaited. That, and never timing, allows an export."""
+"""An export is allowed only if all work on its bytes was awaited, so timing never decides."""
 
 import sys
 from operator import attrgetter

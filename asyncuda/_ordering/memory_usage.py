@@ -25,12 +25,12 @@ class Watcher(Protocol):
 
 
 class MemoryUsage:
-    """That of an item also covers the items of the pipelines that it runs."""
+    """An item's usage includes that of the items of any pipeline that it runs."""
 
     def __init__(self, watcher: Callable[[], Watcher | None], parent: "MemoryUsage | None") -> None:
         """`watcher` is a weak reference.
 
-        Arrays point at their account through a lease, which the garbage collector cannot see
+        Arrays point at their usage through a lease, which the garbage collector cannot see
         through. A strong reference would close a cycle whenever a pipeline's function holds one.
         """
         self.held: Counter[Pool] = Counter()

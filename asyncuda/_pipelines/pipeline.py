@@ -165,7 +165,7 @@ class _Pipeline:
             self.notify()
 
     def _fail(self, item: _Item, error: BaseException) -> None:
-        """Earlier items are still delivered."""
+        """Fail this item and cancel the later ones. Earlier items are still delivered."""
         item.result, item.error = None, item.error or error
         self._stop(after=item.number)
 
@@ -243,7 +243,7 @@ class _Pipeline:
             if item.done:
                 return
             error = self._deadlock(item)
-            if error is not None and was_stuck:  # Twice, since a waiter may only just have woken.
+            if error is not None and was_stuck:  # Look twice: a waiter may have just woken.
                 self._fail(item, error)
                 item.scope.cancel()
             was_stuck = error is not None

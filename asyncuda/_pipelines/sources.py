@@ -68,7 +68,7 @@ class _AsyncSource:
 
 
 class _BlockingSource:
-    """Always on the same thread, which some iterables insist on."""
+    """Reads a plain iterable, always on the same thread, since some iterables insist on that."""
 
     may_wait = True
 
@@ -97,7 +97,7 @@ class _BlockingSource:
         worker.submit(partial(self._context.run, self._close))
         try:
             with anyio.move_on_after(_PATIENCE), suppress(ClosedError):
-                await self._wakeups.run(worker.submit, bool)  # It follows the closing.
+                await self._wakeups.run(worker.submit, bool)  # A no-op that runs after `_close`.
         finally:
             worker.stop()
         if self._closing_error is not None:

@@ -1,4 +1,4 @@
-"""The address range that device pages are mapped into. For the loader thread."""
+"""The address range that device pages are mapped into. It is reserved on the driver thread."""
 
 from .._cuda.driver import Driver
 from .._errors import OutOfMemoryError
@@ -11,7 +11,7 @@ _MOST_PAGES = 16384
 # Addresses are plentiful, and spare ones let free pages be laid side by side again.
 _ADDRESSES_PER_BYTE = 32
 _MOST_ADDRESSES = 2 << 40
-# With fewer, a big array could find no room beside the pages that it is to take over.
+# With fewer, a big array might find no free addresses to move its pages to.
 _FEWEST_ADDRESSES_PER_BYTE = 2
 
 
@@ -33,7 +33,7 @@ class AddressSpace:
         limit = round_up(limit, self.page_bytes)
         size = max(4 * limit, min(limit * _ADDRESSES_PER_BYTE, _MOST_ADDRESSES))
         if (free := free_addresses()) is not None:
-            # The rest of the process keeps at least half, and more if we would only have spares.
+            # Leave the process at least half, and more where ours would only be spare addresses.
             size = min(size, max(4 * limit, free // 8), free // 2)
         self._reserve(size)
         pages = self.size // self.page_bytes // _FEWEST_ADDRESSES_PER_BYTE

@@ -40,11 +40,11 @@ class Mapping:
         advise(self.address, size, mmap.MADV_HUGEPAGE)
 
     def touch(self) -> None:
-        """Fault the pages in, which the driver would do while it blocks every other thread."""
+        """Fault the pages in now, or the driver would while it blocks every other thread."""
         advise(self.address, self.size, _MADV_POPULATE_WRITE)
 
     def hide_from_forks(self) -> None:
-        """A fork copies pinned pages at once, at over a second for each GiB."""
+        """Keep the pages out of a fork, which copies pinned ones at over a second per GiB."""
         advise(self.address, self.size, _MADV_WIPEONFORK)
 
     def close(self) -> None:

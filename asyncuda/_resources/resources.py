@@ -64,7 +64,7 @@ class Resources:
         self.space = AddressSpace(driver, ordinal, wanted)
         self.device_limit = self.space.limit
         teardown.after_exports(self.space.unreserve)
-        self.pinned: set[Mapping] = set()  # All that may be pinned, kept mapped until it is not.
+        self.pinned: set[Mapping] = set()  # Keeps mapped whatever may still be pinned.
         teardown.at_release(self._unpin_all)
         self.compilers = ThreadPoolExecutor(tuning.usable_cpus(), "asyncuda-compiler")
         teardown.at_release(partial(self.compilers.shutdown, wait=False, cancel_futures=True))
@@ -124,7 +124,7 @@ class Resources:
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """Around a call that blocks other threads' copies and launches.
+        """Use this around a driver call that blocks other threads' copies and launches.
 
         The engine then only queries, so what is already running still reaches its waiters.
         """

@@ -27,7 +27,7 @@ class Tuning:
     spin_us: int  # How long the engine polls flat out after anything moved.
     worker_spin_us: int
     inline_bytes: int  # Up to this, waking a copy thread costs more than the copy.
-    caches_slots: bool  # It spares memory's bandwidth, but a thread copies more slowly.
+    caches_slots: bool  # Fill slots through the cache: less memory traffic, but slower per thread.
     tail_bytes: int = 64 * MiB  # The end of an upload, which is not left in the cores' own caches.
     lone_chunk_bytes: int = 32 * MiB
     shared_chunk_bytes: int = 5 * MiB
@@ -68,7 +68,7 @@ def default_pinned_limit() -> int:
 
 
 def usable_cpus() -> int:
-    """Affinity alone ignores a container's quota."""
+    """The CPUs in our affinity mask, capped by any container's quota."""
     counts = [len(os.sched_getaffinity(0))]
     for folder in _cgroups("cpu"):
         old_style = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")

@@ -1,9 +1,9 @@
-"""Keeps the books of the scheduler and the pools right when their code is cut into.
+"""Keeps the state of the scheduler and the pools consistent when their code is interrupted.
 
-Two things can cut in. Ctrl-C raises at almost any line, and a notebook then goes on. A finalizer
+Two things interrupt it. Ctrl-C raises at almost any line, and a notebook then goes on. A finalizer
 runs whenever the garbage collector does, and may call the device. Neither can be switched off, so
 each update is wrapped: one that never returned is repaired before the next call, and a call from
-inside one is kept away from the books.
+inside one may not touch that state.
 """
 
 import sys
@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 class Guard:
     def __init__(self, wake_loop: Callable[[], None]) -> None:
         self.depth = 0  # Updates that have begun and not returned.
-        # Each works out again all that can be derived, in this order. It may be cut short too.
+        # Run in order, each rebuilds some derived state. A repair may itself be interrupted.
         self.repairs: list[Callable[[], None]] = []
         self._wake_loop = wake_loop
         self._code = self.protect(print).__code__

@@ -136,7 +136,7 @@ class Op(Coroutine[Any, Any, _T_co]):
                 if not self._done:
                     yield from self._leave()
                 raise
-            if not self._done:  # Ctrl-C came between waking it and saying so.
+            if not self._done:  # Ctrl-C came after the wake-up, but before `_done` was set.
                 self._owner.refresh()
         return self._deliver()
 

@@ -1,4 +1,4 @@
-"""Submits operations to the engine with their edges, and turns its completions into results."""
+"""Submits operations and their dependencies to the engine, and turns completions into results."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -126,11 +126,11 @@ class Scheduler:
     def memory_step(
         self, lane: Lane, name: str, step: Step, on_done: OnDone | None = None
     ) -> Op[None]:
-        """Work of asyncuda's own, which cannot be cancelled."""
+        """Queue a step that maps, releases, pins or unpins memory. It cannot be cancelled."""
         return self.submit(lane, name, INTERNAL, (step,), (), None, hooks=Hooks(on_done=on_done))
 
     def fence(self, *steps: Step, keep: object = None, accesses: Sequence[Access] = ()) -> int:
-        """In a lane of its own, so that it marks the foreign stream now and not later."""
+        """Queue a fence in its own lane, so that it marks the foreign stream now and not later."""
         name = "Waiting for another library's work"
         return self.submit(Lane(), name, INTERNAL, steps, accesses, None, keep)._id
 
@@ -269,7 +269,7 @@ class Scheduler:
                 self._finish(op, op._failure)
 
     def on_repair(self, repair: Callable[[], None]) -> None:
-        """Have a pool repaired after the counts are, and before anything else touches it."""
+        """Add a pool's repair. It runs after the recount, and before anything touches the pool."""
         self.guard.repairs.insert(-1, repair)
 
     def _fail(self, stopped: Stopped) -> None:
@@ -288,7 +288,7 @@ class Scheduler:
         else:
             assert outcome == FAILED
             failure = Failure(cuda_error(f"{op._name}: {call}", code))
-            if op._kind != INTERNAL:  # Those matter only to the operations that need them.
+            if op._kind != INTERNAL:  # An internal failure matters only to those that need it.
                 self.errors.add(failure)
         self._finish(op, failure)
 

@@ -10,7 +10,7 @@ from .._loop.backends import Loop, Waiter
 class SpinWait:
     """One waiter at a time looks for completions itself, between turns of the loop.
 
-    It goes on the moment its own arrives. Through the bell, that takes two more turns.
+    It resumes the moment its own arrives. Waking it through the eventfd takes two more turns.
     """
 
     def __init__(
@@ -34,5 +34,5 @@ class SpinWait:
             self.can_spin = True
 
     def needs_signal(self) -> bool:
-        """Whether the bell must be left ringing, since no waiter keeps the loop turning."""
+        """Whether the wake-up descriptor must stay readable, to keep the loop turning."""
         return self.can_spin and self._stay_awake(False)

@@ -53,7 +53,7 @@ class Span:
 
 
 def _in_turn(spans: list[Span]) -> Iterator[Span]:
-    """A kernel is issued while its task's last one still runs, but is queued until that ends."""
+    """Show a kernel as queued until its task's previous one ends, though it was issued sooner."""
     busy_until: dict[int, int] = defaultdict(int)
     for span in spans:
         if span.lane != _INTERNAL_LANE and span.issued and span.ended:
@@ -86,7 +86,7 @@ def to_perfetto(spans: list[Span], origin: int) -> str:
                 "ts": microseconds(start),
                 "args": details,
             }
-            if phase == "queued":  # Those of one task overlap, which only async events may.
+            if phase == "queued":  # A task's waits overlap, and only async events may do that.
                 events.append({**event, "ph": "b", "id": number})
                 events.append({**event, "ph": "e", "id": number, "ts": microseconds(stop)})
             else:

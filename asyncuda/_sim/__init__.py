@@ -34,7 +34,7 @@ class Simulator:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Start nothing new on the device meanwhile. Cancelling still ends."""
+        """Start nothing new on the device meanwhile. A cancelled wait still returns."""
         self._backend.pause(True)
         try:
             yield

@@ -37,12 +37,12 @@ class Ranges:
         return found if found is not None and found + self.sizes[found] > start else None
 
     def holds(self, start: int, stop: int) -> bool:
-        """Whether a single range does."""
+        """Whether a single range holds all of these addresses."""
         found = self.last_meeting(start, stop)
         return found is not None and found <= start and stop <= found + self.sizes[found]
 
     def covers(self, start: int, stop: int) -> bool:
-        """Whether adjacent ranges do."""
+        """Whether one or more adjacent ranges hold all of these addresses."""
         while stop > start:
             found = self.last_meeting(stop - 1, stop)
             if found is None:

@@ -132,7 +132,7 @@ class Streams:
             self.confirm(stream, count)
 
     def wait_for_kernels(self) -> None:
-        """As the real driver does before it loads, unloads or unpins. A pause does not count."""
+        """Wait, as the real driver does to load, unload or unpin. Paused kernels do not count."""
         self.changed.wait_for(lambda: not any(stream.running for stream in self._active))
 
     def lose(self, code: int, explanation: str, cause: BaseException | None = None) -> None:

@@ -1,6 +1,6 @@
 """Recipes that build a container again around new arrays.
 
-None calls the container's constructor or its setters, which may write to a file or reject an
+No recipe calls the container's constructor or its setters, which may write to a file or reject an
 array. A recipe holds nothing that it replaces, so the source's arrays can be freed.
 """
 

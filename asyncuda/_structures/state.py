@@ -29,7 +29,7 @@ _BUILT_IN = (dict, list, tuple, set, frozenset, deque)
 _PLAIN_SETTERS = {each.__setitem__ for each in (dict, OrderedDict, UserDict)}
 _STORE_METHODS = ("__del__", "close", "commit", "flush", "sync")
 _MOST_DEPTH = 8
-_MOST_LOOKED_AT = 256  # Of the things inside an object that is not ours to walk.
+_MOST_LOOKED_AT = 256  # The most items and attributes that `contents_of` reads from one object.
 
 
 class StatePlanner:
@@ -143,7 +143,7 @@ class StatePlanner:
         return None
 
     def _choose(self, positions: deque[int], key: Any) -> int:
-        """An array that is given twice becomes two, which are told apart by key, else in turn."""
+        """Choose among the copies of an array that was given twice: by key, or else in turn."""
         for _ in positions.copy():
             if self._keys[positions[0]] == key:
                 break
@@ -164,7 +164,7 @@ class StatePlanner:
 
 
 def contents_of(value: object, depth: int = 2) -> Iterator[Any]:
-    """The first of the things in its attributes and collections, and of the things in those."""
+    """Its first attributes and items, and the first items of any collections among those."""
     if isinstance(value, type | ModuleType):
         return
     stored = dict.values(value) if isinstance(value, dict) else value

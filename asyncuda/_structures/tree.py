@@ -74,7 +74,7 @@ class Tree:
         what: str,
         skip: Collection[Any] = (),
     ) -> None:
-        """`usual` is a type of which `is_array` always holds, and `what` names it in errors."""
+        """Instances of `usual` are always arrays. `what` names `value` in errors."""
         self.leaves: list[Any] = []
         self.others: list[tuple[Place, Any]] = []  # The leaves that are neither arrays nor scalars.
         self.has_skipped = False
@@ -170,7 +170,7 @@ class Tree:
     def counterparts(self, out: Any, what: str) -> tuple[list[Any], list[Other]]:
         """What `out`, which must have the same structure, holds in the place of each array.
 
-        Also the places of other leaves at which it holds more than a scalar, with both values.
+        Also returns the place and both values of each other leaf where `out` has no plain scalar.
         """
         if self._root is None:
             return [out], []

@@ -91,6 +91,7 @@ struct EntryPoints {
                             std::size_t*, std::size_t, Handle);
 };
 
+// clang-format off
 #define ASYNCUDA_ENTRY_POINTS(X)                                                               \
   X(cuCtxSetCurrent)                                                                           \
   X(cuThreadExchangeStreamCaptureMode) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync)               \
@@ -99,6 +100,7 @@ struct EntryPoints {
               X(cuStreamSynchronize) X(cuStreamIsCapturing) X(cuPointerGetAttributes)          \
                   X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess)   \
                       X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemcpyBatchAsync)
+// clang-format on
 
 // Errors after which the context is gone.
 constexpr int kFatalCodes[] = {214, 226, 700, 702, 710, 714, 715,
@@ -110,7 +112,7 @@ inline bool is_fatal(int code) {
 
 #define CUDA_CALL(driver, name, ...) (driver).check((driver).api.name(__VA_ARGS__), #name)
 
-// Each thread has its own.
+// Makes driver calls and remembers a fatal error. Each thread has its own.
 struct Driver {
   EntryPoints api;
   Status fault;  // The first error that lost the device.

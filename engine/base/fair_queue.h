@@ -55,9 +55,9 @@ class FairQueue {
   static constexpr int kLongestSearch = 32;
   static constexpr std::int64_t kSmallestToGiveWay = 1 << 20;
 
-  // Like transfers that took turns would all end together, and leave the GPU and the other
-  // direction idle until then. So one gives its turn to the oldest with no more left than it has.
-  // That one would have ended first anyway, so neither ends later.
+  // Similar transfers that took turns would all end together, and leave the GPU and the other
+  // direction idle until then. So a transfer lets an older one go first, unless that one has more
+  // bytes left. The older one would have ended first anyway, so neither ends later.
   static void give_way(std::list<Operation*>& line) {
     std::int64_t left = line.front()->uncut_bytes;
     if (left < kSmallestToGiveWay) return;

@@ -22,7 +22,7 @@ using Times = std::array<std::int64_t, 4>;  // Nanoseconds of CLOCK_MONOTONIC, o
 
 constexpr int kHigh = 0, kPriorities = 3;  // A smaller number goes first.
 
-// The bytes to reverse in each item of `period` bytes. No fields, no swapping.
+// The bytes to reverse in each item of `period` bytes. With no fields, nothing is swapped.
 struct ByteSwap {
   struct Field {
     std::int64_t offset, size, repeats, stride;

@@ -1,4 +1,4 @@
-// What Python hands the engine when it is made. tuning.py explains the numbers.
+// What Python hands the engine when it is made. _resources/tuning.py explains the numbers.
 #pragma once
 
 #include <cstdint>
@@ -15,9 +15,9 @@ struct Settings {
   Handle context;
   int ordinal;
   std::int64_t page_bytes;
-  int wakeup_fd;  // An eventfd, rung when completions arrive.
+  int wakeup_fd;  // An eventfd, signalled when completions arrive.
 
-  std::vector<Handle> link_streams;  // For each direction: the link's, then one on the device.
+  std::vector<Handle> link_streams;  // For each direction: the link's, then the scratch copies'.
   std::vector<Handle> kernel_streams[kPriorities], utility_streams;
 
   Address ring;  // `slots` slots for uploads, then as many for downloads.

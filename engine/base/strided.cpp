@@ -31,7 +31,7 @@ Position locate(const Strided& memory, std::int64_t offset) {
   return at;
 }
 
-// The rows of `width` bytes that one piece can take from this position.
+// The rows of `width` bytes that one 2D copy can take from this position.
 Axis rows_at(const Position& at, std::int64_t width, Mover mover) {
   Axis rows = at.left_in_run > width ? Axis{at.left_in_run / width, width} : at.ahead;
   bool refused = mover == Mover::kCuda && (rows.stride < width || rows.stride > kMaxPitch);

@@ -1,4 +1,4 @@
-// Strided memory seen as a stream of bytes, and the 2D copies that copy one such stream to another.
+// Strided memory seen as a stream of bytes, and the 2D copies that move one stream into another.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +34,7 @@ struct Copy2D {
 // CUDA takes only pitches that are at least the width and fit 31 bits. The CPU takes any.
 enum class Mover { kCuda, kCpu };
 
-// The largest piece of at most `limit` bytes that starts at the given offsets into both streams.
+// The largest 2D copy of at most `limit` bytes that starts at the given offsets into both streams.
 Copy2D next_copy(const Strided& dst, std::int64_t dst_offset, const Strided& src,
                  std::int64_t src_offset, std::int64_t limit, Mover mover);
 

@@ -21,7 +21,7 @@ void MemoryThread::run(const Settings& settings, const Perform& perform, const R
   }
 }
 
-// Both kinds first take the pages at the step's `addresses` out of their places.
+// Mapping and releasing both begin by unmapping the pages at the step's `addresses`.
 Status Pager::perform(const Step& step) {
   Status status;
   for (Address address : step.addresses) {
@@ -51,7 +51,7 @@ Status Pager::map(Address start, std::size_t count) {
     spare_.push_back(page);
   }
   for (Address address = start; address < start + count * size; address += size) {
-    if (mapped_.count(address)) continue;  // The driver once refused to unmap it.
+    if (mapped_.count(address)) continue;  // Still mapped, since an earlier unmap failed.
     Status status = CUDA_CALL(driver_, cuMemMap, address, size, 0, spare_.back(), 0);
     if (status.failed()) return status;
     mapped_[address] = spare_.back();

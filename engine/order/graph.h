@@ -1,4 +1,4 @@
-// Which operation may start: the order within each task's lane, and the edges between lanes.
+// Which operation may start: the order within each task's lane, and dependencies between lanes.
 //
 // An operation *ends* when its outcome is known and it will touch memory no more. It *retires*
 // when all that it follows has retired too. The two differ for one that is withdrawn or aborted
@@ -32,11 +32,11 @@ struct Completion {
 
 class Graph {
  public:
-  // Those that inherit its priority are added to `raised`.
+  // Adds an operation. Its less urgent predecessors inherit its priority, and go in `raised`.
   void admit(std::unique_ptr<Operation> op, std::vector<Operation*>& raised);
   Operation* find(Id id) const;
   void end(Operation* op);
-  // Until Python knows of a failure, it may submit more that needs the failed operation.
+  // Lets a failed operation be erased. Until Python has seen it fail, new work may still need it.
   void acknowledge(Id id);
   void lose_all(Status fault);
 

@@ -22,8 +22,8 @@ class Outbox {
   void take(std::vector<Completion>& taken) { completions_.take(taken); }
   bool has_completions() const { return completions_.has_mail(); }
 
-  // A sleeping loop takes 25 to 200 µs to wake, and then runs on cold caches. So while a completion
-  // is near it keeps turning, and running its other tasks.
+  // Says that a completion is near, so that the loop keeps turning and running its other tasks.
+  // A sleeping loop takes 25 to 200 µs to wake, and then runs on cold caches.
   void expect(Clock::duration within) {
     if (!settings_.stays_awake) return;
     Clock::time_point now = Clock::now(), before = until_.load(std::memory_order_relaxed);

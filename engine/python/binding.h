@@ -45,7 +45,7 @@ inline void append(PyObject* list, PyObject* new_item) {
   if (!added) throw PythonError{};
 }
 
-// Asking for no format lets this work for datetimes and bfloat16 too.
+// A buffer view that asks for no format, so that it works for datetimes and bfloat16 too.
 struct Buffer : Py_buffer {
   explicit Buffer(PyObject* object) {
     if (PyObject_GetBuffer(object, this, PyBUF_STRIDES) < 0) throw PythonError{};

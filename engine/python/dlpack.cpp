@@ -43,7 +43,7 @@ struct Returns {
   pid_t owner = getpid();
 
   void give_back(Id token) {
-    if (getpid() != owner) return;  // A forked child has these locks in any state.
+    if (getpid() != owner) return;  // In a forked child, these locks may be held for ever.
     tokens.post(token);
     std::lock_guard lock(wakeup_mutex);
     if (wakeup_fd >= 0) eventfd_write(wakeup_fd, 1);

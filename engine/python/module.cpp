@@ -33,7 +33,7 @@ PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
 }
 
 void engine_dealloc(EngineObject* self) {
-  // A forked child has the engine's locks in any state, and none of its threads to join.
+  // In a forked child the engine's locks may be held for ever, and its threads do not exist.
   if (self->owner == getpid()) delete self->engine;
   free_instance(&self->ob_base);
 }
@@ -110,7 +110,7 @@ PyObject* engine_stay_awake(EngineObject* self, PyObject* for_waiter) {
            (for_waiter == Py_True && Clock::now() - self->last_submitted < kEngineWaking);
   };
   if (!is_near()) Py_RETURN_FALSE;
-  // Back so soon, the loop is idle. Turning it flat out would starve other threads of the GIL.
+  // A loop that asks again this soon is idle. Wait without the GIL, or other threads would starve.
   if (!outbox.has_completions() && Clock::now() - self->last_asked < kIdleTurn) {
     PyThreadState* state = PyEval_SaveThread();
     outbox.linger(kLinger);

@@ -28,7 +28,7 @@ bool Fences::poll(bool held) {
 Status Fences::check(Fence& fence, bool held) {
   if (!fence.event) {
     if (held) return {kNotReady};
-    // An event recorded during a graph capture would join the graph, and querying it break it.
+    // Wait out a graph capture: our event would join the graph, and a query would then break it.
     Handle stream = fence.op->step().handle;
     int capturing = 0;
     Status status = CUDA_CALL(driver_, cuStreamIsCapturing, stream, &capturing);

@@ -56,7 +56,7 @@ Status Stream::copy(StepKind kind, const Copy2D& piece) {
 }
 
 Status Stream::copy(StepKind kind, const std::vector<Copy2D>& copies) {
-  // A call for each costs more than moving a block of 64 KiB does.
+  // Use one driver call for all, since a call costs more than moving 64 KiB does.
   if (copies.size() >= kSmallestBatch &&
       std::all_of(copies.begin(), copies.end(),
                   [](const Copy2D& piece) { return piece.rows == 1; })) {

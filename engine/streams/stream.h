@@ -34,7 +34,7 @@ class Stream {
 
   Status copy(StepKind kind, const Copy2D& piece);
   Status copy(StepKind kind, const std::vector<Copy2D>& copies);
-  // CUDA reserves the right to refuse a pitch that cuMemAllocPitch did not choose.
+  // Falls back to a copy per row, since CUDA may refuse a pitch that is not from cuMemAllocPitch.
   Status copy_on_device(Copy2D piece);
   Status zero(Address address, std::int64_t bytes);
   Status launch(Step& step);

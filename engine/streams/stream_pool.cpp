@@ -3,8 +3,8 @@
 namespace asyncuda {
 namespace {
 
-// A stream blocks its caller at about a thousand queued items, and what is issued cannot be
-// withdrawn.
+// Streams are kept shallow: one blocks its caller at about a thousand queued items, and what is
+// issued cannot be withdrawn.
 constexpr std::size_t kMaxKernels = 32;
 constexpr int kMaxCopies = 128;
 

@@ -12,7 +12,7 @@ constexpr std::size_t kMaxCopies = 128;
 constexpr std::int64_t kCacheLine = 64;
 constexpr std::int64_t kLinkPacket = 256;  // Chunks start at its multiples, to fill packets.
 constexpr std::int64_t kScratchEdge = 2 << 20;
-constexpr std::int64_t kWideRow = 512;  // From here, rows cross nearly as fast as flat bytes.
+constexpr std::int64_t kWideRow = 512;  // Rows this wide cross nearly as fast as flat bytes.
 
 // The next bytes of a direct transfer that go as one chunk.
 struct Stretch {
@@ -20,9 +20,9 @@ struct Stretch {
   bool skips_scratch = false;
 };
 
-// One copy on the device would overlap nothing: a download's first, an upload's last. So it is
-// short, and chunks grow away from that edge no faster than the device outruns the link. Wide rows
-// do without it, and cross as they lie.
+// With scratch memory, each chunk is also copied on the device. For a download's first chunk and an
+// upload's last, that copy overlaps nothing. So that chunk is short, and chunks grow away from that
+// end only as fast as the device outruns the link. If rows are wide, it skips scratch altogether.
 Stretch next_stretch(const Chunk& chunk, std::int64_t limit) {
   const Segment& segment = chunk.op->segment();
   std::int64_t done = chunk.op->offset, left = segment.bytes - done;
@@ -31,7 +31,7 @@ Stretch next_stretch(const Chunk& chunk, std::int64_t limit) {
 
   std::int64_t row = segment.behind_scratch->run;
   bool is_wide = row >= kWideRow;
-  std::int64_t near = 0, far = kScratchEdge;  // Counted from the edge.
+  std::int64_t near = 0, far = kScratchEdge;  // Bytes from that end of the transfer.
   while (far <= (chunk.upload ? left - 1 : done))
     near = std::exchange(far, far * (is_wide ? 6 : 2));
   std::int64_t wanted = chunk.upload ? left - near : std::min(left, far - done);
@@ -40,7 +40,7 @@ Stretch next_stretch(const Chunk& chunk, std::int64_t limit) {
   std::int64_t unit = std::lcm(row, kLinkPacket);
   if (unit > limit / 4) unit = row;
   std::int64_t stop = (done + wanted + unit - 1) / unit * unit;
-  bool rows_match = segment.other.axes.empty() || segment.other.run == row;  // So one 2D copy does.
+  bool rows_match = segment.other.axes.empty() || segment.other.run == row;  // One 2D copy will do.
   return {std::min(stop - done, left), is_wide && rows_match && near == 0};
 }
 

@@ -35,7 +35,7 @@ struct Chunk {
   Stream::Ticket ticket = 0;
 };
 
-// Both take about `limit` bytes from where the chunk's operation stands, and move it on.
+// Both fill the chunk with about the next `limit` bytes of its operation, and advance past them.
 void cut_direct(Chunk& chunk, std::int64_t limit);
 void cut_staged(Chunk& chunk, std::int64_t limit);
 

@@ -142,17 +142,17 @@ bool Link::stage() {
   return moved;
 }
 
-// Several chunks even for a middling array. Staging the first and the last overlaps nothing, so
-// chunks shrink towards both ends.
+// The size of the next staged chunk. Even a middling array gets several, so that staging overlaps
+// the link. Staging the first and the last overlaps nothing, so chunks shrink towards both ends.
 std::int64_t Link::staged_bytes(const Operation& op) const {
   std::int64_t bytes = std::min(op.step_bytes / kChunksPerTransfer, op.step_bytes - op.uncut_bytes);
   if (want_slot_.empty()) bytes = std::min(bytes, op.uncut_bytes / kTaper);
   return std::min(std::max(bytes / kPage * kPage, 2 * settings_.part_bytes), settings_.slot_bytes);
 }
 
-// Users' arrays are written past the caches, which saves reading them first. Slots are written
-// through them, which saves two trips to memory; but the link reads a core's own cache slowly.
-// Later chunks push earlier ones out of it, and nothing would push out the last.
+// Downloads bypass the caches, which saves reading the user's array first. Uploads fill slots
+// through the caches, which saves two trips to memory. But the link reads a core's own cache
+// slowly, and no later chunk evicts an upload's last ones, so those are moved to the shared cache.
 CopyStyle Link::style_of(const Chunk& chunk) const {
   if (chunk.bytes <= settings_.inline_bytes) return CopyStyle::kCached;
   if (!chunk.upload || !settings_.caches_slots) return CopyStyle::kStreaming;

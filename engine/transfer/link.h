@@ -27,7 +27,8 @@ class Link {
   void reprioritize(Operation* op);
   void on_copied(Chunk* chunk);
 
-  // Each returns whether anything moved. `poll` only queries the driver.
+  // Each returns whether anything moved. `poll` puts nothing on the link, but it does issue the
+  // device copy of a chunk that has arrived in scratch memory.
   bool poll();
   bool issue();
 
