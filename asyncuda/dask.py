@@ -40,7 +40,7 @@ _T = TypeVar("_T")
 
 
 @dataclass
-class _Seat:
+class _WorkerDevice:
     gpu: asyncuda.Device
     loop: asyncio.AbstractEventLoop
     number: int
@@ -65,7 +65,7 @@ class _Seat:
         return True
 
 
-_seats: dict[Worker, _Seat] = {}
+_worker_devices: dict[Worker, _WorkerDevice] = {}
 # Two clients may register at once, and opening takes a while.
 _locks: WeakKeyDictionary[Worker, asyncio.Lock] = WeakKeyDictionary()
 _weighing_for_spill = ContextVar("_weighing_for_spill", default=False)
@@ -102,12 +102,12 @@ class DevicePlugin(WorkerPlugin):
         if isinstance(worker.data, SpillBuffer):
             worker.data.weight = worker.data.fast.weight = _host_bytes
         async with _locks.setdefault(worker, asyncio.Lock()):
-            seat = _seats.get(worker)
-            if seat and seat.is_usable():
-                settings = await self._settings(seat.number)
-                if settings == seat.settings:
+            entry = _worker_devices.get(worker)
+            if entry and entry.is_usable():
+                settings = await self._settings(entry.number)
+                if settings == entry.settings:
                     return
-                _check_unused(seat, settings)
+                _check_unused(entry, settings)
             try:
                 await _close(worker)
             except asyncuda.AsyncudaError:
@@ -135,13 +135,15 @@ class DevicePlugin(WorkerPlugin):
         except BaseException:
             claim.close()
             raise
-        _seats[worker] = _Seat(gpu, asyncio.get_running_loop(), number, claim, settings)
+        _worker_devices[worker] = _WorkerDevice(
+            gpu, asyncio.get_running_loop(), number, claim, settings
+        )
 
 
 async def _close(worker: Worker) -> None:
-    if seat := _seats.pop(worker, None):
-        seat.claim.close()
-        await seat.gpu.aclose()
+    if entry := _worker_devices.pop(worker, None):
+        entry.claim.close()
+        await entry.gpu.aclose()
 
 
 def _plugin_being_added() -> object:
@@ -156,14 +158,14 @@ def _plugin_being_added() -> object:
     return None
 
 
-def _check_unused(seat: _Seat, wanted: dict[str, Any]) -> None:
-    if seat.gpu.statistics().device_in_use:
+def _check_unused(entry: _WorkerDevice, wanted: dict[str, Any]) -> None:
+    if entry.gpu.statistics().device_in_use:
         gc.collect()  # A failed task's traceback may be all that holds them.
-    if held := seat.gpu.statistics().device_in_use:
+    if held := entry.gpu.statistics().device_in_use:
         changes = ", ".join(
-            f"{name}={value!r} (it has {seat.settings[name]!r})"
+            f"{name}={value!r} (it has {entry.settings[name]!r})"
             for name, value in wanted.items()
-            if value != seat.settings[name]
+            if value != entry.settings[name]
         )
         raise RuntimeError(
             f"DevicePlugin cannot reopen this worker's device with {changes}, since it holds "
@@ -191,41 +193,43 @@ def _claim_a_number() -> tuple[int, socket.socket]:
 
 def device() -> asyncuda.Device:
     """This worker's device. Call it in an `async def` task, which runs on the worker's loop."""
-    seat = _seats.get(get_worker())
-    if seat is None:
+    entry = _worker_devices.get(get_worker())
+    if entry is None:
         raise RuntimeError(
             "This worker has no device; call client.register_plugin(asyncuda.dask.DevicePlugin())."
         )
-    return seat.gpu
+    return entry.gpu
 
 
 def _take_apart(array: asyncuda.DeviceArray) -> tuple[Any, ...]:
     array._live_block("Serializing")
     owner = array._owner
-    seat = next((seat for seat in list(_seats.values()) if seat.gpu._scheduler is owner), None)
-    if seat is None:
+    entry = next(
+        (entry for entry in list(_worker_devices.values()) if entry.gpu._scheduler is owner), None
+    )
+    if entry is None:
         raise TypeError(f"{array!r} is not on a worker's device; download it, and send that.")
-    download = seat.call(lambda: seat.gpu.download(array))
+    download = entry.call(lambda: entry.gpu.download(array))
     # Dask's serializers cannot await. It runs them on its loop only for messages under 10 MiB.
-    while not seat.call(download.done):
+    while not entry.call(download.done):
         time.sleep(0.0001)
     layout = array._layout
     padding = (layout.pitch, layout.row_axis) if layout.padded else (None, -1)
-    return _put_together, (seat.call(download.result), *padding)
+    return _put_together, (entry.call(download.result), *padding)
 
 
 def _put_together(host: NDArray[Any], row_align: int | None, row_axis: int) -> object:
-    seats = list(_seats.values())
-    if not seats:
+    entries = list(_worker_devices.values())
+    if not entries:
         return host
-    seat = next((each for each in seats if each.loop is asyncio._get_running_loop()), seats[0])
+    entry = next((each for each in entries if each.loop is asyncio._get_running_loop()), entries[0])
 
     def upload() -> asyncuda.DeviceArray:
-        array = seat.gpu.empty_like(host, row_align=row_align, row_axis=row_axis)
-        seat.gpu.upload(host, out=array)  # Whoever uses the array follows this.
+        array = entry.gpu.empty_like(host, row_align=row_align, row_axis=row_axis)
+        entry.gpu.upload(host, out=array)  # Whoever uses the array follows this.
         return array
 
-    return seat.call(upload)
+    return entry.call(upload)
 
 
 def _size(array: asyncuda.DeviceArray) -> int:

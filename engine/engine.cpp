@@ -93,7 +93,7 @@ void Engine::begin() {
 bool Engine::turn() {
   inbox_.take(commands_);
   bool moved = !commands_.empty();
-  for (Command& command : commands_) obey(command);
+  for (Command& command : commands_) handle(command);
   if (!driver_.fault.failed()) {
     moved |= poll();
     settle();
@@ -106,7 +106,7 @@ bool Engine::turn() {
   return moved;
 }
 
-void Engine::obey(Command& command) {
+void Engine::handle(Command& command) {
   Operation* op = command.id ? graph_.find(command.id) : nullptr;
   switch (command.kind) {
     case Command::kSubmit:

@@ -66,7 +66,7 @@ class Engine {
   void run_memory_steps(MemoryThread& thread, const MemoryThread::Perform& perform);
   void begin();
   bool turn();
-  void obey(Command& command);
+  void handle(Command& command);
   void admit(std::unique_ptr<Operation> op);
   void interrupt(Operation* op);
   bool poll();

@@ -10,7 +10,7 @@ from .._errors import ClosedError
 from .._layout.layout import Layout
 from .._layout.region import Region
 from .._layout.region_index import RegionIndex
-from .._ordering.block import Block, Exposure
+from .._ordering.block import Block, ExportState
 from .._ordering.dependencies import Dependencies, Lane, Streams
 from . import dlpack
 
@@ -77,12 +77,12 @@ class Exports:
                 )
             token = next(self._tokens)
             capsule = self._exporter.capsule(token, versioned, *about)
-            exposure = block.exposure = block.exposure or Exposure()
-            if block.size and not exposure.tokens:
+            export_state = block.export_state = block.export_state or ExportState()
+            if block.size and not export_state.tokens:
                 self._exposed.add(block, Region(block.address, block.size))
-            exposure.streams = streams | exposure.streams
+            export_state.streams = streams | export_state.streams
             self._held[token] = block
-            exposure.tokens.add(token)
+            export_state.tokens.add(token)
         return capsule
 
     def has_loans(self) -> bool:
@@ -97,7 +97,7 @@ class Exports:
         with self._lock:
             if block in self._exposed:
                 self._exposed.remove(block)
-            block.exposure = None
+            block.export_state = None
 
     def collect(self, dropped: list[Block], fence: Callable[[Block, Streams], None]) -> None:
         """Add to `dropped` the blocks that were dropped while exported, and are now held by none.
@@ -110,15 +110,15 @@ class Exports:
         while self._returned:
             token = self._returned[-1]
             block = self._held.get(token)
-            if block is not None and (exposure := block.exposure) is not None:
-                exposure.tokens.discard(token)
-                if exposure.is_dropped and not exposure.tokens:
+            if block is not None and (export_state := block.export_state) is not None:
+                export_state.tokens.discard(token)
+                if export_state.is_dropped and not export_state.tokens:
                     dropped.append(block)
-                elif len(exposure.streams) > _MOST_STREAMS:
+                elif len(export_state.streams) > _MOST_STREAMS:
                     with self._lock:
-                        if not exposure.tokens:
-                            fence(block, exposure.streams)
-                            exposure.streams = {}
+                        if not export_state.tokens:
+                            fence(block, export_state.streams)
+                            export_state.streams = {}
             self._held.pop(token, None)
             self._returned.pop()
 
@@ -127,11 +127,13 @@ class Exports:
         with self._lock:
             self._closed = True
             self._exporter.detach()
-            exposures = [block.exposure for block in self._exposed if block.exposure]
+            export_states = [block.export_state for block in self._exposed if block.export_state]
         self._forget_returned()
         blocks = list(self._held.values())
         held = [Region(block.address, block.size) for block in blocks if block.size]
-        return held, dict(each for exposure in exposures for each in exposure.streams.items())
+        return held, dict(
+            each for export_state in export_states for each in export_state.streams.items()
+        )
 
     def _forget_returned(self) -> None:
         returned = self._returned.copy()

@@ -93,7 +93,7 @@ class NestedCopy:
         self._each(self._copy_if_last, sources, targets, is_last)
         copied = {(place.node, place.position) for place, *_ in others}
         for place, value, given in others:
-            self._copy_without_crossing(place, value, given)
+            self._copy_other_leaf(place, value, given)
         rest = [each for each in tree.others if (each[0].node, each[0].position) not in copied]
         self._warn_of(rest, has_arrays=bool(outs or others))
         is_on_device = self._direction is not Direction.DOWN
@@ -154,7 +154,7 @@ class NestedCopy:
         else:
             builder.copy_on_host(source, target)
 
-    def _copy_without_crossing(self, place: Place, value: Any, given: Any) -> None:
+    def _copy_other_leaf(self, place: Place, value: Any, given: Any) -> None:
         """Copy a scalar, or an array that is not on the side that the call copies from."""
         if value is given:
             return
@@ -268,8 +268,8 @@ class Result:
         converted, convert, unconverted = self._converted, self._convert, self._unconverted
         try:
             for position in range(len(converted), len(arrays)):
-                is_enabled = position in unconverted
-                converted.append(unconverted[position] if is_enabled else convert(arrays[position]))
+                is_kept = position in unconverted
+                converted.append(unconverted[position] if is_kept else convert(arrays[position]))
         except Exception as error:
             if place := self._tree.place_of(len(converted)):
                 name_the_leaf(error, f"{self._name}: convert", place, may_skip=False)

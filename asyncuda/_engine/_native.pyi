@@ -90,10 +90,10 @@ class WakeupFd:
     def signal(self) -> None: ...
     def clear(self) -> None: ...
     def close(self) -> None: ...
-    def lease(self, item: _T, returns: list[_T], loud: bool, /) -> Lease[_T]:
+    def lease(self, item: _T, returns: list[_T], wakes_loop: bool, /) -> Lease[_T]:
         """Append `item` to `returns` when the lease ends or dies, unless the eventfd is closed.
 
-        That also wakes the loop if `loud` is true, or while `listening` is set.
+        That also wakes the loop if `wakes_loop` is true, or while `listening` is set.
         """
 
 @final

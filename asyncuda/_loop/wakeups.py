@@ -23,7 +23,7 @@ class Wakeups:
         self._waiters: set[Waiter] = set()
         self._listening: set[object] = set()
         self.closed = False
-        loop.watch(self.wakeup_fd.fd, self._answer)
+        loop.watch(self.wakeup_fd.fd, self._on_signal)
 
     def post(self, call: Callable[[], object]) -> None:
         """Run `call` on the loop, from any thread."""
@@ -70,7 +70,7 @@ class Wakeups:
             for waiter in self._waiters:
                 wake(waiter)
 
-    def _answer(self) -> None:
+    def _on_signal(self) -> None:
         try:
             if not self.stay_awake():
                 self.wakeup_fd.clear()

@@ -239,7 +239,7 @@ class DevicePool:
             if block.usage is not None:
                 block.usage.charge(self, -size)
                 block.usage = None
-            if block.exposure is not None and not self._retire_export(block):
+            if block.export_state is not None and not self._retire_export(block):
                 continue
             if block.uses:
                 self._drain(block)
@@ -264,12 +264,12 @@ class DevicePool:
 
     def _retire_export(self, block: Block) -> bool:
         """Whether no other library holds it. If so, its reuse follows their streams."""
-        exposure = block.exposure
-        assert exposure is not None
-        exposure.is_dropped = True
-        if exposure.tokens:
+        export_state = block.export_state
+        assert export_state is not None
+        export_state.is_dropped = True
+        if export_state.tokens:
             return False
-        if exposure.streams and self._scheduler.stop_reason is None:
+        if export_state.streams and self._scheduler.stop_reason is None:
             # Any access follows the streams, and the block is not reused before it is over.
             self._scheduler.fence(accesses=[(block, None, OVERWRITE)])
         self._exports.retire(block)

@@ -69,15 +69,15 @@ class PagedBacking:
         needed = self._shortfall(hole, size)
         kept = hole - self._free.size_ending_at(hole)  # The new range will start there.
         spare = min(self._spare, needed // self._page)
-        donors = self._whole_pages(needed // self._page - spare, besides=kept)
-        reused = spare + sum(len(pages) for _, pages in donors)
+        movable = self._whole_pages(needed // self._page - spare, besides=kept)
+        reused = spare + sum(len(pages) for _, pages in movable)
         created = needed - reused * self._page
         if self.held + created > self._most:
             return False
         growth = _Growth(range(hole, hole + needed, self._page), reused)
-        self._unsure = [*growth.pages, *(page for _, pages in donors for page in pages)]
+        self._unsure = [*growth.pages, *(page for _, pages in movable for page in pages)]
         self._holes.cut(hole, hole, needed)
-        step = map_step(hole, needed, self._vacate(donors))
+        step = map_step(hole, needed, self._vacate(movable))
         on_done = partial(self._grown, growth)
         growth.mapped_by = self._scheduler.memory_step(
             self._lane, "Mapping device memory", step, on_done

@@ -164,7 +164,7 @@ class PinnedPool:
         if found := self._best_fit(free, size, largest):
             return found
         tight = round_up(size, mmap.PAGESIZE)
-        if make_room or self._has_idle_giant(largest):
+        if make_room or self._has_idle_arena_over(largest):
             self._make_room(tight)
         room = (self._budget - self.held) // mmap.PAGESIZE * mmap.PAGESIZE
         if tight <= room:
@@ -186,7 +186,7 @@ class PinnedPool:
                 return arena, start
         return None
 
-    def _has_idle_giant(self, largest: int) -> bool:
+    def _has_idle_arena_over(self, largest: int) -> bool:
         return any(arena.size > largest and not arena.loans for arena in self._arenas)
 
     def _grow(self, size: int, free: FreeRanges) -> None:

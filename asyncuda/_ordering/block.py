@@ -16,7 +16,7 @@ from .memory_usage import MemoryUsage
 _MOST_WAITS = 64
 
 
-class Exposure:
+class ExportState:
     """Which exports of a block are still held, and on which streams it may be in use."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Block:
     __slots__ = (
         "access_log",
         "address",
-        "exposure",
+        "export_state",
         "is_read_only",
         "map_failure",
         "on_idle",
@@ -58,7 +58,7 @@ class Block:
         self.ready_after: list[int] | None = None  # Its pages are not usable before these.
         self.map_failure: Failure | None = None  # Its pages could not be mapped.
         self.whole: Region | None = None  # Its elements; known once there is a view of a part.
-        self.exposure: Exposure | None = None
+        self.export_state: ExportState | None = None
         self.waits: list[Record] | None = None  # The latest gpu.wait() calls on it.
         self.writer = 0
         self.writer_lane: Lane | None = None
@@ -69,7 +69,7 @@ class Block:
 
     def access(self, dependencies: Dependencies, region: Region | None, mode: int) -> None:
         """Record this access, and add what it must follow. No region means the whole block."""
-        if self.ready_after or self.exposure is not None:
+        if self.ready_after or self.export_state is not None:
             self._follow_readiness(dependencies)
         if (region is not None or self.access_log is not None) and self._use_access_log(
             dependencies, region, mode
@@ -172,8 +172,8 @@ class Block:
         return self.whole
 
     def _follow_readiness(self, dependencies: Dependencies) -> None:
-        if self.exposure is not None:
-            dependencies.streams = self.exposure.streams | (dependencies.streams or {})
+        if self.export_state is not None:
+            dependencies.streams = self.export_state.streams | (dependencies.streams or {})
         if self.map_failure:
             dependencies.failed_input = self.map_failure
         else:

@@ -90,13 +90,13 @@ class _Pipeline:
                     if self._ended:
                         return
                     item = _Item(number, MemoryUsage(weakref.ref(self), outer_usage))
-                    box = [await self._read(source, item)]
-                    if box[0] is END or self._ended:  # It may have ended as the read did.
+                    holder = [await self._read(source, item)]
+                    if holder[0] is END or self._ended:  # It may have ended as the read did.
                         return
                     self._items.append(item)
                     self._pulled += 1
                     self._unstarted += 1
-                    self._tasks.start_soon(self._work, item, box, name=f"{label} {number}")
+                    self._tasks.start_soon(self._work, item, holder, name=f"{label} {number}")
                     if self._unstarted >= _MOST_AT_ONCE:
                         await anyio.lowlevel.checkpoint()
         finally:
@@ -136,7 +136,7 @@ class _Pipeline:
             item.error, item.done = error, True
             self._items.append(item)
 
-    async def _work(self, item: _Item, box: list[Any]) -> None:
+    async def _work(self, item: _Item, holder: list[Any]) -> None:
         """The input comes in a list that we empty, so that this frame does not keep it alive."""
         self._scheduler.usage.set(item.usage)
         _current_item.set(weakref.ref(item))
@@ -144,7 +144,7 @@ class _Pipeline:
         self.notify()
         try:
             with item.scope:
-                item.result = self._fn(box.pop())
+                item.result = self._fn(holder.pop())
                 if not inspect.isawaitable(item.result):
                     raise TypeError(
                         f"{self._name}: fn must be async, or return an awaitable, but it "

@@ -64,35 +64,35 @@ def pageable_array(layout: Layout, wakeups: Wakeups, worker: Worker) -> NDArray[
 def releaser(arrays: list[Any], worker: Worker) -> Callable[[], None] | None:
     """A callback that holds big arrays, and frees on the worker those that no one else holds."""
     owners = (each.base if isinstance(each.base, np.ndarray) else each for each in arrays)
-    boxes = [
+    holders = [
         [owner]
         for owner in {id(each): each for each in owners}.values()
         if owner.flags.owndata and get_handler_name(owner) == "default_allocator"
     ]
 
     def release() -> None:
-        while boxes:
-            box = boxes.pop()
-            if _references(box) == _ONLY_THE_BOX and not weakref.getweakrefcount(box[0]):
-                worker.submit(partial(_discard, box))
+        while holders:
+            holder = holders.pop()
+            if _references(holder) == _ONLY_THE_HOLDER and not weakref.getweakrefcount(holder[0]):
+                worker.submit(partial(_discard, holder))
             else:
-                box.clear()
+                holder.clear()
 
-    return release if boxes else None
-
-
-def _references(box: list[Any]) -> int:
-    return sys.getrefcount(box[0])
+    return release if holders else None
 
 
-_ONLY_THE_BOX = _references([object()])
+def _references(holder: list[Any]) -> int:
+    return sys.getrefcount(holder[0])
 
 
-def _discard(box: list[NDArray[Any]]) -> None:
+_ONLY_THE_HOLDER = _references([object()])
+
+
+def _discard(holder: list[NDArray[Any]]) -> None:
     # NumPy frees with the GIL held, which would stall the loop from any thread. So the slow part,
     # returning the pages, is done first and without it.
-    start = address(box[0])
+    start = address(holder[0])
     first = round_up(start, mmap.PAGESIZE)
-    size = (start + box[0].nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+    size = (start + holder[0].nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
     advise(first, size, mmap.MADV_DONTNEED)
-    box.clear()
+    holder.clear()

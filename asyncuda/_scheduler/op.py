@@ -127,7 +127,7 @@ class Op(Coroutine[Any, Any, _T_co]):
             try:
                 self._waiters[waiter] = None
                 if self._owner.spin_wait.can_spin:
-                    yield from self._owner.spin_wait.keep(waiter)
+                    yield from self._owner.spin_wait.spin(waiter)
                 yield from waiter.__await__()
             except GeneratorExit:
                 raise

@@ -21,7 +21,7 @@ class SpinWait:
         self._stay_awake = engine.stay_awake
         self._reap = reap
 
-    def keep(self, waiter: Waiter) -> Generator[Any, Any, None]:
+    def spin(self, waiter: Waiter) -> Generator[Any, Any, None]:
         """Yields at least once, and returns when the wait is over or its end is not near."""
         self.can_spin = False
         try:

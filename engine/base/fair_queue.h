@@ -8,24 +8,24 @@
 
 namespace asyncuda {
 
-template <QueueSeat Operation::* Seat>
+template <QueuePlace Operation::* Place>
 class FairQueue {
  public:
   bool empty() const { return size_ == 0; }
 
   void push(Operation* op) {
-    QueueSeat& seat = op->*Seat;
-    if (seat.priority >= 0) return;
+    QueuePlace& place = op->*Place;
+    if (place.priority >= 0) return;
     auto& line = lines_[op->priority];
-    seat = {op->priority, line.insert(line.end(), op)};
+    place = {op->priority, line.insert(line.end(), op)};
     ++size_;
   }
 
   bool remove(Operation* op) {
-    QueueSeat& seat = op->*Seat;
-    if (seat.priority < 0) return false;
-    lines_[seat.priority].erase(seat.position);
-    seat.priority = -1;
+    QueuePlace& place = op->*Place;
+    if (place.priority < 0) return false;
+    lines_[place.priority].erase(place.position);
+    place.priority = -1;
     --size_;
     return true;
   }
@@ -40,7 +40,7 @@ class FairQueue {
     for (int priority = 0; priority < kPriorities; ++priority) {
       if (lines_[priority].empty()) continue;
       if (chosen < 0 && priority > needed) return nullptr;
-      if (chosen < 0 || ++passed_over_[priority] >= kPatience) chosen = priority;
+      if (chosen < 0 || ++passed_over_[priority] >= kMostPassedOver) chosen = priority;
     }
     if (chosen < 0) return nullptr;
     passed_over_[chosen] = 0;
@@ -51,7 +51,7 @@ class FairQueue {
   }
 
  private:
-  static constexpr int kPatience = 16;  // A lower priority gets one turn in this many.
+  static constexpr int kMostPassedOver = 16;  // A lower priority gets one turn in this many.
   static constexpr int kLongestSearch = 32;
   static constexpr std::int64_t kSmallestToGiveWay = 1 << 20;
 
@@ -65,7 +65,7 @@ class FairQueue {
     for (int i = 0; i < kLongestSearch && ++at != line.end(); ++i) {
       if ((*at)->id < (*oldest)->id && (*at)->uncut_bytes <= left) oldest = at;
     }
-    std::swap(((*first)->*Seat).position, ((*oldest)->*Seat).position);
+    std::swap(((*first)->*Place).position, ((*oldest)->*Place).position);
     std::iter_swap(first, oldest);
   }
 

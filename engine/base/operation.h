@@ -84,7 +84,7 @@ struct Operation;
 class Stream;
 class StreamPool;
 
-struct QueueSeat {
+struct QueuePlace {
   int priority = -1;  // Not in a queue.
   std::list<Operation*>::iterator position;
 };
@@ -110,7 +110,7 @@ struct Operation {
   // Progress through the steps.
   std::size_t step_index = 0, segment_index = 0;
   std::int64_t offset = 0;
-  QueueSeat start_seat, slot_seat, link_seat;
+  QueuePlace start_place, slot_place, link_place;
   StreamPool* pool = nullptr;  // The one it last waited in.
   Stream* stream = nullptr;    // While it has work on a compute stream.
   std::list<Chunk*> sendable;

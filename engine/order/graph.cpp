@@ -14,7 +14,7 @@ void Graph::admit(std::unique_ptr<Operation> owned, std::vector<Operation*>& rai
   (lane.last ? lane.last->next : lane.first) = op;
   lane.last = op;
   if (!lane.unstarted) lane.unstarted = op;
-  add_edges(op);
+  add_dependencies(op);
   op->stopped() ? end(op) : lend_priority(op, raised);
   mark_changed(op);
 }
@@ -24,7 +24,7 @@ Operation* Graph::find(Id id) const {
   return found == operations_.end() ? nullptr : found->second.get();
 }
 
-void Graph::add_edges(Operation* op) {
+void Graph::add_dependencies(Operation* op) {
   for (Id id : op->needs) {
     Operation* needed = find(id);
     if (!needed) continue;
@@ -49,10 +49,10 @@ void Graph::lend_priority(Operation* op, std::vector<Operation*>& raised) {
     other->priority = op->priority;
     raised.push_back(other);
   };
-  auto raise_predecessors = [&](Operation* heir) {
-    raise(heir->previous);
-    if (heir->blockers == 0) return;
-    for (Id id : heir->after) raise(find(id));
+  auto raise_predecessors = [&](Operation* follower) {
+    raise(follower->previous);
+    if (follower->blockers == 0) return;
+    for (Id id : follower->after) raise(find(id));
   };
   std::size_t visited = raised.size();
   raise_predecessors(op);

@@ -62,7 +62,7 @@ class Graph {
   std::vector<Completion> completions;
 
  private:
-  void add_edges(Operation* op);
+  void add_dependencies(Operation* op);
   void lend_priority(Operation* op, std::vector<Operation*>& raised);
   Lane* next_changed_lane();
   void retire_first(Lane& lane);

@@ -37,7 +37,7 @@ class Outbox {
   bool is_expecting() const { return Clock::now() < until_.load(std::memory_order_relaxed); }
 
   // For a loop with nothing else to do: returns with the next completion, or after `longest`.
-  void linger(Clock::duration longest) const {
+  void spin_for_next(Clock::duration longest) const {
     Clock::time_point give_up = Clock::now() + longest;
     while (!has_completions() && Clock::now() < give_up) relax(settings_.crowded);
   }

@@ -10,7 +10,7 @@
 namespace asyncuda {
 namespace {
 
-constexpr auto kIdleTurn = Microseconds(30), kLinger = Microseconds(100);
+constexpr auto kIdleTurn = Microseconds(30), kLongestSpin = Microseconds(100);
 constexpr auto kEngineWaking = Microseconds(200);
 
 struct EngineObject {
@@ -113,7 +113,7 @@ PyObject* engine_stay_awake(EngineObject* self, PyObject* for_waiter) {
   // A loop that asks again this soon is idle. Wait without the GIL, or other threads would starve.
   if (!outbox.has_completions() && Clock::now() - self->last_asked < kIdleTurn) {
     PyThreadState* state = PyEval_SaveThread();
-    outbox.linger(kLinger);
+    outbox.spin_for_next(kLongestSpin);
     PyEval_RestoreThread(state);
   }
   self->last_asked = Clock::now();

@@ -21,7 +21,7 @@ struct Lease {
   PyObject ob_base;
   WakeupFd* wakeup_fd;
   PyObject *returns, *item;  // Null once given back.
-  bool loud;
+  bool wakes_loop;
 };
 
 PyTypeObject* lease_type;
@@ -65,14 +65,14 @@ PyObject* wakeup_clear(WakeupFd* wakeup_fd, PyObject*) {
 
 PyObject* wakeup_lease(WakeupFd* wakeup_fd, PyObject* const* args, Py_ssize_t count) {
   return guarded([&]() -> PyObject* {
-    require(count == 3 && PyList_CheckExact(args[1]), "lease takes item, returns and loud");
+    require(count == 3 && PyList_CheckExact(args[1]), "lease takes item, returns and wakes_loop");
     Lease* lease = PyObject_New(Lease, lease_type);
     if (!lease) return nullptr;
     Py_INCREF(&wakeup_fd->ob_base);
     lease->wakeup_fd = wakeup_fd;
     lease->item = Py_NewRef(args[0]);
     lease->returns = Py_NewRef(args[1]);
-    lease->loud = args[2] == Py_True;
+    lease->wakes_loop = args[2] == Py_True;
     return &lease->ob_base;
   });
 }
@@ -82,7 +82,7 @@ void give_back(Lease* lease) {
   WakeupFd* wakeup_fd = lease->wakeup_fd;
   if (wakeup_fd->fd >= 0) {
     if (PyList_Append(lease->returns, lease->item) < 0) PyErr_WriteUnraisable(nullptr);
-    if (lease->loud || wakeup_fd->listening) eventfd_write(wakeup_fd->fd, 1);
+    if (lease->wakes_loop || wakeup_fd->listening) eventfd_write(wakeup_fd->fd, 1);
   }
   Py_CLEAR(lease->item);
   Py_CLEAR(lease->returns);

@@ -46,7 +46,7 @@ class StreamPool {
   Finished& finished_;
   std::vector<Leased> all_;
   std::vector<Leased*> idle_, busy_;
-  FairQueue<&Operation::start_seat> waiting_;
+  FairQueue<&Operation::start_place> waiting_;
 };
 
 }  // namespace asyncuda

@@ -62,8 +62,9 @@ void CopyWorkers::work() {
 bool CopyWorkers::take(Share& share) {
   Clock::time_point give_up = Clock::now() + settings_.worker_spin;
   while (true) {
-    bool tired = false;
-    while (queued_.load(std::memory_order_relaxed) == 0 && !(tired = Clock::now() >= give_up)) {
+    bool spun_enough = false;
+    while (queued_.load(std::memory_order_relaxed) == 0 &&
+           !(spun_enough = Clock::now() >= give_up)) {
       relax(settings_.crowded);
     }
     auto lock = lock_eagerly(mutex_);
@@ -75,7 +76,7 @@ bool CopyWorkers::take(Share& share) {
       queued_.store(urgent_.size() + ordinary_.size(), std::memory_order_relaxed);
       return true;
     }
-    if (tired) {
+    if (spun_enough) {
       ++sleepers_;
       wanted_.wait(lock);
       --sleepers_;

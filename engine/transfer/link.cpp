@@ -14,7 +14,7 @@ constexpr std::size_t kSlotsKeptForUrgent = 1;
 constexpr int kScratchChunksAhead = 4;
 constexpr std::int64_t kSlowBytesPerMicrosecond = 10'000;  // PCIe 3.
 constexpr auto kLinkLatency = Microseconds(50);
-constexpr auto kUrgentMemory = std::chrono::seconds(1);
+constexpr auto kExpectUrgentFor = std::chrono::seconds(1);
 
 }  // namespace
 
@@ -37,7 +37,7 @@ Link::Link(StepKind direction, const Settings& settings, Driver& driver, EventPo
 
 void Link::start(Operation* op) {
   ++transfers_;
-  if (op->priority == kHigh) expect_urgent_until_ = Clock::now() + kUrgentMemory;
+  if (op->priority == kHigh) expect_urgent_until_ = Clock::now() + kExpectUrgentFor;
   unsorted_.push(op);
 }
 

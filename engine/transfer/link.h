@@ -66,9 +66,9 @@ class Link {
   std::vector<std::unique_ptr<Chunk>> chunks_;
   std::vector<Chunk*> idle_chunks_;
 
-  FairQueue<&Operation::start_seat> unsorted_;  // Not yet known to be pinned or pageable.
-  FairQueue<&Operation::slot_seat> want_slot_;
-  FairQueue<&Operation::link_seat> want_link_;
+  FairQueue<&Operation::start_place> unsorted_;  // Not yet known to be pinned or pageable.
+  FairQueue<&Operation::slot_place> want_slot_;
+  FairQueue<&Operation::link_place> want_link_;
   std::size_t transfers_ = 0, copies_in_flight_ = 0;
   std::int64_t bytes_in_flight_ = 0;
   Clock::time_point expect_urgent_until_;

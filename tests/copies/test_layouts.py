@@ -117,8 +117,8 @@ async def test_each_way_across_the_link(gpu, kernels, monkeypatch, way, pinned):
     def choose(layout, *_):
         return way if layout.padded else Strategy.AS_2D
 
-    monkeypatch.setattr(strategy, "_choose_way", choose)
-    monkeypatch.setattr(steps, "plan_crossing", strategy.choose_plan.__wrapped__)
+    monkeypatch.setattr(strategy, "_choose_strategy", choose)
+    monkeypatch.setattr(steps, "choose_plan", strategy.choose_plan.__wrapped__)
     for shape in ((800_003, 12), (1301, 4093), (301, 1021)):
         a = await gpu.pinned(shape, np.uint8) if pinned else np.empty(shape, np.uint8)
         a[:] = random_bytes(shape)

@@ -97,8 +97,8 @@ def test_a_limit_on_addresses_is_shared_with_the_rest_of_the_process(device):
 async def test_a_refused_reservation_is_tried_smaller():
     more_than_any_cpu_can_address = 1 << 57
     simulator = asyncuda.Simulator()
-    reserve = simulator._driver.reserve
-    simulator._driver.reserve = lambda size, alignment: reserve(
+    reserve = simulator._backend.driver.reserve
+    simulator._backend.driver.reserve = lambda size, alignment: reserve(
         size if size <= 32 * MiB else more_than_any_cpu_can_address, alignment
     )
     async with asyncuda.open(simulator) as gpu:

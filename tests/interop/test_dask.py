@@ -77,10 +77,10 @@ async def main():
     ):
         await client.register_plugin(DevicePlugin())
         await check(client, worker)
-    assert not asyncuda.dask._seats
+    assert not asyncuda.dask._worker_devices
 
 def device_of(worker):
-    return asyncuda.dask._seats[worker].gpu
+    return asyncuda.dask._worker_devices[worker].gpu
 
 def assert_closed(gpu):
     with pytest.raises(asyncuda.ClosedError):

@@ -95,7 +95,8 @@ def test_a_trap_reaches_every_waiter_and_every_later_call(device):
         device,
         """
         async def main():
-            gpu = await asyncuda.open(pinned_limit=8 * MiB)
+            device = asyncuda.Simulator() if os.environ["ASYNCUDA_DEVICE"] == "sim" else 0
+            gpu = await asyncuda.open(device, pinned_limit=8 * MiB)
             kernels, x = await Kernels.load(gpu), gpu.zeros(8, np.float32)
             hoard = await gpu.pinned(5 * MiB, np.uint8)
             _, release = await kernels.start_held(x, x, 1)
@@ -114,7 +115,7 @@ def test_a_trap_reaches_every_waiter_and_every_later_call(device):
                 gpu.upload(noise(8))
             await gpu.aclose()
             with pytest.raises(asyncuda.DeviceLostError) as reopened:
-                await asyncuda.open(gpu._resources.simulator)
+                await asyncuda.open(device)
             errors += [later.value, reopened.value]
             assert {type(error) for error in errors} == {asyncuda.DeviceLostError}, errors
             [message] = {str(error) for error in errors}

@@ -56,6 +56,6 @@ async def let_device_work(gpu):
 @contextmanager
 def device_in_thread(device, **options):
     """For Hypothesis, which is synchronous. Gives `call(function, *args)` and the device."""
-    with anyio.from_thread.start_blocking_wakeups() as portal:
+    with anyio.from_thread.start_blocking_portal() as portal:
         with portal.wrap_async_context_manager(asyncuda.open(device, **options)) as gpu:
             yield portal.call, gpu
