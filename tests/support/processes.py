@@ -27,5 +27,5 @@ def run_python(device, *arguments, timeout=90):
 
 def run_child(device, program):
     """For programs that end the process or lose its device."""
-    prelude = "import asyncio, os, sys\nimport numpy as np, pytest\nimport asyncuda\nfrom support import *\n"
+    prelude = "import asyncio, os, sys, numpy as np, pytest, asyncuda\nfrom support import *\n"
     return run_python(device, "-c", prelude + textwrap.dedent(program))
