@@ -65,7 +65,7 @@ class Exports:
         with self._lock:
             if self._closed:
                 raise ClosedError("The device is closed, so its arrays cannot be exported.")
-            dependencies = Dependencies(0, Lane(), _EVERYTHING)
+            dependencies = Dependencies(0, Lane(), _EVERYTHING, [], [])
             if block.has_failures():
                 block.follow(dependencies, region, strict=True)
             if dependencies.failed_input is not None:

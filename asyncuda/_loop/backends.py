@@ -9,6 +9,7 @@ import os
 import sys
 import weakref
 from abc import ABC, abstractmethod
+from asyncio import _get_running_loop, current_task
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any, Protocol
@@ -81,9 +82,9 @@ class _AsyncioLoop(Loop):
         self.waiter = loop.create_future
 
     def current_task(self) -> object:
-        if asyncio._get_running_loop() is not self._loop or self._forked:
+        if _get_running_loop() is not self._loop or self._forked:
             raise self._misuse()
-        return asyncio.current_task(self._loop)
+        return current_task(self._loop)
 
     def checkpoint(self) -> Generator[Any, Any, None]:
         yield

@@ -31,11 +31,13 @@ class Lane:
 class Dependencies:
     __slots__ = ("after", "failed_input", "id", "lane", "needs", "streams", "unfinished")
 
-    def __init__(self, id: int, lane: Lane, unfinished: Container[int]) -> None:
+    def __init__(
+        self, id: int, lane: Lane, unfinished: Container[int], after: list[int], needs: list[int]
+    ) -> None:
         self.id = id
         self.lane = lane
         self.unfinished = unfinished
-        self.after: list[int] = []
-        self.needs: list[int] = []  # If one of these fails, so does the operation.
+        self.after = after
+        self.needs = needs  # If one of these fails, so does the operation.
         self.failed_input: Failure | None = None  # One that has failed already.
         self.streams: Streams | None = None

@@ -20,21 +20,27 @@ class Guard:
         self.depth = 0  # Updates that have begun and not returned.
         # Run in order, each rebuilds some derived state. A repair may itself be interrupted.
         self.repairs: list[Callable[[], None]] = []
-        self._wake_loop = wake_loop
-        self._code = self.protect(print).__code__
+        self.wake_loop = wake_loop
+        self._codes = {self.protect(print).__code__}
 
     def protect(self, update: Callable[_Args, _T]) -> Callable[_Args, _T]:
+        guard = self
+
         def protected(*args: _Args.args, **kwargs: _Args.kwargs) -> _T:
-            self.depth += 1
+            guard.depth += 1
             try:
                 result = update(*args, **kwargs)
-                self.depth -= 1
+                guard.depth -= 1
             except BaseException:
-                self._wake_loop()  # Other tasks may be waiting for what was left undone.
+                guard.wake_loop()  # Other tasks may be waiting for what was left undone.
                 raise
             return result
 
         return protected
+
+    def trust(self, update: Callable[..., object]) -> None:
+        """For an update so hot that it does what `protect` does itself, on a local `guard`."""
+        self._codes.add(update.__code__)
 
     def settle(self) -> bool:
         """Repair any update that was cut short. Return False if called from inside one."""
@@ -42,7 +48,7 @@ class Guard:
             return True
         frame: FrameType | None = sys._getframe()
         while frame is not None:
-            if frame.f_code is self._code and frame.f_locals["self"] is self:
+            if frame.f_code in self._codes and frame.f_locals.get("guard") is self:
                 return False
             frame = frame.f_back
         self.protect(self._repair)()

@@ -58,7 +58,6 @@ class Op(Coroutine[Any, Any, _T_co]):
         "_keep",
         "_kind",
         "_lane",
-        "_make",
         "_name",
         "_owner",
         "_result",
@@ -86,7 +85,6 @@ class Op(Coroutine[Any, Any, _T_co]):
         self._accesses = accesses
         self._result: Any = result
         self._hooks = hooks
-        self._make = hooks.make
         self._keep = keep
         self._done = False
         self._failure: Failure | None = None
@@ -133,7 +131,7 @@ class Op(Coroutine[Any, Any, _T_co]):
                 raise
             except BaseException:
                 self._waiters.pop(waiter, None)
-                if not self._done:
+                if not (self._done or self._waiters):
                     yield from self._leave()
                 raise
             if not self._done:  # Ctrl-C came after the wake-up, but before `_done` was set.
@@ -145,8 +143,8 @@ class Op(Coroutine[Any, Any, _T_co]):
             raise self._failure.error()
         if self._lane.awaited < self._id:
             self._lane.awaited = self._id
-        if self._make is not None:
-            self._result, self._make = self._make(), None
+        if self._hooks is not NO_HOOKS and self._hooks.make is not None:
+            self._result, self._hooks = self._hooks.make(), NO_HOOKS
         result: _T_co = self._result
         return result
 
@@ -155,19 +153,20 @@ class Op(Coroutine[Any, Any, _T_co]):
             loop = self._owner.loop
             yield from loop.wait_despite_cancellation(self._waiters, lambda: self._done).__await__()
 
-    def _finish(self) -> None:
+    def _wake(self) -> None:
         for waiter in self._waiters:
             wake(waiter)
         self._waiters.clear()
-        self._done = True
 
     def _let_go(self) -> None:
-        release = self._hooks.release
+        """Drop all that the result does not need."""
+        hooks = self._hooks
         if self._failure is not None:
-            self._result = self._make = None
-        self._keep, self._accesses, self._hooks = None, (), NO_HOOKS
-        if release is not None:
-            release()
+            self._result = None
+        is_wanted = hooks.make is not None and self._failure is None
+        self._hooks = Hooks(None, None, hooks.make) if is_wanted else NO_HOOKS
+        if hooks.release is not None:
+            hooks.release()
 
     def __repr__(self) -> str:
         state = "failed" if self._failure else "done" if self._done else "pending"

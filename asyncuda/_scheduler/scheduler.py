@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 from weakref import ref
 
 from .._arrays.exports import Exports
@@ -26,6 +26,7 @@ from .op import DEVICE_ONLY, INTERNAL, KINDS, NO_HOOKS, Hooks, OnDone, Op
 from .spin_wait import SpinWait
 from .trace import Tracer
 
+_T = TypeVar("_T")
 _MOST_AT_ONCE = 512  # Completions handled before other tasks get a turn.
 _PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
 
@@ -43,6 +44,7 @@ class Scheduler:
         self.exports = exports
         self.loop = wakeups.loop
         self.priority = ContextVar("asyncuda.priority", default=NORMAL)
+        self._priority = self.priority.get
         self.usage = ContextVar[MemoryUsage | None]("asyncuda.memory_usage", default=None)
         self.tracer = Tracer(self.loop, engine.trace, self.refresh)
         self.errors = ErrorLog()
@@ -63,7 +65,7 @@ class Scheduler:
         self._spent: list[Op[Any]] = []  # Done, but still holding what they used.
         self.guard = guard = Guard(wakeups.wakeup_fd.signal)
         guard.repairs += self._recount, self._finish_failed
-        self.submit = guard.protect(self._submit)
+        guard.trust(self.submit)
         self.follow = guard.protect(self._follow)
         self._handle_some = guard.protect(self._handle_completions)
         wakeups.listeners.append(self.reap)
@@ -89,38 +91,45 @@ class Scheduler:
             lane.usage = self.usage.get()
         return lane
 
-    def _submit(
+    def submit(
         self,
         lane: Lane,
         name: str,
         kind: int,
         steps: Sequence[Step],
         accesses: Sequence[Access],
-        result: Any,
+        result: _T,
         keep: object = None,
         after: Iterable[int] = (),
         hooks: Hooks = NO_HOOKS,
-    ) -> Op[Any]:
+        needs: Iterable[int] = (),
+    ) -> Op[_T]:
         """Queue `steps` in the task's lane. `keep` stays alive until they are over."""
+        guard, ops = self.guard, self.ops
+        guard.depth += 1
         self._last_id = op_id = self._last_id + 1
-        dependencies = Dependencies(op_id, lane, self.ops)
-        op: Op[Any] = Op(self, op_id, name, kind, lane, accesses, result, keep, hooks)
+        dependencies = Dependencies(op_id, lane, ops, [*after], [*needs])
+        op = Op(self, op_id, name, kind, lane, accesses, result, keep, hooks)
         try:
             for block, region, mode in accesses:
                 block.uses += 1
                 block.access(dependencies, region, mode)
-            if after:
-                dependencies.after += after
-            self._send(op, dependencies, steps)
+            if dependencies.streams or dependencies.failed_input or self.tracer.traces:
+                self._send(op, dependencies, steps)
+                if op._failure is not None:
+                    self._finish(op, op._failure)
+            else:  # All that `_send` would do, without the call.
+                after, needs = dependencies.after, dependencies.needs
+                self._engine.submit(op_id, lane.id, self._priority(), after, needs, steps, ops, op)
+                self.in_flight[kind] += 1
+            guard.depth -= 1
         except BaseException:
-            if op_id not in self.ops:  # Later work may already be set to follow it.
-                dependencies.failed_input = op._failure = Failure(
-                    AbortedError(f"{name} was interrupted.")
-                )
+            if op_id not in ops:  # Later work may already be set to follow it.
+                op._failure = Failure(AbortedError(f"{name} was interrupted."))
+                dependencies.failed_input = op._failure
                 self._send(op, dependencies, ())
+            guard.wake_loop()
             raise
-        if op._failure is not None:
-            self._finish(op, op._failure)
         return op
 
     def memory_step(
@@ -145,11 +154,10 @@ class Scheduler:
     ) -> Op[None]:
         """An operation that does nothing, after the task's work and that on the given bytes."""
         self._last_id = op_id = self._last_id + 1
-        dependencies = Dependencies(op_id, lane, self.ops)
+        dependencies = Dependencies(op_id, lane, self.ops, [], [*needs])
         work = list(work)
         for block, region in work:
             block.follow(dependencies, region, strict=kind != INTERNAL)
-        dependencies.needs += needs
         op = Op(self, op_id, "gpu.wait()", kind, lane, (), None, None, Hooks(on_done=on_done))
         self._send(op, dependencies, ())
         for block, region in work:
@@ -213,8 +221,10 @@ class Scheduler:
         # Only now, since dropping a user's object may run a finalizer that calls the device.
         spent = self._spent
         while spent:
-            spent[-1]._let_go()
-            del spent[-1:]
+            op = spent.pop()
+            op._keep, op._accesses = None, ()
+            if op._hooks is not NO_HOOKS or op._failure is not None:
+                op._let_go()
 
     def _handle_completions(self) -> None:
         # Reports leave their lists only when handled, so that Ctrl-C loses none.
@@ -241,18 +251,22 @@ class Scheduler:
         """Safe to repeat after a repair. The operation counts as done only at the very end."""
         if op._done:
             return
-        op._failure = failure
+        if failure is not None:
+            op._failure = failure
+            for block, _, mode in op._accesses:
+                if mode != READ:
+                    block.mark_failed(op._id, failure)
         self.in_flight[op._kind] -= 1
-        for block, _, mode in op._accesses:
-            if failure is not None and mode != READ:
-                block.mark_failed(op._id, failure)
+        for block, _, _ in op._accesses:
             block.uses -= 1
             if block.on_idle is not None and not block.uses:
                 block.on_idle(block)
-        if op._hooks.on_done is not None:
+        if op._hooks is not NO_HOOKS and op._hooks.on_done is not None:
             op._hooks.on_done(failure)
         self._spent.append(op)
-        op._finish()
+        if op._waiters:
+            op._wake()
+        op._done = True
 
     def _recount(self) -> None:
         self.in_flight[:] = [0] * KINDS

@@ -6,6 +6,7 @@ import time
 from collections import UserDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -112,10 +113,18 @@ async def _waiters(bench: Context, size: int) -> float:
         await asyncio.wait(tasks)
         return seconds
 
-    with bench.gpu._resources.exclusive():
-        op = bench.spin.launch(0.0, None, grid=1, block=1)
-        ours = await cancel_all(lambda: op)
-    return max(ours - await cancel_all(asyncio.Future), 1e-4)
+    ours, bare = [], []
+    for _ in range(3):
+        with bench.gpu._resources.exclusive():
+            ours.append(
+                await cancel_all(partial(_same, bench.spin.launch(0.0, None, grid=1, block=1)))
+            )
+        bare.append(await cancel_all(asyncio.Future))
+    return max(min(ours) - min(bare), 0)
+
+
+def _same(op: asyncuda.Op[None]) -> asyncuda.Op[None]:
+    return op
 
 
 async def _deep_map(bench: Context, size: int) -> float:
