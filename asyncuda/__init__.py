@@ -15,6 +15,9 @@ from ._errors import (
     NoDeviceError,
     OutOfMemoryError,
 )
+from ._external.graph import Graph
+from ._external.stream import current_stream
+from ._interop.pytorch import to_torch
 from ._kernels.kernel import Kernel
 from ._scheduler.op import Op
 from ._sim import Simulator
@@ -30,12 +33,15 @@ __all__ = [
     "Device",
     "DeviceArray",
     "DeviceLostError",
+    "Graph",
     "Kernel",
     "NoDeviceError",
     "Op",
     "OutOfMemoryError",
     "Simulator",
+    "current_stream",
     "devices",
     "open",
     "register_structure",
+    "to_torch",
 ]

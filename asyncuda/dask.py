@@ -91,7 +91,7 @@ class DevicePlugin(WorkerPlugin):
         copy_threads: int | None = None,
     ) -> None:
         self._device = device
-        self._options = {
+        self._options: dict[str, Any] = {
             "pinned_limit": pinned_limit,
             "device_limit": device_limit,
             "copy_threads": copy_threads,

@@ -12,6 +12,9 @@ constexpr auto kShortKernel = Microseconds(50);
 constexpr auto kShortestNap = Microseconds(20), kLongestNap = Microseconds(1000);
 constexpr auto kSlowestChunk = Microseconds(5000);
 
+constexpr int kUtilityPool = kPriorities, kRunPool = kPriorities + 1;
+constexpr Status kRaised{kInvalidValue, "the function"};
+
 using State = Operation::State;
 
 }  // namespace
@@ -25,13 +28,19 @@ Engine::Engine(Settings settings)
                [this](Chunk* chunk) { inbox_.post({Command::kCopied, 0, nullptr, chunk}); }),
       uploads_(StepKind::kUpload, settings_, driver_, events_, workers_, finished_, outbox_),
       downloads_(StepKind::kDownload, settings_, driver_, events_, workers_, finished_, outbox_),
+      run_threads_(settings_.run_threads),
       fences_(driver_, events_, finished_),
       pager_(settings_) {
-  for (const auto& handles : settings_.kernel_streams) {
-    pools_.push_back(std::make_unique<StreamPool>(handles, driver_, events_, finished_));
-  }
-  pools_.push_back(
-      std::make_unique<StreamPool>(settings_.utility_streams, driver_, events_, finished_));
+  auto add_pool = [this](std::vector<std::vector<Handle>> handles, RunThreads* threads) {
+    pools_.push_back(std::make_unique<StreamPool>(handles, driver_, events_, finished_, threads));
+  };
+  for (const auto& handles : settings_.kernel_streams) add_pool({handles}, nullptr);
+  add_pool({settings_.utility_streams}, nullptr);
+  add_pool({std::begin(settings_.run_streams), std::end(settings_.run_streams)}, &run_threads_);
+}
+
+void Engine::end_run(Id id, bool raised) {
+  inbox_.post({Command::kRunReturned, id, nullptr, nullptr, raised ? kRaised : Status{}});
 }
 
 void Engine::submit(std::unique_ptr<Operation> op) {
@@ -57,6 +66,7 @@ void Engine::run() {
     }
   }
   workers_.stop();
+  run_threads_.stop();
   paging_.stop();
   pinning_.stop();
   if (!abandoned_) events_.destroy_all();
@@ -119,6 +129,12 @@ void Engine::handle(Command& command) {
       if (driver_.check(command.status.code, command.status.call).failed())
         op->fail(command.status);
       return finished_.push_back(op);
+    case Command::kRunReturned:
+      run_threads_.note_return();
+      if (!op) return;
+      if (command.status.failed()) op->fail(command.status);
+      pools_[kRunPool]->end_loan(op);
+      return graph_.mark_changed(op);  // Its task's next run can now follow it.
     case Command::kAcknowledge:
       return graph_.acknowledge(command.id);
     case Command::kCopied:
@@ -153,7 +169,7 @@ void Engine::admit(std::unique_ptr<Operation> submitted) {
     if (op->state != State::kStarted || !op->has_step()) continue;
     if (Link* link = link_of(op)) {
       link->reprioritize(op);
-    } else if (op->pool && op->pool->take_back(op)) {
+    } else if (recordings_.take_back(op) || (op->pool && op->pool->take_back(op))) {
       start_step(op);
     }
   }
@@ -167,7 +183,8 @@ void Engine::interrupt(Operation* op) {
   } else if (op->state == State::kStarted && op->has_step()) {
     if (Link* link = link_of(op)) {
       link->cancel(op);
-    } else if (op->pool && op->pool->take_back(op)) {
+    } else if (recordings_.take_back(op) || fences_.take_back(op) ||
+               (op->pool && op->pool->take_back(op))) {
       op->withdraw();
       finished_.push_back(op);
     }
@@ -187,7 +204,8 @@ bool Engine::issue() {
   for (auto& pool : pools_) {
     while (Operation* op = pool->issue()) {
       graph_.mark_changed(op);  // Its task's next kernel can now follow it.
-      outbox_.expect(kShortKernel);
+      // A spinning loop would only take the GIL from a run, and a graph is seldom short.
+      if (op->step().kind <= StepKind::kLaunch) outbox_.expect(kShortKernel);
       moved = true;
     }
   }
@@ -198,13 +216,15 @@ bool Engine::issue() {
 void Engine::settle() {
   auto start = [this](Operation* op) { start_step(op); };
   auto chain = [this](Operation* op) {
-    bool is_kernel = op->steps.size() == 1 && op->step().kind == StepKind::kLaunch;
-    return is_kernel && holds_ == 0 && pools_[op->priority]->chain(op);
+    if (op->steps.size() != 1 || holds_ > 0) return false;
+    if (op->step().kind == StepKind::kRun) return pools_[kRunPool]->chain(op);
+    return op->step().kind == StepKind::kLaunch && pools_[op->priority]->chain(op);
   };
   do {
     while (!finished_.empty() && !driver_.fault.failed()) {
       Operation* op = finished_.front();
       finished_.pop_front();
+      if (Operation* next = recordings_.release(op)) start_step(next);
       ++op->step_index;
       op->segment_index = 0;
       if (op->has_step() && op->cancelled) op->withdraw();
@@ -224,9 +244,14 @@ void Engine::start_step(Operation* op) {
       return link_of(op)->start(op);
     case StepKind::kLaunch:
       return pools_[op->priority]->start(op);
+    case StepKind::kRun:
+      return pools_[kRunPool]->start(op);
+    case StepKind::kReplay:
+      if (recordings_.acquire(op)) pools_[op->priority]->start(op);
+      return;
     case StepKind::kCopy:
     case StepKind::kZero:
-      return pools_.back()->start(op);
+      return pools_[kUtilityPool]->start(op);
     case StepKind::kStreamFence:
     case StepKind::kEventFence:
       return fences_.start(op);

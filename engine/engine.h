@@ -10,6 +10,7 @@
 #include "order/graph.h"
 #include "order/outbox.h"
 #include "streams/fences.h"
+#include "streams/recordings.h"
 #include "streams/stream_pool.h"
 #include "transfer/copy_workers.h"
 #include "transfer/link.h"
@@ -29,6 +30,10 @@ class Engine {
   // Only once those have returned.
   const Pager& pager() const { return pager_; }
 
+  // For a run thread: blocks for its next run, and then says that the function has returned.
+  std::optional<RunThreads::Run> next_run() { return run_threads_.take(); }
+  void end_run(Id id, bool raised);
+
   // Any thread may call the rest, and none of them blocks.
   void submit(std::unique_ptr<Operation> op);
   void cancel(Id id) { post(Command::kCancel, id); }
@@ -47,6 +52,7 @@ class Engine {
       kSubmit,
       kCancel,
       kMemoryStepDone,
+      kRunReturned,
       kAcknowledge,
       kCopied,
       kHold,
@@ -89,7 +95,10 @@ class Engine {
   CopyWorkers workers_;
   Graph graph_;
   Link uploads_, downloads_;
-  std::vector<std::unique_ptr<StreamPool>> pools_;  // Kernels by priority, then copies and fills.
+  RunThreads run_threads_;
+  // Kernels by priority, then copies and fills, then runs.
+  std::vector<std::unique_ptr<StreamPool>> pools_;
+  Recordings recordings_;
   Fences fences_;
   Pager pager_;
   MemoryThread paging_, pinning_;

@@ -10,7 +10,8 @@ from .._layout import views
 from .._layout.layout import Layout
 from .._layout.region import Region
 from .._ordering.block import Block
-from .dlpack import CUDA
+from .._ordering.dependencies import Streams
+from .dlpack import CUDA, format_of
 from .exports import Exports
 
 
@@ -150,11 +151,16 @@ class DeviceArray:
         copy: bool | None = None,
     ) -> Any:
         """Export with no copy. `BufferError` unless all work on the array has been awaited."""
-        exports, block = self._exporting()
+        exports = self._owner.exports
         if copy or (dl_device is not None and tuple(dl_device) != exports.device):
             raise BufferError("An export never copies; use gpu.copy() or gpu.download() for that.")
         versioned = max_version is not None and max_version[0] >= 1
-        return exports.capsule(block, self._layout, self._ptr, self._region, stream, versioned)
+        return self._capsule(exports.streams_for(stream), versioned)
+
+    def _capsule(self, streams: Streams, versioned: bool = False) -> Any:
+        exports, block = self._exporting()
+        formats = [format_of(self._layout)]
+        return exports.lend(block, self._region, streams, [self._ptr], formats, versioned)[0]
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

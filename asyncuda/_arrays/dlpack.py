@@ -1,34 +1,17 @@
 """DLPack's view of an array, in NumPy's terms."""
 
-import importlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._engine import read_capsule
-from .._layout.layout import tight_strides
+from .._layout import dtypes
+from .._layout.layout import Layout, tight_strides
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 
-_NUMPY_TYPES = {
-    "bool": (6, 8),
-    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
-    **{f"complex{bits}": (5, bits) for bits in (64, 128)},
-}
-_FP8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
-_TYPES = {
-    **_NUMPY_TYPES,
-    "bfloat16": (4, 16),
-    **{f"float8_{name}": (code, 8) for code, name in enumerate(_FP8, start=7)},
-}
-# NumPy has no type for two 4-bit floats in a byte, so a record of one byte stands for it.
-_PACKED_FP4 = "float4_e2m1fn_x2"
-_CODES = {name: (*kind, 1) for name, kind in _TYPES.items()} | {_PACKED_FP4: (17, 4, 2)}
-_NAMES = {code: name for name, code in _CODES.items()}
 _LOWEST_ADDRESS = 4096
 
 
@@ -39,14 +22,6 @@ class Description(NamedTuple):
     dtype: np.dtype[Any]
     read_only: bool
     owner: object  # Keeps the memory alive.
-
-
-def type_code(dtype: np.dtype[Any]) -> tuple[int, int, int]:
-    """DLPack's code, bits and lanes."""
-    name = _PACKED_FP4 if dtype.names == (_PACKED_FP4,) and dtype.itemsize == 1 else dtype.name
-    if name not in _CODES:
-        raise BufferError(f"DLPack has no type for {dtype}; export array.view() as one it has.")
-    return _CODES[name]
 
 
 def offers(value: object, protocol: str) -> bool:
@@ -73,9 +48,7 @@ def describe(array: Any, stream: int | None = None, *, may_write: bool = False) 
     except BufferError as error:
         raise TypeError(f"this {type(array).__name__} cannot share its memory: {error}") from None
     address, kind, shape, steps, read_only = read_capsule(capsule)
-    if kind not in _NAMES:
-        raise TypeError(f"NumPy has no dtype for DLPack's (code, bits, lanes) of {kind}.")
-    dtype = dtype_named(_NAMES[kind])
+    dtype = dtypes.from_code(kind)
     if steps is None:
         strides = tight_strides(shape, dtype.itemsize)
     else:
@@ -120,17 +93,14 @@ def _export(array: Any, stream: int | None) -> object:
         return array.__dlpack__(stream=stream)
 
 
-def knows(name: str) -> bool:
-    return name in _CODES
-
-
-def dtype_named(name: str) -> np.dtype[Any]:
-    if name == _PACKED_FP4:
-        return np.dtype([(name, np.uint8)])
-    if name in _NUMPY_TYPES:
-        return np.dtype(name)
-    try:
-        dtype: np.dtype[Any] = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
-    except (ImportError, AttributeError):
-        raise TypeError(f"{name} needs a recent ml_dtypes; pip install ml_dtypes.") from None
-    return dtype
+def format_of(layout: Layout) -> tuple[int, ...]:
+    """What the engine needs to export an array of this layout."""
+    if layout.export_format is None:
+        itemsize = layout.dtype.itemsize
+        if any(stride < 0 or stride % itemsize for stride in layout.strides):
+            raise BufferError(
+                f"Strides of {layout.strides} cannot be exported; gpu.copy() the view."
+            )
+        steps = (stride // itemsize for stride in layout.strides)
+        layout.export_format = (*dtypes.type_code(layout.dtype), *layout.shape, *steps)
+    return layout.export_format

@@ -2,21 +2,45 @@
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .._engine import Exporter, WakeupFd
 from .._errors import ClosedError
-from .._layout.layout import Layout
+from .._layout.byte_set import ByteSet
 from .._layout.region import Region
 from .._layout.region_index import RegionIndex
-from .._ordering.block import Block, ExportState
+from .._ordering.block import Access, Block, ExportState
 from .._ordering.dependencies import Dependencies, Lane, Streams
 from . import dlpack
 
 # Takes the stream that a consumer named, or None, and returns the streams that it may be using.
 FindStreams = Callable[[int | None], Streams]
 _MOST_STREAMS = 8
+_NO_ARRAY = (1, 8, 1)
+
+
+class Permit:
+    """Lets a run export the arrays that it uses, unawaited: the run itself follows their work."""
+
+    def __init__(self, accesses: Iterable[Access]) -> None:
+        self.streams: set[int] = set()  # The run's own, which later work need not wait for.
+        self.lent: set[Block] = set()
+        self._regions: dict[Block, list[Region | None]] = {}
+        for block, region, _ in accesses:
+            self._regions.setdefault(block, []).append(region)
+
+    def clear(self) -> None:
+        """Let go of the blocks, some of which keep other libraries' arrays alive."""
+        self.lent, self._regions = set(), {}
+
+    def covers(self, block: Block, region: Region | None) -> bool:
+        left = ByteSet((region or block.whole or Region(block.address, 1),))
+        for granted in self._regions.get(block, ()):
+            if granted is None or (left := left.without(granted)).is_empty():
+                return True
+        return False
 
 
 class Exports:
@@ -33,57 +57,75 @@ class Exports:
         self._exposed: RegionIndex[Block] = RegionIndex()  # Exported since they were allocated.
         self._returned: list[int] = []
         self._closed = False
+        self._thread = threading.local()
 
-    def capsule(
-        self,
-        block: Block,
-        layout: Layout,
-        ptr: int,
-        region: Region | None,
-        stream: Any,
-        versioned: bool,
-    ) -> object:
-        itemsize = layout.dtype.itemsize
-        if any(stride < 0 or stride % itemsize for stride in layout.strides):
-            raise BufferError(
-                f"Strides of {layout.strides} cannot be exported; gpu.copy() the view."
-            )
-        steps = tuple(stride // itemsize for stride in layout.strides)
-        description = (ptr, self.device, dlpack.type_code(layout.dtype), layout.shape, steps)
+    def streams_for(self, stream: Any) -> Streams:
+        """Those that a consumer may use, which named this one as DLPack does."""
         is_ordered = self.device[0] == dlpack.CUDA and stream != -1
-        streams = self._find_streams(dlpack.stream_handle(stream)) if is_ordered else {}
-        return self._lend(block, region, streams, versioned, description)
+        return self._find_streams(dlpack.stream_handle(stream)) if is_ordered else {}
 
     def guard(self, block: Block, region: Region | None) -> object:
         """An object whose life is the loan, since `__cuda_array_interface__` has no deleter."""
-        nothing = (0, self.device, (1, 8, 1), (), ())
-        return self._lend(block, region, self._find_streams(None), True, nothing)
+        return self.lend(block, region, self._find_streams(None), [0], [_NO_ARRAY])[0]
 
-    def _lend(
-        self, block: Block, region: Region | None, streams: Streams, versioned: bool, about: Any
-    ) -> object:
+    def hold(self, block: Block) -> object:
+        """Keep the block from being reused, even after `free`, for as long as the result lives."""
         with self._lock:
-            if self._closed:
+            return self._record(block, {}, [0], [_NO_ARRAY], False)[0]
+
+    def lend(
+        self,
+        block: Block,
+        region: Region | None,
+        streams: Streams,
+        addresses: list[int],
+        formats: list[tuple[int, ...]],
+        versioned: bool = False,
+    ) -> list[Any]:
+        """DLPack capsules of arrays in that region. The loan ends with the last of them."""
+        permit: Permit | None = getattr(self._thread, "permit", None)
+        with self._lock:
+            if permit is not None and permit.covers(block, region):
+                permit.lent.add(block)
+                streams = {key: streams[key] for key in streams.keys() - permit.streams}
+            elif self._closed:
                 raise ClosedError("The device is closed, so its arrays cannot be exported.")
-            dependencies = Dependencies(0, Lane(), _EVERYTHING, [], [])
-            if block.has_failures():
-                block.follow(dependencies, region, strict=True)
-            if dependencies.failed_input is not None:
-                raise dependencies.failed_input.spread_to("The export").error()
-            if not block.was_awaited(region):
-                raise BufferError(
-                    "This array has work that has not been awaited, so another library could see "
-                    "it half done; `await gpu.wait(x)` first."
-                )
-            token = next(self._tokens)
-            capsule = self._exporter.capsule(token, versioned, *about)
-            export_state = block.export_state = block.export_state or ExportState()
-            if block.size and not export_state.tokens:
-                self._exposed.add(block, Region(block.address, block.size))
-            export_state.streams = streams | export_state.streams
-            self._held[token] = block
-            export_state.tokens.add(token)
-        return capsule
+            else:
+                _check_is_ready(block, region)
+            return self._record(block, streams, addresses, formats, versioned)
+
+    def _record(
+        self,
+        block: Block,
+        streams: Streams,
+        addresses: list[int],
+        formats: list[tuple[int, ...]],
+        versioned: bool,
+    ) -> list[Any]:
+        token = next(self._tokens)
+        capsules = self._exporter.capsules(token, versioned, self.device, addresses, formats)
+        state = block.export_state = block.export_state or ExportState()
+        if block.size and block not in self._exposed:
+            self._exposed.add(block, Region(block.address, block.size))
+        state.streams = streams | state.streams
+        self._held[token] = block
+        state.tokens.add(token)
+        return capsules
+
+    @contextmanager
+    def permitting(self, permit: "Permit") -> Iterator[None]:
+        self._thread.permit = permit
+        try:
+            yield
+        finally:
+            self._thread.permit = None
+
+    def follow_escaped(self, permit: "Permit", streams: Streams) -> None:
+        """What a run exported and did not drop may now be used on its caller's streams."""
+        with self._lock:
+            for block in permit.lent:
+                if block.export_state is not None and block.export_state.tokens:
+                    block.export_state.streams = streams | block.export_state.streams
 
     def has_loans(self) -> bool:
         return bool(self._held)
@@ -145,6 +187,19 @@ class Exports:
         while self._held:
             self._exporter.wait()
             self._forget_returned()
+
+
+def _check_is_ready(block: Block, region: Region | None) -> None:
+    if block.has_failures():
+        dependencies = Dependencies(0, Lane(), _EVERYTHING, [], [])
+        block.follow(dependencies, region, strict=True)
+        if dependencies.failed_input is not None:
+            raise dependencies.failed_input.spread_to("The export").error()
+    if not block.was_awaited(region):
+        raise BufferError(
+            "This array has work that has not been awaited, so another library could see it half "
+            "done; `await gpu.wait(x)` first, or pass it to gpu.run() as an argument."
+        )
 
 
 class _Everything:

@@ -11,6 +11,7 @@ from .._engine.steps import packed_segments
 from .._errors import BufferOverflowError
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, check_writable, is_cpu_tensor, may_hide_fields
+from .._interop.streams import TorchMark
 from .._layout import views
 from .._layout.layout import Layout, array_layout, dense_like, new_layout
 from .._layout.region import Region
@@ -65,10 +66,10 @@ class CopyBuilder:
         self._out_rows = index.out if index else None
         self._padding = padding
         self._touched: RegionIndex[tuple[int, bool]] = RegionIndex()  # With whether it is written.
-        self._torch_fence: list[int] = []
+        self.mark = TorchMark()
 
     def on_device(self, value: object, what: str, *, may_write: bool = False) -> DeviceArray:
-        return self._foreign.array(value, what, may_write=may_write, torch_fence=self._torch_fence)
+        return self._foreign.array(value, what, may_write=may_write, mark=self.mark)
 
     def upload(self, src: object, out: object) -> DeviceArray:
         host = as_host_array(src, "the source")
@@ -123,6 +124,23 @@ class CopyBuilder:
             out._block_on(self._scheduler, "out", True)
         else:
             check_writable(out)
+
+    def check_readable(self, array: DeviceArray) -> None:
+        array._block_on(self._scheduler, "the array")
+
+    def read(self, array: DeviceArray) -> DeviceArray:
+        """Count it as read by the operation."""
+        self._access(array, None, READ, "the array")
+        return array
+
+    def fill(self, new: DeviceArray, src: Array) -> None:
+        """Copy into a new array of the same shape and dtype, which needs none of the checks."""
+        self._access(new, None, OVERWRITE, "the array")
+        if isinstance(src, DeviceArray):
+            self._planner.within(self.steps, self.read(src), new, new=True)
+        else:
+            self.steps.keep.append(src)
+            self._planner.across(self.steps, new, src, up=True, new=True)
 
     def can_pack(self, count: int) -> bool:
         return count > 1 and self._index is None and self._padding == (None, -1)

@@ -10,14 +10,17 @@ from .._arrays.array import DeviceArray
 from .._engine import address
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_host_array
+from .._interop.pytorch import tensors_in, to_torch
 from .._memory.device_pool import DevicePool
 from .._scheduler.op import Op
 from .._structures.kinds import kind_of
 from .._structures.left_behind import LeftBehind, looks_like_data
 from .._structures.tree import Place, Tree, name_the_leaf
+from .._util.units import KiB
 from .builder import Array, CopyBuilder, Pack
 
 Convert = Callable[[Any], object]
+_MANY, _SMALL = 32, 64 * KiB
 
 
 class Direction(enum.Enum):
@@ -256,13 +259,15 @@ class Result:
 
     def make(self) -> Any:
         arrays, pack = self._arrays, self._pack
-        if pack is not None:
+        if pack is not None and not self._make_tensors(pack):
             self._pool.split(pack.whole, pack.layouts, self._parts)
             if len(self._parts) == len(arrays):
                 arrays[:] = self._parts
             else:
                 for position, array in zip(pack.positions, self._parts, strict=True):
                     arrays[position] = array
+        elif len(self._unconverted) == len(arrays) and pack is not None:
+            return self._tree.rebuild(list(self._unconverted.values()))
         if self._convert is None:
             return self._tree.rebuild(arrays)
         converted, convert, unconverted = self._converted, self._convert, self._unconverted
@@ -275,3 +280,19 @@ class Result:
                 name_the_leaf(error, f"{self._name}: convert", place, may_skip=False)
             raise
         return self._tree.rebuild(converted)
+
+    def _make_tensors(self, pack: Pack) -> bool:
+        """Many small arrays are exported as one, which is several times quicker."""
+        layouts = pack.layouts
+        if self._parts or self._convert is not to_torch or len(layouts) < _MANY:
+            return False
+        if self._unconverted:  # An earlier waiter got this far.
+            return True
+        if max(layout.nbytes for layout in set(layouts)) > _SMALL:
+            return False
+        try:
+            tensors = tensors_in(pack.whole, layouts)
+        except (BufferError, RuntimeError, ValueError):  # One by one, the error will name its key.
+            return False
+        self._unconverted = dict(zip(pack.positions, tensors, strict=True))
+        return True

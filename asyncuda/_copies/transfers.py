@@ -1,6 +1,7 @@
 """Uploads, downloads and copies on the device. One plain host array takes a short cut."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,22 @@ from .._arrays.array import DeviceArray
 from .._engine import flat_address
 from .._engine.steps import DOWNLOAD, UPLOAD, flat_copy_step
 from .._interop.foreign import Foreign
+from .._interop.host_arrays import as_host_array
+from .._interop.pytorch import is_cuda_tensor, is_flat, is_tensor_type
+from .._interop.streams import TorchMark
 from .._layout.layout import array_layout
 from .._memory.device_pool import DevicePool
 from .._memory.pinned_pool import PinnedPool
 from .._ordering.block import Access
 from .._ordering.dependencies import OVERWRITE, READ, Lane
-from .._resources.host_memory import SLOW_TO_FREE, releaser
+from .._resources.host_memory import SLOW_TO_FREE
 from .._resources.resources import Resources
 from .._scheduler.op import BORROWING, NO_HOOKS, Hooks, Op
 from .._scheduler.scheduler import Scheduler
 from .._structures.left_behind import LeftBehind
-from .._structures.tree import checked_skip
+from .._structures.tree import checked_skip, name_the_leaf
 from .._util.checks import brief
+from .big_sources import releaser
 from .builder import CopyBuilder
 from .download_buffers import Results
 from .nested import Convert, Direction, NestedCopy
@@ -29,6 +34,7 @@ from .steps import CopySteps, StepPlanner
 
 Padding = tuple[int | None, int]  # row_align and row_axis.
 _TIGHT = (None, -1)
+_UNMARKED = TorchMark()
 _UPLOAD, _DOWNLOAD = Direction.UP.value, Direction.DOWN.value
 
 
@@ -56,11 +62,15 @@ class Transfers:
         padding: Padding,
         index: object,
         convert: Convert | None,
-        skip: object,
+        skip: Any,
     ) -> Op[Any]:
         scheduler = self._scheduler
         lane = scheduler.enter()
-        if type(src) is np.ndarray and index is None and convert is None and padding == _TIGHT:
+        if skip != () or convert is not None:
+            skip = _checked(_UPLOAD, skip, convert)
+        if type(src) is not np.ndarray and _is_plain_cpu_tensor(src):
+            src = _in_call(_UPLOAD, as_host_array, src, "the source")
+        if type(src) is np.ndarray and index is None and padding == _TIGHT:
             dtype = src.dtype
             layout = out._layout if type(out) is DeviceArray else array_layout(dtype, src.shape)
             if (
@@ -72,19 +82,29 @@ class Transfers:
                     out = self._pool.new_array(layout)
                 access = (out._block_on(scheduler, _UPLOAD, True), out._region, OVERWRITE)
                 hooks = NO_HOOKS
-                if layout.nbytes >= SLOW_TO_FREE:
-                    hooks = Hooks(release=releaser([src], self._driver_thread))
+                if convert is not None or layout.nbytes >= SLOW_TO_FREE:
+                    make = None if convert is None else partial(convert, out)
+                    hooks = Hooks(None, self._releaser([src]), make)
                 if not layout.is_flat:
-                    return self._submit_routed(lane, access, out, src, up=True, hooks=hooks)
+                    return self._submit_routed(lane, access, out, src, True, hooks)
                 steps = (flat_copy_step(UPLOAD, out._ptr, address, layout.nbytes),)
                 return scheduler.submit(
                     lane, _UPLOAD, BORROWING, steps, (access,), out, src, (), hooks
                 )
         return self._copy_any(lane, Direction.UP, src, out, padding, index, convert, skip)
 
-    def download(self, src: Any, out: Any, index: object, skip: object) -> Op[Any]:
-        scheduler = self._scheduler
+    def download(
+        self, src: Any, out: Any, index: object, convert: Convert | None, skip: Any
+    ) -> Op[Any]:
+        scheduler, mark = self._scheduler, _UNMARKED
         lane = scheduler.enter()
+        if skip != () or convert is not None:
+            skip = _checked(_DOWNLOAD, skip, convert)
+        if type(src) is not DeviceArray and out is None and index is None and _is_flat_tensor(src):
+            mark = TorchMark()
+            src = _in_call(
+                _DOWNLOAD, self._foreign.array, src, "the source", may_write=False, mark=mark
+            )
         if type(src) is DeviceArray and index is None:
             layout = src._layout
             access = (src._block_on(scheduler, _DOWNLOAD), src._region, READ)
@@ -97,17 +117,38 @@ class Transfers:
                 and out.flags.carray
                 and layout.dtype.names is None
             ):
+                hooks = NO_HOOKS if convert is None else Hooks(None, None, partial(convert, host))
                 if not layout.is_flat:
-                    return self._submit_routed(lane, access, src, host, up=False, after=after)
-                steps = (flat_copy_step(DOWNLOAD, src._ptr, flat_address(host), layout.nbytes),)
+                    return self._submit_routed(lane, access, src, host, False, hooks, after)
+                step = flat_copy_step(DOWNLOAD, src._ptr, flat_address(host), layout.nbytes)
                 return scheduler.submit(
-                    lane, _DOWNLOAD, BORROWING, steps, (access,), host, None, after
+                    lane,
+                    _DOWNLOAD,
+                    BORROWING,
+                    (*mark.steps, step),
+                    (access,),
+                    host,
+                    mark,
+                    after,
+                    hooks,
+                    (),
+                    mark.stream,
                 )
-        return self._copy_any(lane, Direction.DOWN, src, out, _TIGHT, index, None, skip)
+        return self._copy_any(lane, Direction.DOWN, src, out, _TIGHT, index, convert, skip)
 
-    def copy(self, src: Any, out: Any, padding: Padding, index: object, skip: object) -> Op[Any]:
+    def copy(self, src: Any, out: Any, padding: Padding, index: object, skip: Any) -> Op[Any]:
         lane = self._scheduler.enter()
+        skip = _checked(Direction.WITHIN.value, skip, None)
         return self._copy_any(lane, Direction.WITHIN, src, out, padding, index, None, skip)
+
+    def new_builder(self, rows: Index | None = None, padding: Padding = _TIGHT) -> CopyBuilder:
+        return CopyBuilder(
+            self._scheduler, self._pool, self._results, self._planner, self._foreign, rows, padding
+        )
+
+    def _releaser(self, sources: list[Any]) -> Callable[[], None] | None:
+        big = [host for host in sources if getattr(host, "nbytes", 0) >= SLOW_TO_FREE]
+        return releaser(big, self._driver_thread) if big else None
 
     def _submit_routed(
         self,
@@ -115,10 +156,9 @@ class Transfers:
         access: Access,
         device: DeviceArray,
         host: Any,
-        *,
         up: bool,
+        hooks: Hooks,
         after: Iterable[int] = (),
-        hooks: Hooks = NO_HOOKS,
     ) -> Op[Any]:
         steps = CopySteps()
         steps.accesses.append(access)
@@ -137,29 +177,44 @@ class Transfers:
         padding: Padding,
         index: object,
         convert: Convert | None,
-        skip: object,
+        skip: Collection[Any],
     ) -> Op[Any]:
         name = direction.value
-        if convert is not None and not callable(convert):
-            raise TypeError(f"{name}: convert must be a function, not {brief(convert)}.")
-        rows = None if index is None else Index(index, name)
-        builder = CopyBuilder(
-            self._scheduler, self._pool, self._results, self._planner, self._foreign, rows, padding
-        )
-        skipped = checked_skip(skip, name)
-        nested = NestedCopy(direction, src, skipped, builder, self._foreign, self._warnings)
-        result, steps = nested.route(out, convert, self._pool), builder.steps
-        big = [host for host in steps.keep if getattr(host, "nbytes", 0) >= SLOW_TO_FREE]
-        release = releaser(big, self._driver_thread) if direction is Direction.UP else None
-        hooks = Hooks(release=release, make=result.make if result else None)
+        builder = self.new_builder(None if index is None else Index(index, name), padding)
+        nested = NestedCopy(direction, src, skip, builder, self._foreign, self._warnings)
+        result, steps, mark = nested.route(out, convert, self._pool), builder.steps, builder.mark
+        release = self._releaser(steps.keep) if direction is Direction.UP else None
         return self._scheduler.submit(
             lane,
             name,
             BORROWING,
-            steps.in_order(),
+            [*mark.steps, *steps.in_order()],
             steps.accesses,
             out,
-            steps.keep,
+            (steps.keep, mark),
             builder.after,
-            hooks,
+            Hooks(release=release, make=result.make if result else None),
+            followed_stream=mark.stream,
         )
+
+
+def _checked(name: str, skip: object, convert: object) -> Collection[Any]:
+    if convert is not None and not callable(convert):
+        raise TypeError(f"{name}: convert must be a function, not {brief(convert)}.")
+    return checked_skip(skip, name)
+
+
+def _is_plain_cpu_tensor(value: Any) -> bool:
+    return is_tensor_type(type(value)) and value.is_cpu and is_flat(value)
+
+
+def _is_flat_tensor(value: Any) -> bool:
+    return is_cuda_tensor(value) and is_flat(value)
+
+
+def _in_call(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except (TypeError, ValueError) as error:
+        name_the_leaf(error, name, None, may_skip=False)
+        raise

@@ -163,6 +163,31 @@ class Driver:
     def destroy_stream(self, stream: int) -> None:
         self._call("cuStreamDestroy", stream)
 
+    # Graphs
+
+    def begin_capture(self, stream: int) -> None:
+        """In relaxed mode, which lets this thread and all others make any call meanwhile."""
+        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self._call("cuStreamBeginCapture", stream, relaxed)
+
+    def end_capture(self, stream: int) -> int:
+        """Return an executable graph."""
+        graph = self._call("cuStreamEndCapture", stream)
+        try:
+            # So that memory which a library allocates inside the graph does not stop a relaunch.
+            flags = cuda.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH
+            executable = int(self._call("cuGraphInstantiate", graph, int(flags)))
+        finally:
+            self._call("cuGraphDestroy", graph)
+        return executable
+
+    def upload_graph(self, executable: int, stream: int) -> None:
+        """Or its first launch would, and block the engine."""
+        self._call("cuGraphUpload", executable, stream)
+
+    def destroy_graph(self, executable: int) -> None:
+        self._call("cuGraphExecDestroy", executable)
+
     # Pinned memory
 
     def pin(self, address: int, size: int) -> None:
@@ -180,6 +205,9 @@ class Driver:
 
     def has_virtual_memory(self, ordinal: int) -> bool:
         return bool(self._attribute(ordinal, "VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED"))
+
+    def has_rdma(self, ordinal: int) -> bool:
+        return bool(self._attribute(ordinal, "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED"))
 
     def page_granularity(self, ordinal: int) -> int:
         minimum = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM

@@ -8,6 +8,7 @@ from collections.abc import (
     Callable,
     Hashable,
     Iterable,
+    Mapping,
     Sequence,
 )
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
@@ -20,6 +21,10 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from .._arrays.array import DeviceArray
 from .._copies.nested import Convert
 from .._copies.transfers import Transfers
+from .._external.capture import Capturer
+from .._external.graph import Graph, Services
+from .._external.jobs import Jobs
+from .._external.run import Runner
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_cpu_tensor
 from .._kernels.kernel import Kernel
@@ -39,6 +44,7 @@ _T = TypeVar("_T")
 _Result = TypeVar("_Result")
 Shape = int | Sequence[int]
 HostArray = NDArray[Any] | bytes | bytearray | memoryview
+DType = DTypeLike | Any  # PyTorch's dtypes work too.
 Keys = Iterable[Hashable]
 Index = tuple[ArrayLike | None, ArrayLike | None]
 
@@ -75,6 +81,10 @@ class Device:
         self._transfers = Transfers(scheduler, self._pool, self._pinned, self._foreign, resources)
         self._handle = closer.close_when_dropped(self._pool.is_empty)
         self._kernels = KernelLoader(scheduler, resources, self._foreign, self._handle)
+        jobs = Jobs(scheduler, resources, self._pool)
+        self._runner = Runner(scheduler, resources, self._foreign, jobs)
+        services = Services(scheduler, resources, self._pool, self._transfers, jobs, self._handle)
+        self._capturer = Capturer(services, self._foreign)
 
     @property
     def ordinal(self) -> int:
@@ -130,16 +140,28 @@ class Device:
     def download(self, src: DeviceArray, *, index: Index | None = None) -> Op[NDArray[Any]]: ...
     @overload
     def download(
-        self, src: object, *, out: object = None, index: Index | None = None, skip: Keys = ()
+        self,
+        src: object,
+        *,
+        out: object = None,
+        index: Index | None = None,
+        convert: Convert | None = None,
+        skip: Keys = (),
     ) -> Op[Any]: ...
     def download(
-        self, src: object, *, out: object = None, index: Index | None = None, skip: Keys = ()
+        self,
+        src: object,
+        *,
+        out: object = None,
+        index: Index | None = None,
+        convert: Convert | None = None,
+        skip: Keys = (),
     ) -> Op[Any]:
         """Copy a device array, or a structure of them, to the host. Leave `out` alone until done.
 
         If cancelled, `out` may be partly written.
         """
-        return self._transfers.download(src, out, index, skip)
+        return self._transfers.download(src, out, index, convert, skip)
 
     @overload
     def copy(
@@ -178,7 +200,7 @@ class Device:
         return self._transfers.copy(src, out, (row_align, row_axis), index, skip)
 
     def empty(
-        self, shape: Shape, dtype: DTypeLike, *, row_align: int | None = None, row_axis: int = -1
+        self, shape: Shape, dtype: DType, *, row_align: int | None = None, row_axis: int = -1
     ) -> DeviceArray:
         """A new array, at once, or `OutOfMemoryError` if live arrays would pass `device_limit`.
 
@@ -188,7 +210,7 @@ class Device:
         return self._pool.empty(new_layout(shape, dtype, row_align, row_axis))
 
     def zeros(
-        self, shape: Shape, dtype: DTypeLike, *, row_align: int | None = None, row_axis: int = -1
+        self, shape: Shape, dtype: DType, *, row_align: int | None = None, row_axis: int = -1
     ) -> DeviceArray:
         """Like `empty`, and queues filling it with zeros."""
         return self._pool.empty(new_layout(shape, dtype, row_align, row_axis), zeroed=True)
@@ -200,12 +222,12 @@ class Device:
         return self._pool.empty(layout_like(_typed(like, self._foreign), row_align, row_axis))
 
     async def allocate(
-        self, shape: Shape, dtype: DTypeLike, *, row_align: int | None = None, row_axis: int = -1
+        self, shape: Shape, dtype: DType, *, row_align: int | None = None, row_axis: int = -1
     ) -> DeviceArray:
         """Like `empty`, but waits its turn for room under `device_limit`."""
         return await self._pool.allocate(new_layout(shape, dtype, row_align, row_axis))
 
-    async def pinned(self, shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
+    async def pinned(self, shape: Shape, dtype: DType) -> NDArray[Any]:
         """A NumPy array in pinned memory, which needs no staging. Waits its turn for room.
 
         It returns to the pool with its last view, and stays valid after the device closes.
@@ -233,6 +255,47 @@ class Device:
         """
         return await self._kernels.load(source, name, signature, options, cpu)
 
+    def run(
+        self,
+        fn: Callable[..., _Result],
+        /,
+        *args: object,
+        kwargs: Mapping[str, object] | None = None,
+        reads: object = (),
+        writes: object = (),
+        convert: Convert | None = None,
+    ) -> Op[_Result]:
+        """Call `fn(*args, **kwargs)` on a thread, on this task's stream in PyTorch and CuPy.
+
+        It is done when the GPU work that `fn` queued is. Device arrays among the arguments count as
+        read and written, unless they are in `reads`. `reads` and `writes` also name what `fn`
+        reaches in other ways. `convert` is applied to each `DeviceArray` among the arguments.
+
+        Once `fn` has begun it cannot be stopped: a cancelled waiter stays until it returns. If it
+        raises, or is cancelled before it begins, reading what it writes raises `AbortedError`.
+        """
+        return self._runner.run(fn, args, kwargs, reads, writes, convert)
+
+    async def capture(
+        self,
+        fn: Callable[..., object],
+        /,
+        *examples: object,
+        copies: int = 4,
+        reads: object = (),
+        writes: object = (),
+        convert: Convert | None = None,
+    ) -> Graph:
+        """Run `fn(*examples)` a few times, and then record its GPU work as a CUDA graph.
+
+        Args:
+            copies: How many calls may be on the GPU at once. Each has buffers of its own.
+            reads: Device arrays that every call reads, such as weights that may be uploaded again.
+            writes: Device arrays that every call changes. With any, calls take turns.
+            convert: Applied to the device array that stands for each array among the examples.
+        """
+        return await self._capturer.capture(fn, examples, copies, reads, writes, convert)
+
     def asarray(self, array: object) -> DeviceArray:
         """A view of another library's device array, ordered after its current stream as of now.
 
@@ -242,7 +305,7 @@ class Device:
         return self._foreign.array(array, "gpu.asarray(): the array", may_write=True)
 
     def wait(self, *things: object) -> Op[None]:
-        """Done when this task's work so far is, and that on the given arrays, streams and events.
+        """Done when this task's work so far is, and the given operations, arrays, streams, events.
 
         The task's later work follows it, whether or not it is awaited.
         """

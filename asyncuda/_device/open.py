@@ -20,7 +20,7 @@ from .._util.checks import whole_number
 from .close import Closer
 from .device import Device
 
-_MOST_COPY_THREADS = 256
+_MOST_THREADS = 256
 
 
 def open(
@@ -29,6 +29,7 @@ def open(
     pinned_limit: int | None = None,
     device_limit: int | None = None,
     copy_threads: int | None = None,
+    run_threads: int = 1,
 ) -> "Opening":
     """Open a GPU, by `async with`, or by `await` and later `await gpu.aclose()`.
 
@@ -39,14 +40,16 @@ def open(
         device_limit: The most device memory for arrays, in bytes. By default all of it.
         copy_threads: Threads that stage pageable memory. By default seven for every eight CPUs,
             up to 14.
+        run_threads: Threads that call the functions given to `run`. More help only if those block.
     """
     if pinned_limit is not None:
         pinned_limit = whole_number(pinned_limit, "pinned_limit, in bytes,", SMALLEST_PINNED_LIMIT)
     if device_limit is not None:
         device_limit = whole_number(device_limit, "device_limit, in bytes,", 1)
     if copy_threads is not None:
-        copy_threads = whole_number(copy_threads, "copy_threads", 1, _MOST_COPY_THREADS)
-    return Opening(_choose(device), Limits(pinned_limit, device_limit, copy_threads))
+        copy_threads = whole_number(copy_threads, "copy_threads", 1, _MOST_THREADS)
+    run_threads = whole_number(run_threads, "run_threads", 1, _MOST_THREADS)
+    return Opening(_choose(device), Limits(pinned_limit, device_limit, copy_threads, run_threads))
 
 
 def _choose(device: object) -> int | Simulator:

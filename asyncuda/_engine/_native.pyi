@@ -14,6 +14,8 @@ DOWNLOAD: Final[int]
 COPY: Final[int]
 ZERO: Final[int]
 LAUNCH: Final[int]
+RUN: Final[int]
+REPLAY: Final[int]
 STREAM_FENCE: Final[int]
 EVENT_FENCE: Final[int]
 MAP: Final[int]
@@ -50,6 +52,9 @@ class Engine:
         /,
     ) -> None:
         """Also sets `ops[id] = op`, so that Ctrl-C cannot come between the two."""
+    def next_run(self) -> tuple[int, int] | None:
+        """Block, without the GIL, for a run's id and stream. None once the engine has stopped."""
+    def end_run(self, id: int, raised: bool, /) -> None: ...
     def cancel(self, id: int, /) -> None: ...
     def hold(self, on: bool, /) -> None:
         """While held, the engine issues nothing and only queries. Holds nest."""
@@ -99,18 +104,19 @@ class WakeupFd:
 @final
 class Exporter:
     def __init__(self, wakeup_fd: int, /) -> None: ...
-    def capsule(
+    def capsules(
         self,
         token: int,
         versioned: bool,
-        address: int,
         device: tuple[int, int],
-        code_bits_and_lanes: tuple[int, int, int],
-        shape: tuple[int, ...],
-        strides_in_items: tuple[int, ...],
+        addresses: list[int],
+        formats: list[tuple[int, ...]],
         /,
-    ) -> object:
-        """A DLPack capsule whose deleter hands `token` back, and wakes the loop."""
+    ) -> list[object]:
+        """DLPack capsules. The last deleter to run hands `token` back, and wakes the loop.
+
+        A format is the dtype's code, bits and lanes, then the shape, then the strides in items.
+        """
     def take(self, into: list[int], /) -> None: ...
     def wait(self) -> None:
         """Block, without the GIL, until there is a token to take."""

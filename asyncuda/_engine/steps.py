@@ -11,6 +11,8 @@ from ._native import COPY as COPY
 from ._native import DOWNLOAD as DOWNLOAD
 from ._native import EVENT_FENCE, MAP, PIN, RELEASE, STREAM_FENCE, UNPIN
 from ._native import LAUNCH as LAUNCH
+from ._native import REPLAY as REPLAY
+from ._native import RUN as RUN
 from ._native import UPLOAD as UPLOAD
 from ._native import ZERO as ZERO
 
@@ -42,12 +44,21 @@ class Staging(NamedTuple):
     pitch: int = 0
 
 
+class Recordings(NamedTuple):
+    """A captured graph."""
+
+    copies: Sequence[tuple[int, Sequence[int]]]  # Each executable, and its buffers' addresses.
+    sizes: Sequence[int]  # Of the buffers, inputs first.
+    inputs: int
+
+
 Segment = tuple[Memory, Memory | bytes, int, int, Staging | None, Memory | None]
 _Copy = tuple[int, Sequence[Segment]]
 _Launch = tuple[int, int, tuple[int, ...], bytes]
 _Fence = tuple[int, int]
 _Memory = tuple[int, int, int, Sequence[int]]
-Step = _Copy | _Launch | _Fence | _Memory
+_Replay = tuple[int, int, Recordings, Sequence[int]]
+Step = _Copy | _Launch | _Replay | _Fence | _Memory
 
 
 def segment(
@@ -87,6 +98,16 @@ def flat_copy_step(kind: int, device: int, other: int, nbytes: int) -> Step:
 def launch_step(function: int, shape: tuple[int, ...], arguments: bytes) -> Step:
     """`shape` is the grid's three sizes, the block's three, and the bytes of shared memory."""
     return LAUNCH, function, shape, arguments
+
+
+def run_step() -> Step:
+    """Lends a stream to a run thread, and ends with the work that is queued on it."""
+    return RUN, 0
+
+
+def replay_step(graph_id: int, recordings: Recordings, arrays: Sequence[int]) -> Step:
+    """`arrays` are the addresses that the buffers are copied from and to."""
+    return REPLAY, graph_id, recordings, arrays
 
 
 def stream_fence(stream: int) -> Step:

@@ -14,18 +14,27 @@ from .._layout.layout import checked_dtype, may_overlap_itself, tight_strides, v
 from .._layout.region import Region
 from .._ordering.access_log import AccessLog
 from .._ordering.block import Block
-from .._ordering.dependencies import Dependencies
+from .._ordering.dependencies import READ, Dependencies
 from .._ordering.export_rule import Record
 from .._ordering.failure import Failure
+from .._ordering.standing_reads import StandingReads
 from .._resources.resources import Resources
 from .._scheduler.op import Op
 from .._scheduler.scheduler import Scheduler
 from .._util.checks import brief
-from . import pytorch
-from .streams import consumer_streams, fences_on
+from . import cupy, pytorch
+from .streams import TorchMark, consumer_streams, fences_on
 
 _ON_HOST = (dlpack.CPU, dlpack.CUDA_HOST)
 _ON_GPU = (dlpack.CUDA, dlpack.CUDA_MANAGED)
+
+
+class _SharedLog(AccessLog):
+    """For all memory that is not ours."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self.standing = StandingReads()
 
 
 class _Borrowed(Block):
@@ -38,7 +47,7 @@ class _Borrowed(Block):
     __slots__ = ("_access_log", "_keep", "_own")
 
     def __init__(
-        self, whole: Region, access_log: AccessLog, own: Block | None, keep: object
+        self, whole: Region, access_log: "_SharedLog", own: Block | None, keep: object
     ) -> None:
         super().__init__(whole.start, 0)
         self.whole = whole
@@ -56,7 +65,10 @@ class _Borrowed(Block):
             self._access_log.access(dependencies, region, mode)
             dependencies.after += dependencies.needs[needed:]
             del dependencies.needs[needed:]
-        self._follow_readiness(dependencies)
+            if mode != READ and self._access_log.standing.index:
+                self._access_log.standing.follow(dependencies, region, writes=True)
+        if self.ready_after or self.export_state:
+            self._follow_readiness(dependencies)
 
     def follow(self, dependencies: Dependencies, region: Region | None, *, strict: bool) -> None:
         region = region or self._whole()
@@ -64,7 +76,11 @@ class _Borrowed(Block):
             self._own.follow(dependencies, region, strict=strict)
         else:
             self._access_log.follow(dependencies, region, reads=False, writes=True)
+            self._access_log.standing.follow(dependencies, region, writes=False)
         self._follow_readiness(dependencies)
+
+    def standing_reads(self) -> StandingReads:
+        return self._access_log.standing if self._own is None else self._own.standing_reads()
 
     def has_failures(self) -> bool:
         return self._own is not None and self._own.has_failures()
@@ -93,7 +109,7 @@ class Foreign:
         self._scheduler = scheduler
         self._resources = resources
         self._is_simulated = resources.backend.is_simulated
-        self._access_log = AccessLog({})
+        self._access_log = _SharedLog()
         # Streams that we give to `__dlpack__`, for the producer to order after its own work.
         # Each maps to the id of its latest fence.
         self._handovers = OrderedDict.fromkeys(resources.handover_streams, 0)
@@ -123,21 +139,21 @@ class Foreign:
         return kind in _ON_GPU and ordinal == self._resources.ordinal
 
     def array(
-        self, value: Any, what: str, *, may_write: bool, torch_fence: list[int] | None = None
+        self, value: Any, what: str, *, may_write: bool, mark: TorchMark | None = None
     ) -> DeviceArray:
         """Return our own array as it is, or view a foreign one after its current stream's work.
 
-        The tensors of one call share a `torch_fence`, which the first of them fills.
+        The tensors of one call share a `mark`, which the first of them sets.
         """
         if type(value) is DeviceArray:
             return value
         is_tensor = pytorch.is_tensor_type(type(value))
         if is_tensor and value.is_cuda:
             self._check_device(dlpack.CUDA, value.get_device(), what)
-            found, ready_after = pytorch.describe(value), [] if torch_fence is None else torch_fence
-            if not ready_after:
-                step, keep = pytorch.mark_current_stream(self._resources.ordinal)
-                ready_after.append(self._scheduler.fence(step, keep=keep))
+            mark = mark or TorchMark(as_fence=True)
+            found, ready_after = pytorch.describe(value), mark.fences
+            if not mark.stream:
+                mark.set(self._scheduler, self._resources.ordinal)
         elif is_tensor and value.is_cpu and self._is_simulated:
             found, ready_after = pytorch.describe(value), []
         else:
@@ -176,7 +192,8 @@ class Foreign:
             return dlpack.describe(value, may_write=may_write), []
         idle = (each for each, fence in self._handovers.items() if fence not in self._scheduler.ops)
         stream = next(idle, next(iter(self._handovers)))
-        found = dlpack.describe(value, stream, may_write=may_write)
+        with cupy.device_of(value):
+            found = dlpack.describe(value, stream, may_write=may_write)
         fence = self._scheduler.fence(stream_fence(stream), keep=found.owner)
         self._handovers[stream] = fence
         self._handovers.move_to_end(stream)
@@ -199,18 +216,23 @@ class Foreign:
         lane = scheduler.enter()
         work = []
         fences: list[tuple[Step, object]] = []
+        ops = tuple(thing for thing in things if isinstance(thing, Op))
         for thing in things:
-            if (steps := fences_on(thing)) is not None:
+            if isinstance(thing, Op):
+                if thing._owner is not scheduler:
+                    raise ValueError(f"{name}: {thing!r} belongs to another Device; await it.")
+            elif (steps := fences_on(thing)) is not None:
                 fences += [(step, thing) for step in steps]
             elif self.is_array(thing):
                 array = self.array(thing, name, may_write=False)
                 work.append((array._block_on(scheduler, name), array._region))
             else:
                 raise TypeError(
-                    f"{name} takes device arrays, streams and events, not {brief(thing)}."
+                    f"{name} takes operations, device arrays, streams and events, "
+                    f"not {brief(thing)}."
                 )
         needs = [scheduler.fence(step, keep=thing) for step, thing in fences]
-        return scheduler.follow(lane, work, needs=needs)
+        return scheduler.follow(lane, work, needs=needs, ops=ops)
 
 
 def _describe_interface(value: Any, what: str) -> tuple[Description, int | None]:

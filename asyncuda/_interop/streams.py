@@ -7,6 +7,7 @@ from cuda.bindings import driver as cuda
 from .._arrays.dlpack import stream_handle
 from .._engine.steps import Step, event_fence, stream_fence
 from .._ordering.dependencies import Streams
+from .._scheduler.scheduler import Scheduler
 from . import cupy, pytorch
 
 
@@ -19,6 +20,40 @@ def consumer_streams(ordinal: int, named: int | None) -> Streams:
     if owner is not None and named in (None, stream_handle(owner.ptr)):
         streams[stream_handle(owner.ptr)] = owner
     return streams
+
+
+class TorchMark:
+    """The point that PyTorch's current stream has reached, marked once for all of a call's tensors.
+
+    A copy waits for it in a first step of its own. Anything else follows a separate fence, since
+    the engine issues only a lone kernel or run right behind the one before.
+    """
+
+    __slots__ = ("fences", "keep", "steps", "stream")
+
+    def __init__(self, *, as_fence: bool = False) -> None:
+        self.steps: tuple[Step, ...] = ()
+        self.keep: object = None
+        self.stream = 0
+        self.fences: list[int] | None = [] if as_fence else None
+
+    def set(self, scheduler: Scheduler, ordinal: int) -> None:
+        step, self.keep, self.stream = pytorch.mark_current_stream(ordinal)
+        if self.fences is None:
+            self.steps = (step,)
+        else:
+            self.fences.append(scheduler.fence(step, keep=self.keep))
+
+
+def follow_current_streams(scheduler: Scheduler, ordinal: int, mark: TorchMark) -> list[int]:
+    """Mark the current stream of each library. Returns the fences that `mark` does not hold."""
+    if not mark.stream and pytorch.current_stream(ordinal) is not None:
+        mark.set(scheduler, ordinal)
+    stream = cupy.current_stream(ordinal)
+    if stream is None or stream_handle(stream.ptr) == mark.stream:
+        return []
+    step, keep = cupy.mark_current_stream(ordinal)
+    return [scheduler.fence(step, keep=keep)]
 
 
 def fences_on(thing: Any) -> list[Step] | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._arrays.array import DeviceArray, Owner
 from .._interop.foreign import Foreign
+from .._interop.streams import TorchMark
 from .._ordering.block import Access
 from .._ordering.dependencies import OVERWRITE, READ, UPDATE
 from .._util.checks import brief, whole_number
@@ -74,15 +75,16 @@ class Binder:
             )
         values = list(args)
         accesses = []
-        torch_fence: list[int] = []
+        mark = None
         for index, mode, alignment, accepted in self._pointers:
             array = args[index]
             if array is None:
                 values[index] = 0
                 continue
             if type(array) is not DeviceArray:
+                mark = mark or TorchMark(as_fence=True)
                 array = args[index] = self._foreign.array(
-                    array, self._describe(index), may_write=mode != READ, torch_fence=torch_fence
+                    array, self._describe(index), may_write=mode != READ, mark=mark
                 )
             if (
                 array._layout.dtype not in accepted

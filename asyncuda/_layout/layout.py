@@ -7,6 +7,7 @@ import numpy as np
 
 from .._util.checks import brief, round_up, whole_number
 from .._util.memo import memoized
+from .dtypes import as_dtype
 from .region import Region
 
 ALIGNMENT = 256  # Of every new array, as cuMemAlloc gives.
@@ -24,6 +25,7 @@ class Layout:
         "block_bytes",
         "contiguous",
         "dtype",
+        "export_format",
         "is_flat",
         "launchable",
         "nbytes",
@@ -67,6 +69,7 @@ class Layout:
         self.launchable = self.contiguous or self.padded
         self.span = math.prod(shape[:row_axis]) * pitch if self.padded else self.nbytes
         self.block_bytes = round_up(self.span, ALIGNMENT)
+        self.export_format: tuple[int, ...] | None = None  # Filled in by the first export.
         self.alignment = 0  # Set if a new array needs more than ALIGNMENT.
 
     def _has_strides(self, wanted: tuple[int, ...]) -> bool:
@@ -131,7 +134,7 @@ def new_layout(shape: Any, dtype: Any, row_align: Any = None, row_axis: Any = -1
         row_axis = whole_number(row_axis, "row_axis", -_MOST_DIMENSIONS)
     if row_align is not None:
         row_align = whole_number(row_align, "row_align, in bytes,", 1, _LARGEST_ROW_ALIGN)
-    return array_layout(np.dtype(dtype), shape, row_align, row_axis)
+    return array_layout(as_dtype(dtype), shape, row_align, row_axis)
 
 
 @memoized
@@ -187,7 +190,7 @@ def checked_shape(shape: Any, least: int = 0) -> tuple[int, ...]:
 
 def checked_dtype(dtype: Any) -> np.dtype[Any]:
     """The dtype as the device holds it: in native byte order."""
-    checked: np.dtype[Any] = np.dtype(dtype)
+    checked = as_dtype(dtype)
     if checked.hasobject:
         raise TypeError(
             f"dtype {checked} holds Python objects, which a GPU cannot use; "

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._util.checks import brief
+from .dtypes import as_dtype
 from .layout import Layout, checked_dtype, checked_shape, tight_strides, view_layout
 
 
@@ -98,7 +99,7 @@ def _restrided(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def retyped(layout: Layout, wanted: Any) -> Layout:
     dtype, old = checked_dtype(wanted), layout.dtype.itemsize
-    if not np.dtype(wanted).isnative:
+    if not as_dtype(wanted).isnative:
         raise ValueError(f"The device is little-endian, so it cannot be viewed as {wanted!r}.")
     shape, strides = layout.shape, layout.strides
     if dtype.itemsize != old:

@@ -16,12 +16,14 @@ from .._resources.resources import Resources
 from .._scheduler.op import DEVICE_ONLY, INTERNAL
 from .._scheduler.scheduler import Scheduler
 from .._util.checks import round_up
+from .._util.units import KiB
 from .free_ranges import FreeRanges
 from .paged import PagedBacking
 from .plain import PlainBacking
 from .wait_queue import WaitQueue
 
 _MOST_CACHED = 256
+_SMALL, _MOST_UNFENCED = 64 * KiB, 32
 _BULK = 16  # More dropped arrays than this bypass the cache.
 _BATCH = 128  # Dropped arrays taken back at a time, so that dropping many does not stall the loop.
 
@@ -42,6 +44,10 @@ class DevicePool:
         self._dropped: list[Block] = []
         self._draining: dict[Block, None] = {}  # Dropped, but with work in flight.
         self._draining_bytes = 0
+        # Dropped, but perhaps still in use on another library's stream. Small ones wait to share a
+        # fence, which costs as much as a copy.
+        self._unfenced: dict[Block, None] = {}
+        self._is_fence_due = False
         self._barrier = 0  # The operation that follows all work on memory that was reused early.
         self._lane = Lane()
         self._usage = scheduler.usage.get
@@ -59,7 +65,7 @@ class DevicePool:
         self.try_new_array = protect(self._try_new_array)
         self._collect = protect(self._take_back)
         scheduler.on_repair(self._repair)
-        scheduler.wakeups.listeners.append(self._collect_some)
+        scheduler.wakeups.listeners.append(self.collect_some)
 
     @property
     def held(self) -> int:
@@ -168,9 +174,9 @@ class DevicePool:
         """Cheapest first: a free range, then what is cached or dropped, then more pages."""
         address = self._take(size)
         if address is None:
-            self._take_back(0)
+            self._take_back(0, True)
         while address is None and (self._cached or self._dropped):
-            self._take_back(_BATCH)
+            self._take_back(_BATCH, True)
             self._flush_cache()
             address = self._take(size)
         while address is None:
@@ -218,15 +224,15 @@ class DevicePool:
 
     def collect(self) -> None:
         if self._scheduler.guard.settle():
-            self._collect(sys.maxsize)
+            self._collect(sys.maxsize, True)
 
-    def _collect_some(self) -> None:
+    def collect_some(self) -> None:
         if self._dropped or self._exports.has_loans():
             self._collect(_BATCH)
             if self._dropped:
                 self._scheduler.wakeups.wakeup_fd.signal()
 
-    def _take_back(self, most: int) -> None:
+    def _take_back(self, most: int, is_urgent: bool = False) -> None:
         self._exports.collect(self._dropped, self._follow_streams)
         # They leave the list only when all are handled, so that Ctrl-C loses none.
         taken = self._dropped[:most]
@@ -259,21 +265,35 @@ class DevicePool:
         if start < stop:
             self._free.add(start, stop - start)
         del self._dropped[: len(taken)]
+        if self._unfenced and (self._is_fence_due or is_urgent or self._wait_queue.waiting):
+            self._fence_dropped_exports()
         if taken and self._wait_queue.waiting:
             self._wait_queue.wake_first()
 
     def _retire_export(self, block: Block) -> bool:
-        """Whether no other library holds it. If so, its reuse follows their streams."""
+        """Whether it may be reused once our own work on it is over."""
         export_state = block.export_state
         assert export_state is not None
         export_state.is_dropped = True
         if export_state.tokens:
             return False
         if export_state.streams and self._scheduler.stop_reason is None:
-            # Any access follows the streams, and the block is not reused before it is over.
-            self._scheduler.fence(accesses=[(block, None, OVERWRITE)])
+            self._unfenced[block] = None
+            self._is_fence_due |= block.size > _SMALL or len(self._unfenced) >= _MOST_UNFENCED
+            return False
         self._exports.retire(block)
         return True
+
+    def _fence_dropped_exports(self) -> None:
+        """Any access follows a block's streams, and it is not reused before that is over."""
+        blocks = list(self._unfenced)
+        if self._scheduler.stop_reason is None:
+            self._scheduler.fence(accesses=[(block, None, OVERWRITE) for block in blocks])
+        for block in blocks:
+            self._exports.retire(block)
+            self._drain(block) if block.uses else self._release(block)
+        self._unfenced.clear()
+        self._is_fence_due = False
 
     def _follow_streams(self, block: Block, streams: Streams) -> None:
         fence = self._scheduler.fence(*map(stream_fence, streams), keep=streams)
@@ -327,9 +347,11 @@ class DevicePool:
         self._cache.clear()
         self._cached = 0
         self._exports.collect(self._dropped, self._follow_streams)
-        count = len(self._dropped)
-        self._dropped[:count] = dict.fromkeys(self._dropped[:count])
-        blocks = self._blocks
+        blocks, count = self._blocks, len(self._dropped)
+        live = {block for block in blocks if block.on_idle is None}
+        self._unfenced = {block: None for block in self._unfenced if block in live}
+        live.difference_update(self._unfenced)
+        self._dropped[:count] = dict.fromkeys(filter(live.__contains__, self._dropped[:count]))
         self._draining = {block: None for block in blocks if block.on_idle is not None}
         self._draining_bytes = sum(block.size for block in self._draining)
         self.in_use = sum(block.size for block in blocks)

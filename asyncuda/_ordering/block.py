@@ -12,6 +12,7 @@ from .dependencies import FEWEST_TO_PRUNE, READ, Dependencies, Lane, Streams
 from .export_rule import Record, all_awaited
 from .failure import Failure
 from .memory_usage import MemoryUsage
+from .standing_reads import StandingReads
 
 _MOST_WAITS = 64
 
@@ -23,6 +24,7 @@ class ExportState:
         self.tokens: set[int] = set()  # One for each export that is still held.
         self.streams: Streams = {}  # Replaced and never changed, since any thread may export.
         self.is_dropped = False
+        self.standing: StandingReads | None = None
 
 
 class Block:
@@ -71,6 +73,8 @@ class Block:
         """Record this access, and add what it must follow. No region means the whole block."""
         if self.ready_after or self.export_state is not None:
             self._follow_readiness(dependencies)
+            if mode != READ and self.export_state and self.export_state.standing:
+                self.export_state.standing.follow(dependencies, region, writes=True)
         if (region is not None or self.access_log is not None) and self._use_access_log(
             dependencies, region, mode
         ):
@@ -103,6 +107,8 @@ class Block:
         dependencies.after += self.ready_after or ()
         if strict:
             self._follow_readiness(dependencies)
+        if self.export_state and self.export_state.standing:
+            self.export_state.standing.follow(dependencies, region, writes=False)
         if region is not None and not region.run:
             return
         if self.access_log is not None:
@@ -112,6 +118,12 @@ class Block:
         if strict:
             dependencies.needs.append(self.writer)
             dependencies.failed_input = dependencies.failed_input or self.write_failure
+
+    def standing_reads(self) -> StandingReads:
+        """Only while it is exported or held, since only then does `access` look there."""
+        assert self.export_state is not None
+        self.export_state.standing = self.export_state.standing or StandingReads()
+        return self.export_state.standing
 
     def has_failures(self) -> bool:
         """Whether any write to it may have failed."""
@@ -135,6 +147,9 @@ class Block:
         return [Record(self.writer, self.writer_lane, None, True), *reads]
 
     def was_awaited(self, region: Region | None) -> bool:
+        lane = self.writer_lane
+        if lane and lane.awaited >= self.writer > 0 and not (self.readers or self.access_log):
+            return True
         return all_awaited(self.records(region), self.waits or [])
 
     def mark_failed(self, id: int, failure: Failure) -> None:
@@ -176,12 +191,8 @@ class Block:
             dependencies.streams = self.export_state.streams | (dependencies.streams or {})
         if self.map_failure:
             dependencies.failed_input = self.map_failure
-        else:
-            self.ready_after = [
-                mapped_by
-                for mapped_by in self.ready_after or ()
-                if mapped_by in dependencies.unfinished
-            ]
+        elif self.ready_after:
+            self.ready_after = [id for id in self.ready_after if id in dependencies.unfinished]
             dependencies.needs += self.ready_after
 
 

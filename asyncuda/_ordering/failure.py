@@ -1,8 +1,11 @@
 """Why an operation did not do its work."""
 
 import copy
+from typing import TypeVar
 
 from .._errors import AbortedError
+
+_Error = TypeVar("_Error", bound=BaseException)
 
 
 class Failure:
@@ -18,7 +21,7 @@ class Failure:
     def error(self) -> Exception:
         """An exception to raise. The failure, and its cause, now count as seen."""
         self.seen = True
-        error = copy.copy(self._error)
+        error = copy_of(self._error)
         error.__cause__ = self._root.error() if self._root else self._error.__cause__
         return error
 
@@ -30,3 +33,16 @@ class Failure:
             "Copy new data into the array to use it again."
         )
         return Failure(AbortedError(message), root)
+
+
+def copy_of(error: _Error) -> _Error:
+    """With no traceback. A user's class may take other arguments than the `args` that it stores."""
+    try:
+        new = copy.copy(error)
+    except Exception:
+        new = type(error).__new__(type(error), *error.args)
+        vars(new).update(vars(error))
+    new.args = error.args
+    if hasattr(error, "__notes__"):
+        new.__notes__ = list(error.__notes__)
+    return new

@@ -1,14 +1,11 @@
 """Big stretches of host memory: mapping them, and letting them go without stalling the loop."""
 
 import mmap
-import sys
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy._core.multiarray import get_handler_name
 from numpy.typing import NDArray
 
 from .._engine import address, advise
@@ -59,40 +56,3 @@ def pageable_array(layout: Layout, wakeups: Wakeups, worker: Worker) -> NDArray[
     unmap: Callable[[], object] = partial(worker.submit, mapping.close)
     lease = wakeups.wakeup_fd.lease(unmap, wakeups.calls, True)
     return array_at(mapping.address, layout.shape, None, layout.dtype, lease)
-
-
-def releaser(arrays: list[Any], worker: Worker) -> Callable[[], None] | None:
-    """A callback that holds big arrays, and frees on the worker those that no one else holds."""
-    owners = (each.base if isinstance(each.base, np.ndarray) else each for each in arrays)
-    holders = [
-        [owner]
-        for owner in {id(each): each for each in owners}.values()
-        if owner.flags.owndata and get_handler_name(owner) == "default_allocator"
-    ]
-
-    def release() -> None:
-        while holders:
-            holder = holders.pop()
-            if _references(holder) == _ONLY_THE_HOLDER and not weakref.getweakrefcount(holder[0]):
-                worker.submit(partial(_discard, holder))
-            else:
-                holder.clear()
-
-    return release if holders else None
-
-
-def _references(holder: list[Any]) -> int:
-    return sys.getrefcount(holder[0])
-
-
-_ONLY_THE_HOLDER = _references([object()])
-
-
-def _discard(holder: list[NDArray[Any]]) -> None:
-    # NumPy frees with the GIL held, which would stall the loop from any thread. So the slow part,
-    # returning the pages, is done first and without it.
-    start = address(holder[0])
-    first = round_up(start, mmap.PAGESIZE)
-    size = (start + holder[0].nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
-    advise(first, size, mmap.MADV_DONTNEED)
-    holder.clear()

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -19,6 +19,7 @@ from . import tuning
 from .address_space import AddressSpace
 from .backend import Backend
 from .host_memory import Mapping
+from .lasting_streams import LastingStreams
 from .teardown import Teardown, clean_up, exiting
 
 _NORMAL_STREAMS = 32
@@ -32,6 +33,7 @@ class Limits(NamedTuple):
     pinned_limit: int | None = None
     device_limit: int | None = None
     copy_threads: int | None = None
+    run_threads: int = 1
 
 
 class Resources:
@@ -71,6 +73,8 @@ class Resources:
 
         self.priorities = driver.stream_priorities()
         self.handover_streams = self.make_streams(_OTHER_STREAMS, self.priorities[0])
+        self.lasting_streams = LastingStreams(backend, teardown)
+        self.run_threads = limits.run_threads
         self.engine = self._make_engine(wakeup_fd)
         teardown.at_release(backend.attach(self.engine))
         teardown.at_release(self._release_pages)
@@ -99,8 +103,18 @@ class Resources:
             high_streams=self.make_streams(_OTHER_STREAMS, max(least - 2, greatest)),
             normal_streams=self.make_streams(_NORMAL_STREAMS, max(least - 1, greatest)),
             low_streams=self.make_streams(_OTHER_STREAMS, least),
+            high_run_streams=self._run_streams("high", 2, max(least - 2, greatest)),
+            normal_run_streams=self._run_streams("normal", 8, max(least - 1, greatest)),
+            low_run_streams=self._run_streams("low", 2, least),
+            run_threads=self.run_threads,
+            rdma=bool(self.space.size) and self.driver.has_rdma(self.ordinal),
             **dataclasses.asdict(self.tuning),
         )
+
+    def _run_streams(self, level: str, count: int, priority: int) -> list[int]:
+        """Few, since PyTorch caches memory and a cuBLAS workspace for each that it meets."""
+        count = max(count, self.run_threads) if level == "normal" else count
+        return [self.lasting_streams.take(level, priority) for _ in range(count)]
 
     def _start_threads(self) -> None:
         self.teardown.stop_first(self.stop)
@@ -111,9 +125,13 @@ class Resources:
             ("pager", engine.run_pager),
             ("pinner", engine.run_pinner),
         ):
-            thread = threading.Thread(target=serve, name=f"asyncuda-{name}", daemon=True)
-            thread.start()
-            self._threads.append(thread)
+            self.start_thread(name, serve)
+
+    def start_thread(self, name: str, serve: Callable[[], None]) -> None:
+        """`serve` must return once the engine has stopped."""
+        thread = threading.Thread(target=serve, name=f"asyncuda-{name}", daemon=True)
+        thread.start()
+        self._threads.append(thread)
 
     def make_streams(self, count: int, priority: int) -> list[int]:
         streams = []

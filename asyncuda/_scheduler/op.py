@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Generator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from .._loop.backends import Loop, Waiter, wake
+from .._loop.wakeups import Wakeups
 from .._ordering.block import Access
 from .._ordering.dependencies import Lane
 from .._ordering.failure import Failure
@@ -17,9 +19,20 @@ INTERNAL = 0  # Nothing: other operations rely on it.
 DEVICE_ONLY = 1  # Withdraw it if possible. Its waiter leaves at once.
 KERNEL = 2  # The same.
 BORROWING = 3  # It uses the caller's memory, so its last waiter stays until it is over.
-KINDS = 4
+RUNNING = 4  # It calls the user's function, so its last waiter stays until that returns.
+KINDS = 5
 
 OnDone = Callable[[Failure | None], None]
+
+
+class Job(Protocol):
+    """A call of the user's function on a run thread."""
+
+    has_returned: bool
+    error: Exception | None
+    on_return: Callable[[], None] | None  # Called on that thread.
+
+    def perform(self, stream: int) -> None: ...
 
 
 class Hooks(NamedTuple):
@@ -28,6 +41,8 @@ class Hooks(NamedTuple):
     on_done: OnDone | None = None  # The pools' bookkeeping. After Ctrl-C it may be called again.
     release: Callable[[], None] | None = None  # Called once the operation holds nothing else.
     make: Callable[[], Any] | None = None  # Gives the result, when that is first wanted.
+    job: Job | None = None
+    waits_for: "Sequence[Op[Any]]" = ()  # It fails with the very error of one of these.
 
 
 NO_HOOKS = Hooks()
@@ -36,6 +51,7 @@ NO_HOOKS = Hooks()
 class _Owner(Protocol):
     loop: Loop
     spin_wait: SpinWait
+    wakeups: Wakeups
 
     def withdraw(self, id: int) -> None: ...
     def refresh(self) -> None: ...
@@ -45,7 +61,8 @@ class Op(Coroutine[Any, Any, _T_co]):
     """An operation that has already been started. Await it any number of times, from any task.
 
     Cancelling its last waiter cancels it. A waiter on a copy then stays until the copy has let go
-    of the caller's memory; a waiter on a kernel leaves at once.
+    of the caller's memory; a waiter on a kernel leaves at once, and one on a run when its function
+    has returned.
     """
 
     __slots__ = (
@@ -134,8 +151,8 @@ class Op(Coroutine[Any, Any, _T_co]):
                 if not (self._done or self._waiters):
                     yield from self._leave()
                 raise
-            if not self._done:  # Ctrl-C came after the wake-up, but before `_done` was set.
-                self._owner.refresh()
+            if not (self._done or self.done()):  # It was woken for a waiter that is leaving.
+                return (yield from self.__await__())
         return self._deliver()
 
     def _deliver(self) -> _T_co:
@@ -149,9 +166,16 @@ class Op(Coroutine[Any, Any, _T_co]):
         return result
 
     def _leave(self) -> Generator[Any, Any, None]:
-        if not self._waiters and self.cancel() and self._kind == BORROWING:
-            loop = self._owner.loop
-            yield from loop.wait_despite_cancellation(self._waiters, lambda: self._done).__await__()
+        job = self._hooks.job
+        if self._waiters or not self.cancel() or self._kind not in (BORROWING, RUNNING):
+            return
+        if job is not None:
+            job.on_return = partial(self._owner.wakeups.post, self._wake)
+
+        def is_over() -> bool:
+            return self._done or (job is not None and job.has_returned)
+
+        yield from self._owner.loop.wait_despite_cancellation(self._waiters, is_over).__await__()
 
     def _wake(self) -> None:
         for waiter in self._waiters:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 from weakref import ref
 
@@ -103,8 +104,12 @@ class Scheduler:
         after: Iterable[int] = (),
         hooks: Hooks = NO_HOOKS,
         needs: Iterable[int] = (),
+        followed_stream: int = 0,
     ) -> Op[_T]:
-        """Queue `steps` in the task's lane. `keep` stays alive until they are over."""
+        """Queue `steps` in the task's lane. `keep` stays alive until they are over.
+
+        `followed_stream` is one that the steps already wait for.
+        """
         guard, ops = self.guard, self.ops
         guard.depth += 1
         self._last_id = op_id = self._last_id + 1
@@ -114,6 +119,8 @@ class Scheduler:
             for block, region, mode in accesses:
                 block.uses += 1
                 block.access(dependencies, region, mode)
+            if followed_stream and dependencies.streams:
+                dependencies.streams.pop(followed_stream, None)
             if dependencies.streams or dependencies.failed_input or self.tracer.traces:
                 self._send(op, dependencies, steps)
                 if op._failure is not None:
@@ -151,6 +158,7 @@ class Scheduler:
         kind: int = DEVICE_ONLY,
         needs: Iterable[int] = (),
         on_done: OnDone | None = None,
+        ops: Sequence[Op[Any]] = (),
     ) -> Op[None]:
         """An operation that does nothing, after the task's work and that on the given bytes."""
         self._last_id = op_id = self._last_id + 1
@@ -158,7 +166,12 @@ class Scheduler:
         work = list(work)
         for block, region in work:
             block.follow(dependencies, region, strict=kind != INTERNAL)
-        op = Op(self, op_id, "gpu.wait()", kind, lane, (), None, None, Hooks(on_done=on_done))
+        for earlier in ops:
+            dependencies.needs.append(earlier._id)
+            dependencies.failed_input = dependencies.failed_input or earlier._failure
+        make = partial(_count_as_awaited, [(each._lane, each._id) for each in ops]) if ops else None
+        hooks = Hooks(on_done=on_done, make=make, waits_for=ops)
+        op = Op(self, op_id, "gpu.wait()", kind, lane, (), None, None, hooks)
         self._send(op, dependencies, ())
         for block, region in work:
             block.note_wait(Record(op_id, lane, region, True))
@@ -301,7 +314,8 @@ class Scheduler:
             failure = self._consequence(op, earlier)
         else:
             assert outcome == FAILED
-            failure = Failure(cuda_error(f"{op._name}: {call}", code))
+            raised = None if op._hooks.job is None else op._hooks.job.error
+            failure = Failure(cuda_error(f"{op._name}: {call}", code) if raised is None else raised)
             if op._kind != INTERNAL:  # An internal failure matters only to those that need it.
                 self.errors.add(failure)
         self._finish(op, failure)
@@ -310,6 +324,8 @@ class Scheduler:
         """How `op` fails, given that something it needs did."""
         if any(block.map_failure is earlier for block, _, _ in op._accesses):
             self.errors.add(earlier)
+            return earlier
+        if any(each._failure is earlier for each in op._hooks.waits_for):
             return earlier
         return earlier.spread_to(op._name)
 
@@ -346,3 +362,8 @@ class Scheduler:
             self._finish(op, Failure(ClosedError(message)))
         self.ops.clear()
         self.reap()
+
+
+def _count_as_awaited(operations: list[tuple[Lane, int]]) -> None:
+    for lane, id in operations:
+        lane.awaited = max(lane.awaited, id)

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from .._engine.completions import Timed
-from .._engine.steps import DOWNLOAD, LAUNCH, UPLOAD, Step, bytes_copied, kind_of
+from .._engine.steps import DOWNLOAD, LAUNCH, REPLAY, RUN, UPLOAD, Step, bytes_copied, kind_of
 from .._loop.backends import Loop
 from .op import INTERNAL, Op
 from .trace_formats import Span, to_perfetto, to_svg
 
 _FORMATS = {".json": to_perfetto, ".svg": to_svg}
-_KINDS = {UPLOAD: "upload", DOWNLOAD: "download", LAUNCH: "kernel"}
+_KINDS = {UPLOAD: "upload", DOWNLOAD: "download", LAUNCH: "kernel", RUN: "kernel", REPLAY: "kernel"}
 
 
 class Trace:
@@ -67,7 +67,7 @@ class Tracer:
         kinds = [_KINDS[kind] for kind in map(kind_of, steps) if kind in _KINDS]
         copied = map(bytes_copied, steps)
         name = op._name.removesuffix(".launch()").removeprefix("gpu.").removesuffix("()")
-        kind = kinds[0] if kinds else "other"
+        kind = "kernel" if "kernel" in kinds else next(iter(kinds), "other")
         span = Span(name, kind, lane, str(label), max(copied, default=0), time.monotonic_ns())
         self.untimed[op._id] = span
         for trace in self.traces:

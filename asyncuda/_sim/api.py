@@ -23,6 +23,7 @@ _ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MINOR": 0,
     "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": work.MOST_SHARED,
     "VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED": 1,
+    "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED": 0,
     **{f"MAX_GRID_DIM_{axis}": most for axis, most in zip("XYZ", work.GRID_LIMITS, strict=True)},
     **{f"MAX_BLOCK_DIM_{axis}": most for axis, most in zip("XYZ", work.BLOCK_LIMITS, strict=True)},
 }
@@ -344,6 +345,11 @@ class SimulatedDriver:
     def cuFuncSetAttribute(self, function: int, attribute: Any, size: int) -> None:
         require(size <= work.MOST_SHARED)
         self._function(function).most_shared = size
+
+    @_call
+    def cuGraphLaunch(self, graph: int, stream: int) -> None:
+        """Nothing is captured here: a graph's function runs again for each call."""
+        raise Refusal(status_codes.NOT_SUPPORTED)
 
     @_call
     def cuLaunchKernel(

@@ -60,6 +60,13 @@ class Place(NamedTuple):
 Other = tuple[Place, Any, Any]  # A leaf that is no array to copy, and what `out` has in its place.
 
 
+class _Pairing(NamedTuple):
+    what: str
+    model: str | None
+    outs: list[Any]
+    others: list[Other]
+
+
 class Tree:
     """A snapshot of a structure, so that its owner may change it while a copy is in flight.
 
@@ -167,40 +174,45 @@ class Tree:
                 return node.cls, node.path
         return None
 
-    def counterparts(self, out: Any, what: str) -> tuple[list[Any], list[Other]]:
+    def counterparts(
+        self, out: Any, what: str, model: str | None = None
+    ) -> tuple[list[Any], list[Other]]:
         """What `out`, which must have the same structure, holds in the place of each array.
 
         Also returns the place and both values of each other leaf where `out` has no plain scalar.
+        With `model`, which is what errors call this tree, scalars are among those too.
         """
         if self._root is None:
             return [out], []
         outs: list[Any] = []
         others: list[Other] = []
-        self._pair(self._root, out, what, outs, others)
+        self._pair(self._root, out, _Pairing(what, model, outs, others))
         return outs, others
 
-    def _pair(self, node: _Node, out: Any, what: str, outs: list[Any], others: list[Other]) -> None:
-        values, theirs = node.values, self._items_like(node, out, what)
+    def _pair(self, node: _Node, out: Any, pairing: _Pairing) -> None:
+        what, model, outs, others = pairing
+        values, theirs = node.values, self._items_like(node, out, what, model or "the source")
         if values.only_arrays():
             return outs.extend(theirs)
-        if not values.holes and SCALARS.issuperset(map(type, theirs)):
+        is_plain = not values.holes and SCALARS.issuperset(map(type, theirs))
+        if is_plain and (model is None or theirs == values.kept):
             return
         skipped = self._skipped_in(node)
         for position, other in enumerate(theirs):
             target = values.holes.get(position)
             if isinstance(target, _Node):
-                self._pair(target, other, what, outs, others)
+                self._pair(target, other, pairing)
             elif target is not None:
                 outs.append(other)
-            elif type(other) not in SCALARS and position not in skipped:
+            elif (model or type(other) not in SCALARS) and position not in skipped:
                 others.append((Place(node, position), values.kept[position], other))
 
-    def _items_like(self, node: _Node, other: object, what: str) -> list[Any]:
+    def _items_like(self, node: _Node, other: object, what: str, model: str) -> list[Any]:
         """The items of `other`, in the order of the node's keys."""
         kind = kind_of(type(other))
         if kind is None:
             raise TypeError(
-                f"{what}{node.path} must be a {node.cls.__name__} like the source, "
+                f"{what}{node.path} must be a {node.cls.__name__} like {model}, "
                 f"not {type(other).__name__}."
             )
         keys, items = items_of(other, kind)
@@ -209,7 +221,7 @@ class Tree:
         theirs, ours = dict(zip(keys, items, strict=True)), dict.fromkeys(node.keys)
         for holder, lacking, problem in (
             (node, theirs, "is missing"),
-            (_Node(type(other), kind, node.path, keys), ours, "is not in the source"),
+            (_Node(type(other), kind, node.path, keys), ours, f"is not in {model}"),
         ):
             skipped = self._skipped_in(holder)
             for position, key in enumerate(holder.keys):

@@ -17,6 +17,7 @@ constexpr int kCaptureModeRelaxed = 2;
 constexpr unsigned kHostMemory = 1, kDeviceMemory = 2;
 constexpr int kPointerMemoryType = 2, kPointerRangeStart = 11, kPointerRangeSize = 12;
 constexpr int kLocationDevice = 1, kAllocationPinned = 1, kAccessReadWrite = 3;
+constexpr std::uint64_t kRdmaCapable = 1 << 8;
 constexpr unsigned kRegisterPortable = 1;
 constexpr int kAccessInStreamOrder = 1;
 constexpr unsigned kPreferCopyEngines = 1;
@@ -72,6 +73,7 @@ struct EntryPoints {
   int (*cuMemsetD8Async)(Address, unsigned char, std::size_t, Handle);
   int (*cuLaunchKernel)(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                         unsigned, Handle, void**, void**);
+  int (*cuGraphLaunch)(Handle, Handle);
   int (*cuEventCreate)(Handle*, unsigned);
   int (*cuEventDestroy)(Handle);
   int (*cuEventRecord)(Handle, Handle);
@@ -92,14 +94,32 @@ struct EntryPoints {
 };
 
 // clang-format off
-#define ASYNCUDA_ENTRY_POINTS(X)                                                               \
-  X(cuCtxSetCurrent)                                                                           \
-  X(cuThreadExchangeStreamCaptureMode) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync)               \
-      X(cuMemcpyDtoDAsync) X(cuMemcpy2DAsync) X(cuMemsetD8Async) X(cuLaunchKernel)             \
-          X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery) X(cuStreamQuery) \
-              X(cuStreamSynchronize) X(cuStreamIsCapturing) X(cuPointerGetAttributes)          \
-                  X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess)   \
-                      X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemcpyBatchAsync)
+#define ASYNCUDA_ENTRY_POINTS(X) \
+  X(cuCtxSetCurrent) \
+  X(cuThreadExchangeStreamCaptureMode) \
+  X(cuMemcpyHtoDAsync) \
+  X(cuMemcpyDtoHAsync) \
+  X(cuMemcpyDtoDAsync) \
+  X(cuMemcpy2DAsync) \
+  X(cuMemsetD8Async) \
+  X(cuLaunchKernel) \
+  X(cuGraphLaunch) \
+  X(cuEventCreate) \
+  X(cuEventDestroy) \
+  X(cuEventRecord) \
+  X(cuEventQuery) \
+  X(cuStreamQuery) \
+  X(cuStreamSynchronize) \
+  X(cuStreamIsCapturing) \
+  X(cuPointerGetAttributes) \
+  X(cuMemCreate) \
+  X(cuMemRelease) \
+  X(cuMemMap) \
+  X(cuMemUnmap) \
+  X(cuMemSetAccess) \
+  X(cuMemHostRegister) \
+  X(cuMemHostUnregister) \
+  X(cuMemcpyBatchAsync)
 // clang-format on
 
 // Errors after which the context is gone.

@@ -58,6 +58,8 @@ enum class StepKind {
   kCopy,
   kZero,
   kLaunch,
+  kRun,
+  kReplay,
   kStreamFence,
   kEventFence,
   kMap,
@@ -66,12 +68,28 @@ enum class StepKind {
   kUnpin
 };
 
+// One recording of a CUDA graph, and the buffers that it reads and writes.
+struct Recording {
+  Handle graph;
+  std::vector<Address> buffers;
+};
+
+// A call of a graph: its inputs are copied into a free recording's buffers, and its outputs out.
+struct Replay {
+  Id graph = 0;
+  std::vector<Recording> recordings;
+  std::vector<std::int64_t> sizes;  // Of the buffers, inputs first.
+  std::size_t inputs = 0;
+  std::vector<Address> arrays;  // The caller's array for each buffer.
+};
+
 struct Step {
   StepKind kind;
   std::vector<Segment> segments;
   Handle handle = nullptr;  // The kernel, or the foreign stream or event.
   unsigned grid[3] = {}, block[3] = {}, shared = 0;
   std::string arguments;
+  std::shared_ptr<const Replay> replay;
   Address start = 0;  // The memory to map, pin or unpin.
   std::int64_t bytes = 0;
   std::vector<Address> addresses;  // Pages to move there, or to release.
@@ -113,6 +131,7 @@ struct Operation {
   QueuePlace start_place, slot_place, link_place;
   StreamPool* pool = nullptr;  // The one it last waited in.
   Stream* stream = nullptr;    // While it has work on a compute stream.
+  int recording = -1;          // The one that its replay holds.
   std::list<Chunk*> sendable;
   int unsent_chunks = 0, live_chunks = 0;
   std::int64_t step_bytes = 0, uncut_bytes = 0;  // Of a transfer.

@@ -15,10 +15,12 @@ struct Settings {
   Handle context;
   int ordinal;
   std::int64_t page_bytes;
+  bool rdma;      // Whether pages are made so that a network card can use them.
   int wakeup_fd;  // An eventfd, signalled when completions arrive.
 
   std::vector<Handle> link_streams;  // For each direction: the link's, then the scratch copies'.
-  std::vector<Handle> kernel_streams[kPriorities], utility_streams;
+  std::vector<Handle> kernel_streams[kPriorities], run_streams[kPriorities], utility_streams;
+  std::int64_t run_threads;
 
   Address ring;  // `slots` slots for uploads, then as many for downloads.
   std::int64_t slots, slot_bytes, part_bytes, inline_bytes, tail_bytes;

@@ -42,7 +42,8 @@ Status Pager::perform(const Step& step) {
 
 Status Pager::map(Address start, std::size_t count) {
   MemoryLocation location{kLocationDevice, settings_.ordinal};
-  PageProperties properties{kAllocationPinned, 0, location, nullptr, 0};
+  PageProperties properties{kAllocationPinned, 0, location, nullptr,
+                            settings_.rdma ? kRdmaCapable : 0};
   std::size_t size = settings_.page_bytes;
   while (spare_.size() < count) {
     PageHandle page = 0;

@@ -39,6 +39,13 @@ inline std::int64_t integer(PyObject* object) {
   return value;
 }
 
+using Owned = std::unique_ptr<PyObject, void (*)(PyObject*)>;
+
+inline Owned own(PyObject* object) {
+  if (!object) throw PythonError{};
+  return {object, Py_DecRef};
+}
+
 inline void append(PyObject* list, PyObject* new_item) {
   bool added = new_item && PyList_Append(list, new_item) == 0;
   Py_XDECREF(new_item);

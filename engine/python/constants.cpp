@@ -17,6 +17,8 @@ const Constant kConstants[] = {
     {"COPY", StepKind::kCopy},
     {"ZERO", StepKind::kZero},
     {"LAUNCH", StepKind::kLaunch},
+    {"RUN", StepKind::kRun},
+    {"REPLAY", StepKind::kReplay},
     {"STREAM_FENCE", StepKind::kStreamFence},
     {"EVENT_FENCE", StepKind::kEventFence},
     {"MAP", StepKind::kMap},

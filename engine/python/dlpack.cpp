@@ -44,7 +44,8 @@ struct Returns {
 
   void give_back(Id token) {
     if (getpid() != owner) return;  // In a forked child, these locks may be held for ever.
-    tokens.post(token);
+    std::vector<Id> batch{token};
+    if (!tokens.post_all(batch)) return;  // The loop has yet to take the earlier ones.
     std::lock_guard lock(wakeup_mutex);
     if (wakeup_fd >= 0) eventfd_write(wakeup_fd, 1);
   }
@@ -55,31 +56,44 @@ struct Exporter {
   std::shared_ptr<Returns> returns;
 };
 
-template <class Managed>
-struct Export {
-  Managed managed;
-  std::vector<std::int64_t> shape, strides;
+// Ends with the last capsule that shares it.
+struct Loan {
   std::shared_ptr<Returns> returns;
   Id token;
+  Loan(std::shared_ptr<Returns> returns, Id token) : returns(std::move(returns)), token(token) {}
+  ~Loan() { returns->give_back(token); }
 };
 
 template <class Managed>
-PyObject* make_capsule(Exporter* self, Id token, Tensor tensor, PyObject* shape,
-                       PyObject* strides) {
-  auto made = std::make_unique<Export<Managed>>(Export<Managed>{{}, {}, {}, self->returns, token});
-  for (Py_ssize_t i = 0; i < PyTuple_Size(shape); ++i) {
-    require(i < PyTuple_Size(strides), "strides");
-    made->shape.push_back(integer(PyTuple_GetItem(shape, i)));
-    made->strides.push_back(integer(PyTuple_GetItem(strides, i)));
-  }
-  tensor.dimensions = made->shape.size();
-  tensor.shape = made->shape.data();
-  tensor.strides = made->strides.data();
+struct Export {
+  Managed managed;
+  std::vector<std::int64_t> shape_and_strides;
+  std::shared_ptr<Loan> loan;
+};
+
+std::int64_t integer_at(PyObject* tuple, Py_ssize_t index) {
+  PyObject* item = PyTuple_GetItem(tuple, index);
+  if (!item) throw PythonError{};
+  return integer(item);
+}
+
+// `format` holds the code, bits and lanes, then the shape, then the strides.
+template <class Managed>
+PyObject* make_capsule(const std::shared_ptr<Loan>& loan, Tensor tensor, PyObject* format) {
+  auto made = std::make_unique<Export<Managed>>(Export<Managed>{{}, {}, loan});
+  tensor.code = integer_at(format, 0);
+  tensor.bits = integer_at(format, 1);
+  tensor.lanes = integer_at(format, 2);
+  std::vector<std::int64_t>& numbers = made->shape_and_strides;
+  numbers.resize(PyTuple_Size(format) - 3);
+  for (std::size_t i = 0; i < numbers.size(); ++i) numbers[i] = integer_at(format, 3 + i);
+  tensor.dimensions = numbers.size() / 2;
+  tensor.shape = numbers.data();
+  tensor.strides = numbers.data() + tensor.dimensions;
   made->managed.tensor = tensor;
   made->managed.context = made.get();
   made->managed.deleter = [](Managed* managed) {
-    std::unique_ptr<Export<Managed>> ended(static_cast<Export<Managed>*>(managed->context));
-    ended->returns->give_back(ended->token);
+    delete static_cast<Export<Managed>*>(managed->context);
   };
   // A consumer renames the capsule, and then calls the deleter itself.
   PyObject* capsule = PyCapsule_New(&made->managed, Managed::kName, [](PyObject* dying) {
@@ -116,19 +130,26 @@ void exporter_dealloc(Exporter* self) {
   free_instance(&self->ob_base);
 }
 
-PyObject* exporter_capsule(Exporter* self, PyObject* args) {
-  unsigned long long token, data;
+PyObject* exporter_capsules(Exporter* self, PyObject* args) {
+  unsigned long long token;
   int versioned;
   Tensor tensor{};
-  PyObject *shape, *strides;
-  if (!PyArg_ParseTuple(args, "KpK(ii)(bbH)O!O!", &token, &versioned, &data, &tensor.device_type,
-                        &tensor.device_id, &tensor.code, &tensor.bits, &tensor.lanes, &PyTuple_Type,
-                        &shape, &PyTuple_Type, &strides)) {
+  PyObject *addresses, *formats;
+  if (!PyArg_ParseTuple(args, "Kp(ii)O!O!", &token, &versioned, &tensor.device_type,
+                        &tensor.device_id, &PyList_Type, &addresses, &PyList_Type, &formats)) {
     return nullptr;
   }
-  tensor.data = data;
-  auto make = versioned ? make_capsule<Versioned> : make_capsule<Unversioned>;
-  return guarded([&] { return make(self, token, tensor, shape, strides); });
+  return guarded([&] {
+    require(PyList_Size(addresses) == PyList_Size(formats), "a format for each address");
+    auto loan = std::make_shared<Loan>(self->returns, token);
+    auto make = versioned ? make_capsule<Versioned> : make_capsule<Unversioned>;
+    Owned capsules = own(PyList_New(0));
+    for (Py_ssize_t i = 0; i < PyList_Size(addresses); ++i) {
+      tensor.data = integer(PyList_GetItem(addresses, i));
+      append(capsules.get(), make(loan, tensor, PyList_GetItem(formats, i)));
+    }
+    return capsules.release();
+  });
 }
 
 PyObject* exporter_take(Exporter* self, PyObject* list) {
@@ -155,7 +176,7 @@ PyObject* tuple_of(const std::int64_t* values, int count) {
   return tuple;
 }
 
-PyMethodDef exporter_methods[] = {{"capsule", method(exporter_capsule), METH_VARARGS, nullptr},
+PyMethodDef exporter_methods[] = {{"capsules", method(exporter_capsules), METH_VARARGS, nullptr},
                                   {"take", method(exporter_take), METH_O, nullptr},
                                   {"wait", method(exporter_wait), METH_NOARGS, nullptr},
                                   {"detach", method(exporter_detach), METH_NOARGS, nullptr},

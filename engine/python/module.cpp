@@ -56,6 +56,23 @@ PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t co
   });
 }
 
+PyObject* engine_next_run(EngineObject* self, PyObject*) {
+  PyThreadState* state = PyEval_SaveThread();
+  std::optional<RunThreads::Run> run = self->engine->next_run();
+  PyEval_RestoreThread(state);
+  if (!run) Py_RETURN_NONE;
+  return Py_BuildValue("(KN)", static_cast<unsigned long long>(run->id),
+                       PyLong_FromVoidPtr(run->stream));
+}
+
+PyObject* engine_end_run(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
+  return guarded([&] {
+    require(count == 2, "end_run takes id and raised");
+    self->engine->end_run(integer(args[0]), args[1] == Py_True);
+    Py_RETURN_NONE;
+  });
+}
+
 PyObject* engine_cancel(EngineObject* self, PyObject* id) {
   return guarded([&] {
     self->engine->cancel(integer(id));
@@ -155,6 +172,8 @@ PyMethodDef engine_methods[] = {
     {"run_pager", method(engine_serve<&Engine::run_pager>), METH_NOARGS, nullptr},
     {"run_pinner", method(engine_serve<&Engine::run_pinner>), METH_NOARGS, nullptr},
     {"submit", method(engine_submit), METH_FASTCALL, nullptr},
+    {"next_run", method(engine_next_run), METH_NOARGS, nullptr},
+    {"end_run", method(engine_end_run), METH_FASTCALL, nullptr},
     {"cancel", method(engine_cancel), METH_O, nullptr},
     {"list_pages", method(engine_list_pages), METH_O, nullptr},
     {"hold", method(engine_switch<&Engine::hold>), METH_O, nullptr},

@@ -7,13 +7,6 @@
 namespace asyncuda {
 namespace {
 
-using Owned = std::unique_ptr<PyObject, void (*)(PyObject*)>;
-
-Owned own(PyObject* object) {
-  if (!object) throw PythonError{};
-  return {object, Py_DecRef};
-}
-
 // The last answer of `layout_of`, which holds for as long as the shape and dtype repeat.
 struct Kind {
   Owned dtype{nullptr, Py_DecRef}, layout{nullptr, Py_DecRef};

@@ -1,9 +1,25 @@
 #include "streams/fences.h"
 
+#include <algorithm>
+
 namespace asyncuda {
 
 void Fences::start(Operation* op) {
   fences_.push_back({op, op->step().kind == StepKind::kEventFence ? op->step().handle : nullptr});
+}
+
+bool Fences::take_back(Operation* op) {
+  auto is_its = [op](const Fence& fence) { return fence.op == op; };
+  auto found = std::find_if(fences_.begin(), fences_.end(), is_its);
+  if (found == fences_.end()) return false;
+  give_back_event(*found);
+  fences_.erase(found);
+  return true;
+}
+
+void Fences::give_back_event(const Fence& fence) {
+  if (fence.event && fence.op->step().kind == StepKind::kStreamFence)
+    events_.give_back(fence.event);
 }
 
 bool Fences::poll(bool held) {
@@ -15,9 +31,7 @@ bool Fences::poll(bool held) {
       continue;
     }
     if (status.failed()) fence.op->fail(status);
-    if (fence.event && fence.op->step().kind == StepKind::kStreamFence) {
-      events_.give_back(fence.event);
-    }
+    give_back_event(fence);
     finished_.push_back(fence.op);
   }
   bool moved = kept < fences_.size();

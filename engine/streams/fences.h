@@ -14,6 +14,8 @@ class Fences {
       : driver_(driver), events_(events), finished_(finished) {}
 
   void start(Operation* op);
+  // Returns whether it was still waiting.
+  bool take_back(Operation* op);
   // A held engine only queries, so it records no event.
   bool poll(bool held);
   bool in_flight() const { return !fences_.empty(); }
@@ -24,6 +26,7 @@ class Fences {
     Handle event;  // Null until one is recorded on the stream.
   };
 
+  void give_back_event(const Fence& fence);
   Status check(Fence& fence, bool held);
 
   Driver& driver_;

@@ -38,6 +38,8 @@ class Stream {
   Status copy_on_device(Copy2D piece);
   Status zero(Address address, std::int64_t bytes);
   Status launch(Step& step);
+  Status replay(const Replay& replay, int recording);
+  Handle handle() const { return handle_; }
 
   // The ticket that the next mark will carry.
   Ticket next_ticket() const { return reached_ + marks_.size() + 1; }

@@ -1,5 +1,7 @@
 #include "streams/stream_pool.h"
 
+#include <algorithm>
+
 namespace asyncuda {
 namespace {
 
@@ -29,14 +31,19 @@ Status issue_segments(Stream& stream, Operation& op) {
 
 }  // namespace
 
-StreamPool::StreamPool(const std::vector<Handle>& handles, Driver& driver, EventPool& events,
-                       Finished& finished)
-    : finished_(finished) {
-  for (Handle handle : handles) all_.push_back({Stream(driver, events, handle), {}});
+StreamPool::StreamPool(const std::vector<std::vector<Handle>>& handles, Driver& driver,
+                       EventPool& events, Finished& finished, RunThreads* threads)
+    : finished_(finished), threads_(threads) {
+  for (int priority = 0; priority < static_cast<int>(handles.size()); ++priority) {
+    for (Handle handle : handles[priority]) {
+      all_.push_back({Stream(driver, events, handle), priority, {}});
+    }
+  }
   for (Leased& leased : all_) idle_.push_back(&leased);
 }
 
 bool StreamPool::chain(Operation* op) {
+  if (!has_thread()) return false;
   if (!waiting_.empty()) return false;  // Or one task could keep its stream for ever.
   for (Leased* leased : busy_) {
     if (&leased->stream != op->previous->stream) continue;
@@ -50,7 +57,7 @@ bool StreamPool::chain(Operation* op) {
 bool StreamPool::poll() {
   bool moved = false;
   for (std::size_t i = 0; i < busy_.size();) {
-    auto& [stream, issued] = *busy_[i];
+    auto& [stream, priority, issued, lent_to] = *busy_[i];
     while (!issued.empty() && stream.has_reached(issued.front().ticket)) {
       Operation* op = issued.front().op;
       issued.pop_front();
@@ -61,7 +68,7 @@ bool StreamPool::poll() {
       op->has_segment() && !op->stopped() ? waiting_.push(op) : finished_.push_back(op);
       moved = true;
     }
-    if (issued.empty()) {
+    if (issued.empty() && !lent_to) {
       idle_.push_back(busy_[i]);
       busy_[i] = busy_.back();
       busy_.pop_back();
@@ -73,23 +80,48 @@ bool StreamPool::poll() {
 }
 
 Operation* StreamPool::issue() {
-  if (idle_.empty() || waiting_.empty()) return nullptr;
+  if (idle_.empty() || waiting_.empty() || !has_thread()) return nullptr;
   Operation* op = waiting_.pop();
-  busy_.push_back(idle_.back());
-  idle_.pop_back();
+  // The one that was used last, since PyTorch caches memory for each stream that it meets.
+  auto suits = [&](Leased* each) { return !threads_ || each->priority == op->priority; };
+  auto found = std::find_if(idle_.rbegin(), idle_.rend(), suits);
+  auto chosen = found == idle_.rend() ? idle_.end() - 1 : found.base() - 1;
+  busy_.push_back(*chosen);
+  idle_.erase(chosen);
   issue_on(*busy_.back(), op);
   return op;
 }
 
 void StreamPool::issue_on(Leased& leased, Operation* op) {
   Stream& stream = leased.stream;
+  Step& step = op->step();
   op->stamp(Operation::kIssued);
-  bool is_kernel = op->step().kind == StepKind::kLaunch;
-  Status status = is_kernel ? stream.launch(op->step()) : issue_segments(stream, *op);
+  if (threads_) {
+    leased.lent_to = op;
+    return threads_->hand_over({op->id, stream.handle()});
+  }
+  bool is_kernel = step.kind == StepKind::kLaunch;
+  Status status = is_kernel     ? stream.launch(step)
+                  : step.replay ? stream.replay(*step.replay, op->recording)
+                                : issue_segments(stream, *op);
   if (status.failed()) op->fail(status);
   if (status.failed() && is_kernel) return finished_.push_back(op);
   op->stream = &stream;
   leased.issued.push_back({op, stream.mark()});
+}
+
+void StreamPool::end_loan(Operation* op) {
+  for (Leased* leased : busy_) {
+    if (leased->lent_to != op) continue;
+    leased->lent_to = nullptr;
+    // Nothing is chained behind a run that failed, since it may need what that should have written.
+    if (!op->stopped()) op->stream = &leased->stream;
+    leased->issued.push_back({op, leased->stream.mark()});
+  }
+}
+
+bool StreamPool::in_flight() const {
+  return std::any_of(busy_.begin(), busy_.end(), [](auto* each) { return !each->issued.empty(); });
 }
 
 void StreamPool::synchronize() {

@@ -6,14 +6,16 @@
 
 #include "base/fair_queue.h"
 #include "base/operation.h"
+#include "streams/run_threads.h"
 #include "streams/stream.h"
 
 namespace asyncuda {
 
 class StreamPool {
  public:
-  StreamPool(const std::vector<Handle>& handles, Driver& driver, EventPool& events,
-             Finished& finished);
+  // With `threads`, its streams are lent to runs. There may be a list of streams for each priority.
+  StreamPool(const std::vector<std::vector<Handle>>& handles, Driver& driver, EventPool& events,
+             Finished& finished, RunThreads* threads = nullptr);
 
   void start(Operation* op) {
     op->pool = this;
@@ -24,11 +26,14 @@ class StreamPool {
   // Issues a kernel right behind its task's previous one, if that is running in this pool.
   bool chain(Operation* op);
 
+  // A run's function has returned, so all of its work is on the stream.
+  void end_loan(Operation* op);
+
   bool poll();
   // Issues one waiting operation and returns it, if a stream is free.
   Operation* issue();
 
-  bool in_flight() const { return !busy_.empty(); }
+  bool in_flight() const;
   void synchronize();
 
  private:
@@ -38,12 +43,17 @@ class StreamPool {
   };
   struct Leased {
     Stream stream;
+    int priority;
     std::deque<Issued> issued;
+    Operation* lent_to = nullptr;
   };
 
   void issue_on(Leased& leased, Operation* op);
 
+  bool has_thread() const { return !threads_ || threads_->has_free(); }
+
   Finished& finished_;
+  RunThreads* threads_;
   std::vector<Leased> all_;
   std::vector<Leased*> idle_, busy_;
   FairQueue<&Operation::start_place> waiting_;

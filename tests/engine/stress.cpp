@@ -46,7 +46,8 @@ struct FakeStream {
 };
 
 using FakeEvent = std::atomic<bool>;
-std::vector<char> pinned(1 << 20);
+constexpr std::int64_t kLargestTrip = 1 << 17;
+std::vector<char> pinned(1 << 20), recorded(4 * kLargestTrip);
 
 int enqueue(Handle stream, std::function<void()> work) {
   static_cast<FakeStream*>(stream)->queue.post(std::move(work));
@@ -73,6 +74,11 @@ EntryPoints fake_driver() {
   api.cuLaunchKernel = [](Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                           unsigned, Handle stream, void**,
                           void**) { return enqueue(stream, [] {}); };
+  // A graph copies its first buffer to its second.
+  api.cuGraphLaunch = [](Handle graph, Handle stream) {
+    Address buffers = reinterpret_cast<Address>(graph);
+    return copy(buffers + kLargestTrip, buffers, kLargestTrip, stream);
+  };
   api.cuEventCreate = [](Handle* event, unsigned) { return *event = new FakeEvent(true), 0; };
   api.cuEventDestroy = [](Handle event) { return delete static_cast<FakeEvent*>(event), 0; };
   api.cuEventRecord = [](Handle event, Handle stream) {
@@ -89,7 +95,8 @@ EntryPoints fake_driver() {
   return api;
 }
 
-// An upload, two kernels and a download, across two lanes, with any of them cancelled.
+// An upload, two kernels, two runs, a graph and a download, across two lanes, with any of them
+// cancelled.
 struct Trip {
   std::vector<char> source, device, scratch, result;
   Id download;
@@ -117,15 +124,32 @@ class Client {
     Step launch{};
     launch.kind = StepKind::kLaunch;
     submit(lane, upload, launch);
-    Id kernel = submit(lane, upload, launch);
+    submit(lane, upload, launch);
+    Step run{};
+    run.kind = StepKind::kRun;
+    Id ran = submit(lane, submit(lane, upload, run), run);
+    Id kernel = submit(lane, ran, replay(trip));
     Step down = transfer(StepKind::kDownload, trip, address_of(trip.result), row, pitch);
     trip.download = submit(1 + random_() % 5, kernel, down);
-    if (random_() % 4 == 0) engine_.cancel(upload + random_() % 4);
+    if (random_() % 4 == 0) engine_.cancel(upload + random_() % 7);
   }
 
   Id last_id = 0;
 
  private:
+  // Through one of two recordings and back, so that two calls that shared one would mix bytes.
+  Step replay(Trip& trip) {
+    std::int64_t bytes = trip.device.size();
+    Replay replay{1, {}, {bytes, bytes}, 1, {address_of(trip.device), address_of(trip.device)}};
+    for (Address at : {address_of(recorded), address_of(recorded) + 2 * kLargestTrip}) {
+      replay.recordings.push_back({reinterpret_cast<Handle>(at), {at, at + kLargestTrip}});
+    }
+    Step step{};
+    step.kind = StepKind::kReplay;
+    step.replay = std::make_shared<Replay>(replay);
+    return step;
+  }
+
   Step transfer(StepKind kind, Trip& trip, Address host, std::int64_t row, std::int64_t pitch) {
     Segment segment;
     segment.bytes = trip.source.size();
@@ -161,7 +185,7 @@ class Client {
 }  // namespace
 
 int main() {
-  std::vector<FakeStream> streams(9);
+  std::vector<FakeStream> streams(12);
   std::vector<char> ring(2 * 4 * 16384);
   Settings settings{};
   settings.api = fake_driver();
@@ -169,6 +193,8 @@ int main() {
   settings.link_streams = {&streams[0], &streams[1], &streams[2], &streams[3]};
   for (int i = 0; i < kPriorities; ++i) settings.kernel_streams[i] = {&streams[4 + i]};
   settings.utility_streams = {&streams[7], &streams[8]};
+  for (int i = 0; i < kPriorities; ++i) settings.run_streams[i] = {&streams[9 + i]};
+  settings.run_threads = 2;
   settings.ring = address_of(ring);
   settings.slots = 4, settings.slot_bytes = 16384,
   settings.part_bytes = settings.inline_bytes = 2048;
@@ -179,6 +205,13 @@ int main() {
 
   Engine engine(settings);
   std::thread dispatcher([&] { engine.run(); }), pinner([&] { engine.run_pinner(); });
+  auto serve_runs = [&] {
+    while (auto run = engine.next_run()) {
+      enqueue(run->stream, [] {});
+      engine.end_run(run->id, run->id % 50 == 0);
+    }
+  };
+  std::thread runners[] = {std::thread(serve_runs), std::thread(serve_runs)};
   Client client(engine);
   std::map<Id, Outcome> outcomes;
   int arrived = 0;
@@ -205,6 +238,7 @@ int main() {
   engine.stop(false);
   dispatcher.join();
   pinner.join();
+  for (std::thread& runner : runners) runner.join();
   check(arrived > 500, "most trips arrive");
   std::printf("%d trips arrived intact\n", arrived);
 }

@@ -1,10 +1,11 @@
 """Helpers that the tests share."""
 
 from .data import GiB, KiB, MiB, assert_same, noise, random_bytes
-from .kernels import SOURCE, Kernels, add_twin
+from .kernels import SOURCE, Kernels, add_twin, fill_on_stream
 from .processes import ROOT, child_environment, run_child, run_python
 from .waiting import (
     LOOPS,
+    Gate,
     device_in_thread,
     every_loop,
     in_task,
@@ -18,6 +19,7 @@ __all__ = [
     "LOOPS",
     "ROOT",
     "SOURCE",
+    "Gate",
     "GiB",
     "Kernels",
     "KiB",
@@ -27,6 +29,7 @@ __all__ = [
     "child_environment",
     "device_in_thread",
     "every_loop",
+    "fill_on_stream",
     "in_task",
     "let_device_work",
     "noise",

@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 
 import numpy as np
 
+import asyncuda
+
 from .waiting import until
 
 SOURCE = r"""
@@ -39,6 +41,8 @@ __global__ void peek(const unsigned char* from, unsigned char* to, long n) {
     EACH(i, n) to[i] = from[i];
 }
 
+__global__ void hold(unsigned long long flags) { wait_for_host(flags); }
+
 __global__ void trap() { __trap(); }
 """
 
@@ -47,12 +51,16 @@ def add_twin(x, y, n, value):
     np.add(x, np.float32(value), out=y)
 
 
-def held_add_twin(x, y, n, value, address):
+def hold_twin(address):
     flags = (ctypes.c_int * 2).from_address(address)
     flags[0] = 1
     give_up = time.monotonic() + 20
     while not flags[1] and time.monotonic() < give_up:
         time.sleep(0.0005)
+
+
+def held_add_twin(x, y, n, value, address):
+    hold_twin(address)
     add_twin(x, y, n, value)
 
 
@@ -73,10 +81,12 @@ class Kernels:
         self._add = await gpu.kernel(SOURCE, "add", cpu=add_twin)
         self._held_add = await gpu.kernel(SOURCE, "held_add", cpu=held_add_twin)
         self._gpu = gpu
+        self._hold = await gpu.kernel(SOURCE, "hold", cpu=hold_twin)
         self._peek = await gpu.kernel(SOURCE, "peek", cpu=peek_twin)
         self.trap = await gpu.kernel(SOURCE, "trap", cpu=trap_twin)
         self._flags = await gpu.pinned((64, 2), np.int32)
         self._flags[:] = 0
+        self.pinned_bytes = self._flags.nbytes
         self._unused_flags = iter(self._flags)
         return self
 
@@ -104,3 +114,36 @@ class Kernels:
             yield op
         finally:
             release()
+
+    @asynccontextmanager
+    async def stream_holder(self):
+        """Gives a function that, inside a run, keeps its stream busy until the block ends."""
+        all_flags = []
+
+        def hold():
+            all_flags.append(next(self._unused_flags))
+            address, stream = all_flags[-1].ctypes.data, asyncuda.current_stream().handle
+            arguments = np.array([address], np.uint64).tobytes()
+            function, library = self._hold._function.handle, self._gpu._resources.driver._library
+            if self._gpu.simulated:
+                token, _twin = self._hold._stage_twin([address], [])
+                status = library.cuLaunchKernel(function, (*[1] * 6, 0), stream, arguments + token)
+            else:
+                values = (address,), (ctypes.c_uint64,)
+                status = library.cuLaunchKernel(function, *[1] * 6, 0, stream, values, 0)
+            assert status[0] == 0
+
+        hold.until_started = lambda count: until(
+            lambda: sum(each[0] for each in all_flags) >= count
+        )
+        try:
+            yield hold
+        finally:
+            for flags in all_flags:
+                flags.fill(1)
+
+
+def fill_on_stream(gpu, x, value):
+    """Inside a run: set each byte of a contiguous array, by a bare call of the driver."""
+    library, stream = gpu._resources.driver._library, asyncuda.current_stream().handle
+    assert not x.size or library.cuMemsetD8Async(x.ptr, value, x.nbytes, stream)[0] == 0

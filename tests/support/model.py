@@ -16,11 +16,15 @@ import anyio
 import numpy as np
 
 import asyncuda
-from support import SOURCE, KiB, add_twin
+from support import SOURCE, KiB, add_twin, fill_on_stream
 
 LIMITS = {"pinned_limit": 64 * KiB, "device_limit": 320 * KiB, "copy_threads": 2}
 ROWS, SLOTS = 6, 3
 GARBAGE = np.nan  # In the model, it spreads just as a failure does.
+
+
+class Raised(asyncuda.AsyncudaError):
+    pass
 
 
 @dataclass
@@ -38,6 +42,7 @@ class Program:
     gpu: asyncuda.Device
     sim: asyncuda.Simulator | None
     add: asyncuda.Kernel
+    graph: asyncuda.Graph  # It gives a copy of four floats.
     random: random.Random
     slots: list = field(default_factory=list)  # Pairs of a device array and its model.
     log: list = field(default_factory=list)
@@ -62,7 +67,7 @@ class Program:
 
     async def task(self):
         calls = [self.upload, self.download, self.copy, self.launch, self.scatter, self.wait]
-        calls.append(self.mend)
+        calls += [self.mend, self.run_function, self.call_graph]
         for _ in range(self.random.randint(1, 8)):
             dice = self.random.random()
             if dice < 0.1:
@@ -87,7 +92,7 @@ class Program:
             self.random.choice(calls)()
             entry = self.log[-1]
             entry.cancelled |= leaves_early
-            with suppress(asyncuda.AbortedError, asyncuda.CudaError):
+            with suppress(asyncuda.AsyncudaError):
                 await entry.op
 
         leaves_early = self.random.random() < 0.3
@@ -95,6 +100,28 @@ class Program:
             async for _ in results:
                 if leaves_early:
                     break
+
+    def run_function(self):
+        """It fills a row by a bare driver call, and sometimes raises afterwards."""
+        x, model = self.random.choice(self.slots)
+        row, byte, raises = (
+            self.random.randrange(ROWS),
+            self.random.randrange(64),
+            self.random.random() < 0.2,
+        )
+
+        def fill(view):
+            fill_on_stream(self.gpu, view, byte)
+            if raises:
+                raise Raised
+
+        value = np.frombuffer(bytes([byte] * 4), np.float32)[0]
+        self.note(self.gpu.run(fill, x[row]), [(model, row)], (model, row), lambda _: value)
+
+    def call_graph(self):
+        x, model = self.random.choice(self.slots)
+        key = self.random.randrange(ROWS), slice(4)
+        self.note(self.graph(x[key]), [(model, key)], None, lambda a: a, is_download=True)
 
     def mend(self):
         """Withdraw a write to all of an array, then overwrite some or all of it in parts."""
@@ -176,6 +203,13 @@ class Program:
         op = self.add.launch(x[key], y[key], y[key].size, 1, grid=4, block=64)
         self.note(op, [(source, key), (target, key)], (target, key), lambda a, _: a + 1)
 
+    async def on_host(self, result, expected):
+        try:
+            return result if isinstance(result, np.ndarray) else await self.gpu.download(result)
+        except asyncuda.CudaError:
+            assert self.injected
+            return expected
+
     async def replay(self, entry):
         inputs = [model[key] for model, key in entry.reads]
         reads_garbage = any(np.isnan(each).any() for each in inputs)
@@ -187,13 +221,15 @@ class Program:
         except asyncuda.AbortedError as error:
             is_unmapped = self.injected and isinstance(error.__cause__, asyncuda.OutOfMemoryError)
             assert reads_garbage or entry.cancelled or is_unmapped, error
+        except Raised:
+            assert not reads_garbage
         except asyncuda.CudaError as error:
             assert self.injected, error
         else:
             assert not reads_garbage, f"{entry.op} read garbage"
             value = entry.value(*inputs)
             if entry.is_download:
-                np.testing.assert_array_equal(result, value)
+                np.testing.assert_array_equal(await self.on_host(result, value), value)
         if entry.write:
             model, key = entry.write
             model[key] = value
@@ -203,29 +239,30 @@ async def check_programs(device, seeds):
     sim = device if isinstance(device, asyncuda.Simulator) else None
     async with asyncuda.open(device, **LIMITS) as gpu:
         add = await gpu.kernel(SOURCE, "add", cpu=add_twin)
+        graph = await gpu.capture(lambda x: x, np.zeros(4, np.float32), copies=2)
+        buffers = gpu.statistics().device_in_use, len(gpu._pool._blocks)
         for seed in seeds:
             try:
                 with anyio.fail_after(60):
-                    await Program(gpu, sim, add, random.Random(seed)).run()
-                    await check_pools_are_empty(gpu, sim)
+                    await Program(gpu, sim, add, graph, random.Random(seed)).run()
+                    await check_pools_are_empty(gpu, sim, *buffers)
             except BaseException as error:
                 error.add_note(f"In the program of seed {seed}")
                 raise
 
 
-async def check_pools_are_empty(gpu, sim):
+async def check_pools_are_empty(gpu, sim, graph_bytes, graph_blocks):
     if sim:
         sim._api.call_hooks.clear()
     while gpu._scheduler.ops:
         await anyio.sleep(0.0002)
-    if gpu.statistics().device_in_use:
+    if gpu.statistics().device_in_use > graph_bytes:
         gc.collect()  # Tracebacks hold frames, and they arrays.
     now = gpu.statistics()
-    assert (now.device_in_use, now.pinned_in_use, now.ops_in_flight) == (0, 0, 0), now
+    assert (now.device_in_use, now.pinned_in_use, now.ops_in_flight) == (graph_bytes, 0, 0), now
     pool, pinned = gpu._pool, gpu._pinned
-    assert not (
-        pool._blocks or pool._draining or pool._wait_queue.waiting or pinned._wait_queue.waiting
-    )
+    assert len(pool._blocks) == graph_blocks
+    assert not (pool._draining or pool._wait_queue.waiting or pinned._wait_queue.waiting)
     assert not any(gpu._scheduler.in_flight) and len(gpu._scheduler.on_stop) == 2
     for failure in gpu._scheduler.errors.unseen():  # Only a fill, which has no operation to await.
         assert isinstance(failure.error(), asyncuda.OutOfMemoryError)

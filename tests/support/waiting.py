@@ -1,6 +1,7 @@
 """Waiting for a device, and calling it from other tasks and threads."""
 
 import gc
+import threading
 from contextlib import contextmanager
 
 import anyio
@@ -25,12 +26,12 @@ async def until(condition):
             await anyio.sleep(0.001)
 
 
-async def until_empty(gpu):
+async def until_empty(gpu, pinned=0):
     def is_empty():
         gc.collect()  # A cancellation's traceback holds the frames, and they the arrays.
         now = gpu.statistics()
         assert min(now.device_in_use, now.pinned_in_use) >= 0
-        return now.device_in_use == now.pinned_in_use == now.ops_in_flight == 0
+        return now.device_in_use == now.pinned_in_use - pinned == now.ops_in_flight == 0
 
     await until(is_empty)
 
@@ -59,3 +60,18 @@ def device_in_thread(device, **options):
     with anyio.from_thread.start_blocking_portal() as portal:
         with portal.wrap_async_context_manager(asyncuda.open(device, **options)) as gpu:
             yield portal.call, gpu
+
+
+class Gate:
+    """Holds a function still on its thread."""
+
+    def __init__(self):
+        self._reached, self._open = threading.Event(), threading.Event()
+        self.open = self._open.set
+
+    def wait(self, *_):
+        self._reached.set()
+        assert self._open.wait(20)
+
+    async def until_reached(self):
+        await until(self._reached.is_set)

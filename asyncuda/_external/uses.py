@@ -1,0 +1,99 @@
+"""The device arrays that a function uses: those in its arguments, in `reads` and in `writes`."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from .._arrays.array import DeviceArray
+from .._interop.foreign import Foreign
+from .._interop.host_arrays import is_host_array
+from .._interop.streams import TorchMark
+from .._ordering.block import Access
+from .._ordering.dependencies import READ, UPDATE
+from .._scheduler.scheduler import Scheduler
+from .._structures.kinds import kind_of
+from .._structures.tree import Tree, name_the_leaf
+from .._util.checks import brief
+
+
+def check_functions(name: str, fn: object, convert: object) -> None:
+    if not callable(fn) or inspect.iscoroutinefunction(fn):
+        raise TypeError(
+            f"{name}: fn must be a plain function, which is not async, not {brief(fn)}."
+        )
+    if convert is not None and not callable(convert):
+        raise TypeError(f"{name}: convert must be a function, not {brief(convert)}.")
+
+
+class Uses:
+    def __init__(self, scheduler: Scheduler, foreign: Foreign, name: str, mark: TorchMark) -> None:
+        self.accesses: list[Access] = []
+        self.arrays: list[DeviceArray] = []  # One for each access.
+        self._scheduler = scheduler
+        self._foreign = foreign
+        self._name = name
+        self._mark = mark
+        self._only_read: set[object] = set()
+
+    def declare(self, reads: Any, writes: Any) -> None:
+        for given, what, mode in ((reads, "reads", READ), (writes, "writes", UPDATE)):
+            if type(given) is not tuple or given:
+                for array in self._views(self._listed(given, what), what, mode):
+                    self._add(array, what, mode)
+
+    def has_writes(self) -> bool:
+        return any(mode != READ for *_, mode in self.accesses)
+
+    def add_argument(self, value: object, what: str) -> Tree | None:
+        """Return its tree, if it has any arrays of ours to convert."""
+        if kind_of(type(value)) is None and not self._is_array(value):
+            return None
+        tree = Tree(value, DeviceArray, self._is_array, f"{self._name}: {what}")
+        for array in self._views(tree, what, None):
+            block = array._live_block(f"{self._name}: {what}")
+            if _identity(array) not in self._only_read:
+                self._add(array, what, READ if block.is_read_only else UPDATE)
+            elif not block.size:  # Another view of foreign memory, which `fn` may export.
+                self._add(array, what, READ)
+        return tree if DeviceArray in map(type, tree.leaves) else None
+
+    def _listed(self, given: Any, what: str) -> Tree:
+        if kind_of(type(given)) is None:
+            is_many = isinstance(given, Iterable) and not hasattr(given, "shape")
+            given = list(given) if is_many else [given]
+        tree = Tree(given, DeviceArray, self._is_array, f"{self._name}: {what}")
+        for place, other in tree.others:
+            if not is_host_array(other):
+                raise TypeError(
+                    f"{self._name}: {what}{place.path} must be a device array, not a "
+                    f"{type(other).__name__}; for a model, pass its state_dict()."
+                )
+        return tree
+
+    def _views(self, tree: Tree, what: str, mode: int | None) -> Iterator[DeviceArray]:
+        """With no mode, an array that we cannot describe, such as a sparse one, is passed over."""
+        for position, leaf in enumerate(tree.leaves):
+            try:
+                yield self._foreign.array(leaf, "it", may_write=mode != READ, mark=self._mark)
+            except (TypeError, ValueError) as error:
+                if mode is not None or isinstance(error, ValueError):
+                    where = f"{self._name}: {what}"
+                    name_the_leaf(error, where, tree.place_of(position), may_skip=False)
+                    raise
+
+    def _add(self, array: DeviceArray, what: str, mode: int) -> None:
+        block = array._block_on(self._scheduler, f"{self._name}: {what}", mode != READ)
+        self.accesses.append((block, array._region, mode))
+        self.arrays.append(array)
+        if mode == READ and what == "reads":
+            self._only_read.add(_identity(array))
+
+    def _is_array(self, value: object) -> bool:
+        with suppress(ValueError):  # Such as a meta tensor, which is on no device at all.
+            return self._foreign.is_array(value)
+        return False
+
+
+def _identity(array: DeviceArray) -> object:
+    return array._ptr, array.shape, array.strides, array.dtype.itemsize
