@@ -106,10 +106,10 @@ class CopyBuilder:
     def copy_on_host(self, src: NDArray[Any], out: NDArray[Any]) -> None:
         """Copy by way of the device, so that it is ordered and cancelled like any other copy."""
         shape = self._moved_shape(src.shape, out)
+        scratch, first = self._pool.new_array(array_layout(src.dtype, shape)), CopySteps()
         self._host_target(out, shape, src.dtype)
         self._claim(_host_region(src, self._src_rows), writes=False)
         gather, scatter = self._index.halves() if self._index else (None, None)
-        scratch, first = self._pool.new_array(array_layout(src.dtype, shape)), CopySteps()
         self._across(first, scratch, src, gather, up=True)
         self.steps.first_up += first.up
         self.steps.accesses += [*first.accesses, (scratch._live_block("A copy"), None, OVERWRITE)]

@@ -1,6 +1,7 @@
 """Plans the copy of each leaf of a structure, and puts the result together afterwards."""
 
 import enum
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from .._arrays.array import DeviceArray
 from .._engine import address
+from .._errors import OutOfMemoryError
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_host_array
 from .._interop.pytorch import tensors_in, to_torch
@@ -20,6 +22,7 @@ from .._util.units import KiB
 from .builder import Array, CopyBuilder, Pack
 
 Convert = Callable[[Any], object]
+_MOST_OF_A_TYPE = 8  # Of the other leaves, those that are searched for arrays.
 _MANY, _SMALL = 32, 64 * KiB
 
 
@@ -95,8 +98,9 @@ class NestedCopy:
         is_last = [last[view] == position for position, view in enumerate(views)]
         self._each(self._copy_if_last, sources, targets, is_last)
         copied = {(place.node, place.position) for place, *_ in others}
-        for place, value, given in others:
-            self._copy_other_leaf(place, value, given)
+        written = set(last)
+        for place, value, given in reversed(others):
+            self._copy_other_leaf(place, value, given, written)
         rest = [each for each in tree.others if (each[0].node, each[0].position) not in copied]
         self._warn_of(rest, has_arrays=bool(outs or others))
         is_on_device = self._direction is not Direction.DOWN
@@ -157,23 +161,20 @@ class NestedCopy:
         else:
             builder.copy_on_host(source, target)
 
-    def _copy_other_leaf(self, place: Place, value: Any, given: Any) -> None:
-        """Copy a scalar, or an array that is not on the side that the call copies from."""
+    def _copy_other_leaf(self, place: Place, value: Any, given: Any, written: set[Any]) -> None:
+        """For a scalar, or an array that is not on the side that the call copies from."""
         if value is given:
             return
         try:
             source, target = self._fitting_pair(value, given)
-        except (TypeError, ValueError, OverflowError):
+            view = _view_of(target), target.dtype.names
+            if view not in written and _view_of(source) != view[0]:
+                self._copy(source, target)
+            written.add(view)
+        except (TypeError, ValueError, OverflowError, OutOfMemoryError):
             if _is_data(given) if kind_of(type(given)) is None else _holds_arrays(given):
                 self._warnings.unwritten(f"{self._name}: out{place.path}", given, value)
             self._warn_of([(place, value)], has_arrays=True)
-            return
-        try:
-            if _view_of(source) != _view_of(target):
-                self._copy(source, target)
-        except Exception as error:
-            name_the_leaf(error, self._name, place, may_skip=True)
-            raise
 
     def _fitting_pair(self, value: Any, given: Any) -> tuple[Array, Array]:
         source: Array
@@ -190,7 +191,11 @@ class NestedCopy:
         return source, target
 
     def _warn_of(self, others: list[tuple[Place, Any]], *, has_arrays: bool) -> None:
+        looked_at: Counter[type] = Counter()
         for place, value in others:
+            looked_at[type(value)] += 1
+            if looked_at[type(value)] > _MOST_OF_A_TYPE and not hasattr(type(value), "shape"):
+                continue
             if self._is_on_the_right_side(value) or self._warnings.has_warned_of(value):
                 has_arrays = True
             elif _is_data(value):

@@ -1,7 +1,7 @@
 """What is left of a region after others have been taken out of it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from .region import Region
 from .runs import Runs
 
-_MOST_PIECES = 32
+_FEW, _MOST_PIECES = 4, 32
 _MOST_RUNS = 1 << 20
 _MOST_INTERLEAVED = 8
 
@@ -34,6 +34,22 @@ class ByteSet(NamedTuple):
             return not self.is_empty()
         return self.runs.meets(region.runs())
 
+    def without_all(self, covers: list[Region]) -> "ByteSet":
+        if (
+            len(covers) > _FEW
+            and sum(each.count_runs() for each in (*self.pieces, *covers)) <= _MOST_RUNS
+        ):
+            return (
+                self
+                if self.is_empty()
+                else ByteSet((), (self.runs or _runs_of(self.pieces)).without(_runs_of(covers)))
+            )
+        left = self
+        for cover in covers:
+            if left.overlaps(cover):
+                left = left.without(cover)
+        return left
+
     def without(self, cover: Region) -> "ByteSet":
         runs = self.runs
         if runs is None:
@@ -43,11 +59,18 @@ class ByteSet(NamedTuple):
                 return ByteSet(pieces)
             if sum(each.count_runs() for each in (*self.pieces, cover)) > _MOST_RUNS:
                 return self if None in left else ByteSet(pieces)
-            starts, stops = zip(*(piece.runs() for piece in self.pieces), strict=True)
-            runs = Runs.merged(np.concatenate(starts), np.concatenate(stops))
+            runs = _runs_of(self.pieces)
         elif cover.count_runs() > _MOST_RUNS:
             return self
         return ByteSet((), runs.without(cover.runs()))
+
+
+def _runs_of(regions: Sequence[Region]) -> Runs:
+    flat = [each for each in regions if not each.axes and each.offsets is None]
+    parts = [each.runs() for each in regions if each.axes or each.offsets is not None]
+    starts = [np.array([each.start for each in flat], np.int64), *(part.starts for part in parts)]
+    stops = [np.array([each.stop for each in flat], np.int64), *(part.stops for part in parts)]
+    return Runs.merged(np.concatenate(starts), np.concatenate(stops))
 
 
 class _Rectangle(NamedTuple):

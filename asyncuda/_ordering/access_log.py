@@ -18,21 +18,26 @@ class _Entry:
         self.writes = writes
         # Later writes that replace a part of this one. Most writes succeed unread, so these are
         # taken out of `left` only once it has failed.
-        self.covers: list[Region] = []
+        self.covers: RegionIndex[Region] | None = None
         self.left: ByteSet | None = None  # None for all of `region`.
 
-    def still_written(self) -> ByteSet:
-        """The bytes whose latest write this is."""
-        covers = list(self.covers)  # Read before `left`: the loop's thread sets `left` first.
+    def add_cover(self, region: Region) -> None:
+        if self.covers is None:
+            self.covers = RegionIndex()
+        self.covers.add(region, region)
+
+    def is_latest_in(self, region: Region) -> bool:
+        """Whether any byte of the region has had no later write than this."""
+        # Read before `left`, which the loop's thread replaces first.
+        covers = [] if self.covers is None else self.covers.near(region)
+        if any(cover.surely_contains(region) for cover in covers):
+            return False
         left = self.left or ByteSet((self.region,))
-        for cover in covers:
-            if left.overlaps(cover):
-                left = left.without(cover)
-        return left
+        return left.overlaps(region) and left.without_all(covers).overlaps(region)
 
     def apply_covers(self) -> ByteSet:
-        self.left = self.still_written()
-        self.covers = []
+        self.left = (self.left or ByteSet((self.region,))).without_all(list(self.covers or ()))
+        self.covers = None
         return self.left
 
 
@@ -52,7 +57,7 @@ class AccessLog:
         self.note(dependencies.id, dependencies.lane, region, writes=writes)
         for earlier in followed if writes else ():
             if earlier.writes:
-                earlier.covers.append(region)
+                earlier.add_cover(region)
         for earlier in near:
             is_implied = writes or (not earlier.writes and earlier.lane is dependencies.lane)
             if is_implied and region.surely_contains(earlier.region):
@@ -84,8 +89,8 @@ class AccessLog:
             ):
                 continue
             followed.append(entry)
-            is_whole = not entry.covers and entry.left is None
-            if entry.writes and reads and (is_whole or entry.still_written().overlaps(region)):
+            is_whole = entry.covers is None and entry.left is None
+            if entry.writes and reads and (is_whole or entry.is_latest_in(region)):
                 dependencies.needs.append(entry.id)
                 dependencies.failed_input = dependencies.failed_input or failure
             else:

@@ -31,6 +31,7 @@ class _Item:
         self.usage = usage
         self.scope = anyio.CancelScope()
         self.inner: set[_Pipeline] = set()  # The pipelines that it is running.
+        self.inputs: list[MemoryUsage] = []  # Of the items of other pipelines that it was fed.
         self.done = False
         self.result: Any = None
         self.error: BaseException | None = None
@@ -56,12 +57,13 @@ class _Pipeline:
         self._eager = eager
         self._depth = depth
         self._items: deque[_Item] = deque()  # Pulled, and not yet delivered.
-        self._delivered: MemoryUsage | None = None  # The consumer's loop variable still holds it.
+        self._delivered: list[MemoryUsage] = []  # The consumer's loop variable still holds it.
         self._pulled, self._allowed = 0, depth
         self._ended = self._taking = False
         self._feeding = anyio.CancelScope()
         self._waiters: list[Waiter] = []
         self._unstarted = 0
+        self.upstream: _Pipeline | None = None  # Its source, if that is another pipeline.
         self._unwanted: deque[_Item] = deque()  # Given up, and not yet cancelled.
         self._being_read: _Item | None = None
 
@@ -93,6 +95,7 @@ class _Pipeline:
                     holder = [await self._read(source, item)]
                     if holder[0] is END or self._ended:  # It may have ended as the read did.
                         return
+                    item.inputs = self.upstream._delivered if self.upstream else []
                     self._items.append(item)
                     self._pulled += 1
                     self._unstarted += 1
@@ -215,7 +218,7 @@ class _Pipeline:
         if not self._items:
             raise StopAsyncIteration
         self._items.popleft()
-        self._delivered = item.usage
+        self._delivered = [item.usage, *item.inputs]
         result, item.result = item.result, None
         if item.error is not None:
             try:
@@ -253,13 +256,20 @@ class _Pipeline:
         request = self._stuck_on()
         if request is None:
             return None
-        usages = {item.usage for item in self._items}
+        usages, line = set(self._delivered), self
+        while True:
+            usages.update(each for item in line._items for each in (item.usage, *item.inputs))
+            if line.upstream is None:
+                break
+            line = line.upstream  # What it has read ahead is freed only when we take it.
+            if not all(item.done or item.waits_for() for item in line._items):
+                return None
         working = {op._lane.usage for op in self._scheduler.ops.values()}
         if any(usage and not usages.isdisjoint(usage.lineage()) for usage in working):
             return None
         request.go_first(request)  # It may be behind a later item, which asks for more.
         live = request.pool.live_bytes()
-        held = sum(usage.held[request.pool] for usage in (*usages, self._delivered) if usage)
+        held = sum(usage.held[request.pool] for usage in usages)
         if held + request.size <= request.pool.limit and held < live:
             return None
         return OutOfMemoryError(
@@ -300,7 +310,9 @@ def pipeline(
         raise TypeError(f"{name}: fn must be an async function, not {brief(fn)}.")
     depth = whole_number(depth, f"{name}: depth", 1)
     items = open_source(source, scheduler.wakeups, name)
-    return _Block(_running(_Pipeline(scheduler, fn, depth, name, eager), items), name, handle)
+    line = _Pipeline(scheduler, fn, depth, name, eager)
+    line.upstream = source if isinstance(source, _Pipeline) else None
+    return _Block(_running(line, items), name, handle)
 
 
 class _Block(AbstractAsyncContextManager[AsyncIterator[Any]]):

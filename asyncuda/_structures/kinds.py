@@ -84,7 +84,7 @@ def items_of(container: Any, kind: Kind) -> tuple[Sequence[Any], list[Any]]:
         return names, [getattr(container, name) for name in names]
     if kind is Kind.CUSTOM:
         container = _unpack(container)
-    items = container if type(container) is dict else dict(container.items())
+    items = container if isinstance(container, dict) else dict(container.items())
     return list(items), list(items.values())
 
 

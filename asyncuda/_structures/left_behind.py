@@ -8,6 +8,7 @@ from .kinds import SCALARS
 from .state import contents_of
 
 _log = logging.getLogger("asyncuda")
+_MOST_WARNINGS = 256
 _WAYS_OUT = (
     "If that is intended, name its key in skip=. Otherwise convert it to an array, or tell "
     "asyncuda.register_structure() how to find the arrays inside it."
@@ -27,15 +28,17 @@ class LeftBehind:
         self._warn("leaf", value, f"{where} is a {_name(value)}, which stays where it is.")
 
     def unwritten(self, where: str, value: object, source: object) -> None:
-        problem = f"is not written, since the source's {_name(source)} there does not fit it."
-        self._warn("out", value, f"{where}, a {_name(value)}, {problem}")
+        problem = (
+            f"is not written, since the source's {_name(source)} there could not be copied into it."
+        )
+        self._warn(where, value, f"{where}, a {_name(value)}, {problem}")
 
     def no_arrays(self, where: str, value: object) -> None:
         problem = "with no array in it, so nothing is copied."
         self._warn("bare", value, f"{where} is a {_name(value)} {problem}")
 
     def _warn(self, about: str, value: object, problem: str) -> None:
-        if (about, type(value)) not in self._warned:
+        if (about, type(value)) not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add((about, type(value)))
             _log.warning("%s %s", problem, _WAYS_OUT)
 
@@ -48,11 +51,11 @@ def looks_like_data(value: Any) -> bool:
     return (
         isinstance(value, Mapping)
         or callable(getattr(type(value), "to", None))
-        or any(map(_looks_like_an_array, (value, *contents_of(value))))
+        or any(map(_looks_like_an_array, (value, *contents_of(value, 3))))
     )
 
 
 def _looks_like_an_array(value: object) -> bool:
     cls = type(value)
-    protocols = ("__array__", "__dlpack__", "__cuda_array_interface__")
+    protocols = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__")
     return cls not in SCALARS and any(hasattr(cls, name) for name in protocols)

@@ -4,6 +4,8 @@ Its own lists, dicts and sets are copied, and whatever points at a moved array i
 one. All other state is shared. A mapping that may have a store behind it becomes a plain dict.
 """
 
+import inspect
+import operator
 import os
 from collections import OrderedDict, UserDict, defaultdict, deque
 from collections.abc import (
@@ -19,7 +21,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
 from types import BuiltinFunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._util.memo import per_class
 from .kinds import SCALARS, Kind
@@ -28,8 +30,22 @@ from .recipes import Call, Instance, Recipe, Setter, Target, Values
 _BUILT_IN = (dict, list, tuple, set, frozenset, deque)
 _PLAIN_SETTERS = {each.__setitem__ for each in (dict, OrderedDict, UserDict)}
 _STORE_METHODS = ("__del__", "close", "commit", "flush", "sync")
+_METHODS = (MethodType, BuiltinFunctionType)
 _MOST_DEPTH = 8
 _MOST_LOOKED_AT = 256  # The most items and attributes that `contents_of` reads from one object.
+_SAMPLES = 8
+
+
+class Container(NamedTuple):
+    """One container of a structure, as its walk found it."""
+
+    value: Any
+    kind: Kind
+    keys: Sequence[Any]
+    items: list[Any]
+    values: Values
+    skipped: Collection[int]
+    itself: Recipe  # Stands for the copy, wherever its state points back at it.
 
 
 class StatePlanner:
@@ -40,60 +56,76 @@ class StatePlanner:
         on_left_behind: Callable[[Any], None],
     ) -> None:
         """`known` gives by id what each object of the structure becomes, or None to share it."""
-        self._known = known
-        self._is_array = is_array
-        self._on_left_behind = on_left_behind
-        self._keys: Sequence[Any] = ()
-        self._holes: dict[int, Target] = {}
-        self._positions: dict[int, deque[int]] = {}  # Of moved and skipped items, by their ids.
-        self._seen: set[int] = set()
-        self._saw_store = self._saw_collection = False
+        self.known = known
+        self.is_array = is_array
+        self.on_left_behind = on_left_behind
+        self.shared_copies: dict[int, Recipe] = {}  # Big collections, which many may point at.
 
-    def plan(
-        self,
-        container: Any,
-        kind: Kind,
-        keys: Sequence[Any],
-        items: list[Any],
-        values: Values,
-        skipped: Collection[int],
-    ) -> Recipe:
-        cls = type(container)
-        as_dict = Instance(dict, dict, keys, values)
-        if kind is Kind.MAPPING and _is_store(cls):
+    def plan(self, container: Container) -> Recipe:
+        cls, items = type(container.value), container.items
+        as_dict = Instance(dict, dict, container.keys, container.values)
+        if container.kind is Kind.MAPPING and _is_store(cls):
             return as_dict
-        self._keys, self._holes = keys, values.all_holes()
-        self._positions, self._seen = {}, set()
-        self._saw_store = self._saw_collection = False
-        for position in sorted([*self._holes, *skipped]):
-            self._positions.setdefault(id(items[position]), deque()).append(position)
-        recipe = self._copy(container, 0)
-        if kind is Kind.MAPPING:
-            holds_its_items = self._seen.issuperset(map(id, items))
-            writes_elsewhere = self._saw_store and cls.__setitem__ not in _PLAIN_SETTERS
-            is_evident = items or self._saw_collection or isinstance(container, dict)
-            return recipe if holds_its_items and is_evident and not writes_elsewhere else as_dict
-        if kind is Kind.DATACLASS:
-            self._add_computed_fields(recipe, items)
-        return recipe
+        itself = Call(operator.itemgetter(0), Values([container.value], {}))
+        has_only_scalars = SCALARS.issuperset(map(type, items))
+        if has_only_scalars and issubclass(cls, tuple) and not cls.__dictoffset__:
+            return itself
+        copy = _Copy(self, container, wanted=set())
+        if container.kind is Kind.DATACLASS:
+            copy.add_computed_fields()
+        if container.kind is not Kind.MAPPING:
+            return copy.recipe
+        if unseen := set(map(id, items)) - copy.seen:  # They may be inside helper objects.
+            copy = _Copy(self, container, wanted=unseen)
+        if copy.saw_store and cls.__setitem__ not in _PLAIN_SETTERS:
+            return as_dict
+        is_evident = items or copy.saw_collection or isinstance(container.value, dict)
+        if is_evident and copy.seen.issuperset(map(id, items)):
+            return copy.recipe
+        return itself if has_only_scalars else as_dict  # HTTP headers have nothing to move.
 
-    def _add_computed_fields(self, recipe: Instance, items: list[Any]) -> None:
-        """A field that is a property or a class's default is not among the attributes."""
-        for position, target in self._holes.items():
-            if id(items[position]) not in self._seen:
+
+class _Copy:
+    """The plan for one container. Objects that hold any whose id is in `wanted` are copied too."""
+
+    def __init__(self, planner: StatePlanner, container: Container, wanted: set[int]) -> None:
+        self.seen: set[int] = set()
+        self.saw_store = self.saw_collection = False
+        self._planner = planner
+        self._known = planner.known
+        self._container = container
+        self._wanted = wanted
+        self._holes = container.values.all_holes()
+        self._copies: dict[int, Recipe] = {id(container.value): container.itself}
+        self._positions: dict[int, deque[int]] = {}  # Of moved and skipped items, by their ids.
+        self._position_of: dict[Any, int] = {}
+        for position in sorted([*self._holes, *container.skipped]):
+            self._positions.setdefault(id(container.items[position]), deque()).append(position)
+            self._position_of[container.keys[position]] = position
+        self.recipe = self._copy(container.value, 0)
+
+    def add_computed_fields(self) -> None:
+        """A field that a property or a descriptor keeps elsewhere is not among the attributes."""
+        recipe, container = self.recipe, self._container
+        for position, (name, item) in enumerate(zip(container.keys, container.items, strict=True)):
+            is_computed = hasattr(type(inspect.getattr_static(recipe.cls, name, None)), "__set__")
+            if id(item) not in self.seen and (is_computed or position in self._holes):
                 recipe.attributes = attributes = recipe.attributes or Values([], {})
-                attributes.holes[len(attributes.kept)] = target
-                attributes.kept.append(None)
-                recipe.setters.append(partial(_set_attribute, self._keys[position]))
+                if position in self._holes:
+                    attributes.holes[len(attributes.kept)] = self._holes[position]
+                attributes.kept.append(None if position in self._holes else item)
+                recipe.setters.append(partial(_set_attribute, name))
 
     def _copy(self, value: Any, depth: int) -> Instance:
         cls = type(value)
-        recipe = Instance(cls, _base_of(cls), (), Values([], {}))
-        if depth:
-            self._known[id(value)] = recipe
-        recipe.keys, stored = _stored_in(value)
-        recipe.items = self._values(recipe.keys, stored, depth)
+        keys, stored = _stored_in(value)
+        recipe = Instance(cls, _base_of(cls), keys, Values([], {}))
+        self._copies.setdefault(id(value), recipe)
+        if depth and len(stored) > _MOST_LOOKED_AT and self._container.kind is not Kind.MAPPING:
+            self._planner.shared_copies[id(value)] = recipe
+        recipe.items = self._values(keys, stored, depth)
         state = [each for each in _state_of(value) if not self._is_stale(cls, each[0], each[2])]
+        state.sort(key=lambda each: type(each[2]) in _METHODS)  # After what they may be bound to.
         if isinstance(value, deque):
             state.insert(0, ("maxlen", _set_maxlen, value.maxlen))
         if state:
@@ -105,57 +137,69 @@ class StatePlanner:
     def _is_stale(self, cls: type, name: str, value: object) -> bool:
         """Whether it is an array that a cached property worked out from the old ones."""
         return isinstance(getattr(cls, name, None), cached_property) and any(
-            self._is_array(each) and id(each) not in self._known
+            self._planner.is_array(each) and id(each) not in self._known
             for each in (value, *contents_of(value))
         )
 
     def _values(self, keys: Sequence[Any], kept: list[Any], depth: int) -> Values:
-        self._seen.update(map(id, kept))
+        if self._container.kind is not Kind.SEQUENCE:
+            self.seen.update(map(id, kept))
         holes = {}
-        if not SCALARS.issuperset(map(type, kept)):
+        if not SCALARS.issuperset(map(type, kept)) and self._is_worth_reading(kept):
             for position, (key, value) in enumerate(zip(keys, kept, strict=True)):
                 if (target := self._target(key, value, depth + 1)) is not None:
                     holes[position], kept[position] = target, None
         return Values(kept, holes)
 
+    def _is_worth_reading(self, values: list[Any]) -> bool:
+        """A big collection, such as an index, is copied shallowly unless it leads to an item."""
+        if len(values) <= _MOST_LOOKED_AT or not self._known.keys().isdisjoint(map(id, values)):
+            return True
+        return any(map(self._points_at_an_item, values[:: len(values) // _SAMPLES]))
+
     def _target(self, key: Any, value: Any, depth: int) -> Target | None:
         cls = type(value)
         if cls in SCALARS:
             return None
-        if positions := self._positions.get(id(value)):
-            return self._holes.get(self._choose(positions, key))
+        if id(value) in self._positions:
+            return self._holes.get(self._choose(key, value))
+        if copied := self._copies.get(id(value)) or self._planner.shared_copies.get(id(value)):
+            return copied
         if id(value) in self._known:
-            self._seen.update(map(id, _stored_in(value)[1]) if cls is dict else ())
+            self.seen.update(map(id, _stored_in(value)[1]) if cls is dict else ())
             return self._known[id(value)]
-        if self._is_array(value):
-            self._on_left_behind(value)
+        if self._planner.is_array(value):
+            self._planner.on_left_behind(value)
         elif _is_store(cls) or isinstance(value, os.PathLike):
-            self._saw_store = True
+            self.saw_store = True
+        elif cls in _METHODS:
+            return self._rebound(value)
         elif depth > _MOST_DEPTH:
             pass
-        elif cls in (MethodType, BuiltinFunctionType):
-            return self._rebound(value, depth)
         elif _is_collection(cls):
-            self._saw_collection = True
+            self.saw_collection = True
             return self._copy(value, depth)
-        elif _base_of(cls) in (object, SimpleNamespace) and self._points_at_moved(value):
+        elif _base_of(cls) in (object, SimpleNamespace) and self._points_at_an_item(value):
             return self._copy(value, depth)
         return None
 
-    def _choose(self, positions: deque[int], key: Any) -> int:
+    def _choose(self, key: Any, value: object) -> int:
         """Choose among the copies of an array that was given twice: by key, or else in turn."""
-        for _ in positions.copy():
-            if self._keys[positions[0]] == key:
-                break
+        position = self._position_of.get(key)
+        if position is None or self._container.items[position] is not value:
+            positions = self._positions[id(value)]
+            position = positions[0]
             positions.rotate(-1)
-        positions.rotate(-1)
-        return positions[-1]
+        return position
 
-    def _points_at_moved(self, value: object) -> bool:
-        return any(self._known.get(id(each)) is not None for each in contents_of(value))
+    def _points_at_an_item(self, value: object) -> bool:
+        return any(
+            id(each) in self._wanted or self._known.get(id(each)) is not None
+            for each in contents_of(value)
+        )
 
-    def _rebound(self, method: Any, depth: int) -> Target | None:
-        owner = self._target(None, method.__self__, depth + 1)
+    def _rebound(self, method: Any) -> Target | None:
+        owner = self._copies.get(id(method.__self__)) or self._known.get(id(method.__self__))
         if owner is None:
             return None
         if isinstance(method, MethodType):
@@ -165,7 +209,7 @@ class StatePlanner:
 
 def contents_of(value: object, depth: int = 2) -> Iterator[Any]:
     """Its first attributes and items, and the first items of any collections among those."""
-    if isinstance(value, type | ModuleType):
+    if type(value) in SCALARS or isinstance(value, type | ModuleType):
         return
     stored = dict.values(value) if isinstance(value, dict) else value
     inside = list(islice(stored, _MOST_LOOKED_AT)) if isinstance(value, _BUILT_IN) else []  # type: ignore[call-overload]
@@ -173,12 +217,12 @@ def contents_of(value: object, depth: int = 2) -> Iterator[Any]:
     yield from inside
     for each in inside if depth > 1 else ():
         if isinstance(each, _BUILT_IN):
-            yield from contents_of(each, depth - 1)
+            yield from islice(contents_of(each, depth - 1), _MOST_LOOKED_AT)
 
 
 @per_class
 def _is_store(cls: type) -> bool:
-    return any(hasattr(cls, name) for name in _STORE_METHODS)
+    return any(callable(getattr(cls, name, None)) for name in _STORE_METHODS)
 
 
 @per_class
@@ -217,13 +261,15 @@ def _state_of(value: object) -> Iterator[tuple[str, Setter, Any]]:
     for slot in _slots_of(type(value)):
         with suppress(AttributeError):  # The slot was never set.
             yield slot.__name__, slot.__set__, slot.__get__(value)
-    if type(value).__dictoffset__:
+    try:
         attributes = object.__getattribute__(value, "__dict__")
-        if attributes is value:
-            yield "__dict__", partial(_set_attribute, "__dict__"), value
-        else:
-            for name, attribute in list(attributes.items()):
-                yield str(name), partial(_set_in_dict, name), attribute
+    except AttributeError:
+        return
+    if attributes is value:
+        yield "__dict__", partial(_set_attribute, "__dict__"), value
+    else:
+        for name, attribute in list(attributes.items()):
+            yield str(name), partial(_set_in_dict, name), attribute
 
 
 def _set_attribute(name: str, new: object, value: object) -> None:

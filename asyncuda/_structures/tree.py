@@ -4,13 +4,16 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._errors import CudaError
 from .._util.checks import brief
 from .kinds import SCALARS, Kind, custom_for, items_of, kind_of
 from .recipes import Call, Instance, Made, Recipe, Target, Values
-from .state import StatePlanner
+from .state import Container, StatePlanner
 
 MOST_DEPTH = 64
+_SOURCE = "the source"
 _PLAIN = (dict, list, tuple)
 
 
@@ -191,7 +194,7 @@ class Tree:
 
     def _pair(self, node: _Node, out: Any, pairing: _Pairing) -> None:
         what, model, outs, others = pairing
-        values, theirs = node.values, self._items_like(node, out, what, model or "the source")
+        values, theirs = node.values, self._items_like(node, out, what, model or _SOURCE)
         if values.only_arrays():
             return outs.extend(theirs)
         is_plain = not values.holes and SCALARS.issuperset(map(type, theirs))
@@ -216,6 +219,8 @@ class Tree:
                 f"not {type(other).__name__}."
             )
         keys, items = items_of(other, kind)
+        if model == _SOURCE and kind is not Kind.SEQUENCE and type(other) is not dict:
+            _check_holds_its_items(other, items, items_of(other, kind)[1], f"{what}{node.path}")
         if keys == node.keys:
             return items
         theirs, ours = dict(zip(keys, items, strict=True)), dict.fromkeys(node.keys)
@@ -247,8 +252,9 @@ class Tree:
             left_behind: list[Any] = []
             planner = StatePlanner(self._known(), self._is_array, left_behind.append)
             for node, container, items in special:
+                skipped = self._skipped_in(node)
                 node.recipe = planner.plan(
-                    container, node.kind, node.keys, items, node.values, self._skipped_in(node)
+                    Container(container, node.kind, node.keys, items, node.values, skipped, node)
                 )
                 while left_behind:
                     on_left_behind(f"an attribute of {self._what}{node.path}", left_behind.pop())
@@ -272,6 +278,24 @@ def _places(node: _Node) -> Iterator[tuple[int, Place]]:
             yield from _places(target)
         elif isinstance(target, int):
             yield target, Place(node, position)
+
+
+def _check_holds_its_items(out: object, once: list[Any], again: list[Any], what: str) -> None:
+    """A mapping that loads its values, as a Shelf does, would have only its copies written."""
+    for first, second in zip(once, again, strict=True):
+        if first is not second and _memory_of(first) != _memory_of(second):
+            raise TypeError(
+                f"{what} is a {type(out).__name__} that gives a new copy of an array each time, so "
+                "what is written there would be lost; leave out `out`, and store the result."
+            )
+
+
+def _memory_of(value: Any) -> object:
+    if isinstance(value, np.ndarray):
+        return value.ctypes.data if value.size else None
+    if type(value) in _PLAIN:
+        return [_memory_of(each) for each in (value.values() if type(value) is dict else value)]
+    return value.data_ptr() if hasattr(type(value), "data_ptr") else None
 
 
 def _pack(original: object, keys: Sequence[Any], values: list[Any]) -> object:

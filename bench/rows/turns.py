@@ -81,6 +81,20 @@ async def _export(bench: Context, size: int) -> float:
     return time.perf_counter() - start
 
 
+async def _patched_rows(bench: Context, size: int) -> float:
+    gpu, a = bench.gpu, noise(32 * size).reshape(-1, 4)
+    x = gpu.empty_like(a)
+    with gpu._resources.exclusive():
+        gpu.upload(a, out=x)
+        rows = [x[2 * at] for at in range(size)]
+        gpu.upload([a[0]] * size, out=rows)
+        start = time.perf_counter()
+        op = gpu.download([x, *rows])
+        seconds = time.perf_counter() - start
+    await op
+    return seconds
+
+
 async def _gathers(bench: Context, size: int) -> float:
     gpu, random = bench.gpu, np.random.default_rng(0)
     x = gpu.zeros((2 * size, 4), np.float32)
@@ -162,6 +176,7 @@ _CASES: dict[str, tuple[Case, int, int]] = {  # With its size, and its limit in 
     "a tokenizer's batch of {:,} x 512": (_encoding, 256, 50),
     "into {:,} column views": (_columns, 1000, 50),
     "an export after {:,} writes": (_export, 4000, 50),
+    "reading {:,} rows that were just patched": (_patched_rows, 1000, 50),
     "the 30th gather of {:,} rows": (_gathers, 60_000, 50),
     "cancelling {:,} waiters": (_waiters, 30_000, 50),
     "a map of depth {:,}": (_deep_map, 50_000, 50),

@@ -1,5 +1,6 @@
 """Users' own containers: the source is only read, and nothing stays behind in silence."""
 
+import asyncio
 import dbm.dumb
 import gc
 import importlib
@@ -362,3 +363,42 @@ async def test_an_error_from_convert_names_its_key(gpu):
     with pytest.raises(KeyError) as caught:
         await gpu.upload({"b": noise(3)}, convert=convert)
     assert caught.value.args == (3,) and "['b']" in caught.value.__notes__[0]
+
+
+async def test_a_container_that_is_given_twice_comes_back_as_two(gpu):
+    batch = UserDict(x=noise(3))
+    first, second = await gpu.upload([batch, batch])
+    assert first.data is not second.data and first["x"].ptr != second["x"].ptr
+
+
+async def test_a_request_keeps_its_future_its_callback_and_its_headers(gpu):
+    class Headers(Caseless):
+        def __getitem__(self, key):
+            return "".join(super().__getitem__(key))
+
+    log, reply, headers = [], asyncio.get_running_loop().create_future(), Headers(Host=["a", "b"])
+    request = Cached(noise(3), label=[reply, headers])
+    request.report = log.append
+    moved = await gpu.upload(request)
+    moved.report("done")
+    assert moved.label[0] is reply and moved.label[1]["host"] == "ab" and log == ["done"]
+
+
+async def test_a_mapping_that_wraps_each_value_keeps_its_type(gpu):
+    class Wrapped(Caseless):
+        def __getitem__(self, key):
+            return self.pairs[key][1].value
+
+        def __setitem__(self, key, value):
+            self.pairs[key] = key, types.SimpleNamespace(value=value)
+
+    source = Wrapped(x=noise(3), lr=0.1)
+    moved = await gpu.upload(source)
+    assert (type(moved), type(moved["x"]), type(source["x"])) == (Wrapped, DeviceArray, np.ndarray)
+
+
+async def test_a_store_is_refused_as_out(gpu, tmp_path):
+    with shelve.Shelf(dbm.dumb.open(tmp_path / "shelf")) as shelf:
+        shelf["w"] = noise(3)
+        with pytest.raises(TypeError, match="Shelf.*would be lost"):
+            gpu.download({"w": gpu.zeros(3, "f4")}, out=shelf)

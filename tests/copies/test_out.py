@@ -134,3 +134,12 @@ async def test_a_wrong_index_of_a_million_rows_gets_a_short_message(gpu):
         with pytest.raises(TypeError) as caught:
             gpu.download(x, index=index)
         assert len(str(caught.value)) < 300
+
+
+async def test_host_leaves_that_cannot_be_copied_do_not_stop_the_rest(device, caplog):
+    async with asyncuda.open(device, device_limit=1 << 22) as gpu:
+        step, out = np.zeros((), "f4"), np.zeros(3, "f4")
+        source = [await gpu.upload(noise(3)), np.array(["a"], object), noise(1 << 21), 1.0, 2.0]
+        await gpu.download(source, out=[out, np.array(["b"], object), 0 * source[2], step, step])
+    assert_same(out, noise(3))
+    assert step == 2 and sum("not written" in each for each in caplog.messages) == 2

@@ -141,6 +141,9 @@ def test_tangled_regions_agree_with_sets_of_bytes():
             spans = (range(*run) for each in runs for run in zip(*each, strict=True))
             assert set(itertools.chain(*spans)) == expected
             assert left.is_empty() == (not expected)
+        at_once = ByteSet(regions[:1]).without_all(list(regions[1:7]))
+        for region, own in zip(regions, sets, strict=True):
+            assert at_once.overlaps(region) == bool(own & sets[0].difference(*sets[1:7]))
 
 
 def test_the_index_tells_columns_apart_without_comparing_them():

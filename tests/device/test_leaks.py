@@ -142,6 +142,21 @@ async def test_a_pipeline_inside_another_reports_a_shortage_as_a_flat_one_does(d
                 await anext(results)
 
 
+async def test_a_pipeline_that_reads_another_reports_a_shortage_too(device):
+    async with asyncuda.open(device, device_limit=6 * MiB) as gpu:
+
+        async def load(_):
+            return await gpu.allocate(2 * MiB, "u1")
+
+        async def use(x):
+            await until(lambda: gpu.statistics().device_in_use == 6 * MiB)
+            return x, await load(x)
+
+        with anyio.fail_after(20), pytest.raises(asyncuda.OutOfMemoryError):
+            async with gpu.map(load, range(9)) as loaded, gpu.map(use, loaded, depth=1) as results:
+                await anext(results)
+
+
 async def test_an_inner_item_that_will_free_its_memory_is_no_shortage(device):
     async with asyncuda.open(device, device_limit=4 * MiB) as gpu:
 
@@ -236,7 +251,7 @@ async def test_the_record_of_failed_writes_does_not_grow(gpu, sim):
 
     def remembered():
         ledger = x._lease.item.access_log
-        return len(ledger.failed) + sum(1 + len(entry.covers) for entry in ledger._entries)
+        return len(ledger.failed) + sum(1 + len(entry.covers or ()) for entry in ledger._entries)
 
     for _ in range(500):
         await withdraw(gpu, sim, row, out=x[:1])
