@@ -109,6 +109,16 @@ class Torch:
         event.record()
         return _after(event, event.query, result)
 
+    def cycles_in(self, seconds: float) -> int:
+        """The argument that makes `torch.cuda._sleep` last that long."""
+        cuda = self.torch.cuda
+        cuda._sleep(50_000_000)
+        cuda.synchronize()
+        start = time.perf_counter()
+        cuda._sleep(50_000_000)
+        cuda.synchronize()
+        return int(50_000_000 * seconds / (time.perf_counter() - start))
+
     def upload(self, a: Array) -> Methods:
         def through_pinned() -> Started:
             x = self.torch.from_numpy(a).pin_memory().to("cuda", non_blocking=True)
@@ -153,12 +163,7 @@ class Torch:
         sets = [
             (cuda.Stream(), like.pin_memory(), like.cuda(), like.pin_memory()) for _ in range(_SETS)
         ]
-        cuda._sleep(1)
-        cuda.synchronize()
-        start = time.perf_counter()
-        cuda._sleep(50_000_000)
-        cuda.synchronize()
-        cycles = int(50_000_000 * kernel_seconds / (time.perf_counter() - start))
+        cycles = self.cycles_in(kernel_seconds)
 
         def run() -> Any:
             for batch, (stream, staged, x, result) in zip(batches, itertools.cycle(sets)):

@@ -13,7 +13,7 @@ from .timing import LINK, OURS
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARKER = "<!-- python -m bench.report writes the rest. -->\n"
-_HIGHER_IS_BETTER = ("GB/s", "trips/s")
+_HIGHER_IS_BETTER = ("GB/s", "trips/s", "calls/s")
 _PLOTTED = {
     "Upload 1 GiB of NumPy": ("upload", "1 GiB"),
     "Download into an existing array": ("download", "existing"),

@@ -1,5 +1,6 @@
 """Times contestants in turn, so that drift in the machine falls on all alike."""
 
+import asyncio
 import statistics
 import time
 from collections.abc import Awaitable, Callable
@@ -79,3 +80,21 @@ async def race(
 
 def percentile(values: list[float], share: float) -> float:
     return sorted(values)[min(len(values) - 1, int(share * len(values)))]
+
+
+async def lateness_during(work: Awaitable[object]) -> list[float]:
+    """How late each tick of a 1 ms ticker is, in ms."""
+    late: list[float] = []
+
+    async def tick() -> None:
+        while True:
+            due = time.perf_counter() + 0.001
+            await asyncio.sleep(0.001)
+            late.append((time.perf_counter() - due) * 1e3)
+
+    ticker = asyncio.create_task(tick())
+    await asyncio.sleep(0.003)
+    await work
+    await asyncio.sleep(0.003)
+    ticker.cancel()
+    return late

@@ -1,104 +1,102 @@
-"""An HTTP server that batches requests around a PyTorch model.
+"""An HTTP server for sentence embeddings, whose model is replayed as CUDA graphs.
 
-    python examples/serve.py [--port 8080]
+    python examples/serve.py [--port 8080] [--model NAME]
 
-POST /classify takes 3x32x32 little-endian float32 values, and gives the class scores as JSON.
+POST /embed takes UTF-8 text, and gives its embedding as JSON.
 GET /statistics gives the device's memory and the work in flight.
 """
 
 import argparse
 import asyncio
 import dataclasses
-import math
+import string
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from aiohttp import web
 from any_device import any_device
-from numpy.typing import NDArray
 
 import asyncuda
 
-SHAPE = (3, 32, 32)
-BODY_BYTES = 4 * math.prod(SHAPE)
-LARGEST_BATCH, LONGEST_QUEUE = 64, 1024
-Job = tuple[NDArray[np.float32], asyncio.Future[list[float]]]
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+LENGTHS = (16, 64, 256)  # A text is padded to the shortest of these that holds it.
+LARGEST_BODY, MOST_REQUESTS = 16 * 1024, 1024
 
 
-def make_model() -> Any:
-    torch.manual_seed(0)
-    nn = torch.nn
-    layers = (
-        nn.Conv2d(3, 16, 3),
-        nn.ReLU(),
-        nn.AdaptiveAvgPool2d(4),
-        nn.Flatten(),
-        nn.Linear(256, 10),
-    )
-    return nn.Sequential(*layers).eval().requires_grad_(False)
+def load(name: str) -> tuple[Any, Any]:
+    """The tokenizer and the model."""
+    try:
+        auto = transformers.AutoTokenizer, transformers.AutoModel
+        return auto[0].from_pretrained(name), auto[1].from_pretrained(name).eval()
+    except OSError:
+        if name != MODEL:
+            raise
+    print(f"{name} cannot be downloaded, so this serves a model of its shape with random weights.")
+    letters = string.ascii_lowercase + string.digits
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{c}" for c in letters)]
+    tokenizer = transformers.BertTokenizer(vocab={token: at for at, token in enumerate(tokens)})
+    config = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+    return tokenizer, transformers.BertModel(config).eval()
 
 
-class Classifier:
-    def __init__(self, gpu: asyncuda.Device) -> None:
+class Embedder:
+    def __init__(self, gpu: asyncuda.Device, tokenizer: Any, model: Any) -> None:
         self.gpu = gpu
-        where = "cpu" if gpu.simulated else f"cuda:{gpu.ordinal}"
-        self.model = make_model().to(where)
-        self.model(torch.zeros(1, *SHAPE, device=where))  # The first call loads kernels, slowly.
-        self.queue: asyncio.Queue[Job] = asyncio.Queue(LONGEST_QUEUE)
+        self.tokenizer = tokenizer
+        self.model = model.to("cpu" if gpu.simulated else f"cuda:{gpu.ordinal}")
+        self.graphs: dict[int, asyncuda.Graph] = {}
+        self.requests = 0
 
-    async def serve_batches(self) -> None:
-        while True:
-            jobs = [await self.queue.get()]
-            while len(jobs) < LARGEST_BATCH and not self.queue.empty():
-                jobs.append(self.queue.get_nowait())
-            if jobs := [job for job in jobs if not job[1].cancelled()]:
-                await self.run_while_wanted(jobs)
+    async def capture(self) -> None:
+        for length in LENGTHS:
+            self.graphs[length] = await self.gpu.capture(
+                self.forward, *self.padded([0], length), convert=asyncuda.to_torch
+            )
 
-    async def run_while_wanted(self, jobs: list[Job]) -> None:
-        """When the last client of a batch has gone, the batch is cancelled."""
-        images, answers = zip(*jobs, strict=True)
-        work = asyncio.create_task(self.classify(np.stack(images)))
-        all_gone = asyncio.gather(*answers, return_exceptions=True)
-        all_gone.add_done_callback(lambda _: work.cancel())
-        await asyncio.wait([work])
-        for row, answer in enumerate(answers):
-            if answer.done():
-                continue
-            if error := work.exception():
-                answer.set_exception(error)
-            else:
-                answer.set_result(work.result()[row])
+    def forward(self, ids: Any, mask: Any) -> Any:
+        """The mean of the tokens' states, at unit length."""
+        with torch.inference_mode():
+            # Given a 2D mask, the model would ask whether it is all ones, which a graph cannot.
+            hidden = (1 - mask[:, None, None, :]) * torch.finfo(mask.dtype).min
+            states = self.model(ids, attention_mask=hidden).last_hidden_state
+            return torch.nn.functional.normalize((states * mask[..., None]).sum(1))
 
-    async def classify(self, batch: NDArray[np.float32]) -> list[list[float]]:
-        x = await self.gpu.upload(batch, convert=torch.from_dlpack)
-        try:
-            scores = self.gpu.download(self.model(x))  # It follows PyTorch's stream.
-        finally:
-            del x  # Or a cancellation's traceback would hold it.
-        return list((await scores).tolist())
+    def padded(self, tokens: list[int], length: int) -> tuple[Any, Any]:
+        ids = np.full((1, length), self.tokenizer.pad_token_id, np.int64)
+        mask = np.zeros((1, length), np.float32)
+        ids[0, : len(tokens)], mask[0, : len(tokens)] = tokens, 1
+        return ids, mask
+
+    async def embed(self, text: str) -> list[float]:
+        tokens = self.tokenizer(text, truncation=True, max_length=LENGTHS[-1])["input_ids"]
+        length = next(each for each in LENGTHS if each >= len(tokens))
+        embedding = await self.graphs[length](*self.padded(tokens, length))
+        return list((await self.gpu.download(embedding))[0].tolist())
 
     async def handle(self, request: Any) -> Any:
-        body = await request.read()  # aiohttp answers 413 past client_max_size.
-        if len(body) != BODY_BYTES:
-            raise web.HTTPBadRequest(text=f"Send {BODY_BYTES} bytes of float32, not {len(body)}.")
-        image = np.frombuffer(body, "<f4").reshape(SHAPE)
-        if not (np.abs(image) <= 1e6).all():
-            raise web.HTTPBadRequest(text="Every value must be a number from -1e6 to 1e6.")
-        if self.queue.full():
+        try:
+            text = (await request.read()).decode("utf-8-sig")  # aiohttp answers 413 if it is long.
+        except UnicodeDecodeError as error:
+            raise web.HTTPBadRequest(text=f"Send the text as UTF-8: {error}.") from None
+        if self.requests >= MOST_REQUESTS:
             raise web.HTTPServiceUnavailable(text="Too many requests are waiting; try again.")
-        answer = asyncio.get_running_loop().create_future()
-        self.queue.put_nowait((image, answer))
-        return web.json_response({"scores": await answer})  # A disconnection cancels this wait.
+        self.requests += 1
+        try:  # If the client disconnects, this is cancelled, and its work withdrawn.
+            return web.json_response({"embedding": await self.embed(text)})
+        finally:
+            self.requests -= 1
 
     async def statistics(self, request: Any) -> Any:
         return web.json_response(dataclasses.asdict(self.gpu.statistics()))
 
 
-async def start(classifier: Classifier, port: int) -> Any:
-    app = web.Application(client_max_size=2 * BODY_BYTES)
-    app.router.add_post("/classify", classifier.handle)
-    app.router.add_get("/statistics", classifier.statistics)
+async def start(embedder: Embedder, port: int) -> Any:
+    await embedder.capture()
+    app = web.Application(client_max_size=LARGEST_BODY)
+    app.router.add_post("/embed", embedder.handle)
+    app.router.add_get("/statistics", embedder.statistics)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", port).start()
@@ -106,15 +104,16 @@ async def start(classifier: Classifier, port: int) -> Any:
 
 
 async def main() -> None:
-    parser = argparse.ArgumentParser(description="Serve a PyTorch model over HTTP.")
+    parser = argparse.ArgumentParser(description="Serve sentence embeddings over HTTP.")
     parser.add_argument("--port", type=int, default=8080)
-    port = parser.parse_args().port
+    parser.add_argument("--model", default=MODEL, help="a BERT on Hugging Face, or its folder")
+    arguments = parser.parse_args()
+    tokenizer, model = load(arguments.model)
     async with any_device() as gpu:
-        classifier = Classifier(gpu)
-        runner = await start(classifier, port)
+        runner = await start(Embedder(gpu, tokenizer, model), arguments.port)
         print(f"Serving on http://127.0.0.1:{runner.addresses[0][1]}", flush=True)
         try:
-            await classifier.serve_batches()
+            await asyncio.Event().wait()
         finally:
             await runner.cleanup()
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from any_device import any_device
 
+import asyncuda
+
 CLASSES, SIDE, EPOCHS = 4, 16, 4
 
 
@@ -37,7 +39,7 @@ async def main() -> None:
         model.to("cpu" if gpu.simulated else f"cuda:{gpu.ordinal}")
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
         for epoch in range(EPOCHS):
-            async with gpu.prefetch(loader, convert=torch.from_dlpack) as batches:
+            async with gpu.prefetch(loader, convert=asyncuda.to_torch) as batches:
                 async for images, labels in batches:
                     loss = nn.functional.cross_entropy(model(images), labels)
                     optimizer.zero_grad()
@@ -46,7 +48,7 @@ async def main() -> None:
             print(f"Epoch {epoch + 1}: loss {await gpu.download(loss):.3f}")
 
         unseen = make_dataset(1024, seed=1).tensors
-        images, labels = await gpu.upload(unseen, convert=torch.from_dlpack)
+        images, labels = await gpu.upload(unseen, convert=asyncuda.to_torch)
         is_right = await gpu.download(model(images).argmax(1) == labels)
         print(f"Accuracy on unseen images: {is_right.mean():.3f}")
 

@@ -1,9 +1,8 @@
-"""Many arrays, or many blocks, as one operation."""
+"""Many blocks as one operation."""
 
 import statistics
 import time
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -12,33 +11,6 @@ from ..results import Figure, Row
 from ..timing import OURS, Contestant, race
 
 _BLOCK = 64 * KiB
-
-
-async def batch(bench: Context) -> Row:
-    row, gpu = Row("A dict of 1,000 arrays of 4 KiB, up"), bench.gpu
-    data = noise(bench.scaled(1000) * 4 * KiB).reshape(-1, KiB)
-    arrays = {f"array {n}": each.copy() for n, each in enumerate(data)}
-    contestants: dict[str, Contestant] = {OURS: partial(gpu.upload, arrays)}
-    if bench.torch:
-        torch = bench.torch.torch
-        tensors = {key: torch.from_numpy(each) for key, each in arrays.items()}
-
-        async def one_by_one() -> Any:
-            moved = {key: each.to("cuda", non_blocking=True) for key, each in tensors.items()}
-            torch.cuda.synchronize()
-            return moved
-
-        contestants["PyTorch"] = one_by_one
-
-    async def check(who: str, moved: dict[str, Any]) -> None:
-        back = await gpu.download(moved) if who == OURS else {k: x.cpu() for k, x in moved.items()}
-        await bench.check(data, OURS, np.stack(list(back.values())))
-
-    timings = await race(contestants, check)
-    timings.report(row, "1,000 arrays", "ms", lambda seconds: seconds * 1e3)
-    if speedup := timings.speedup():
-        row.at_least("times PyTorch", speedup, 4)
-    return row
 
 
 async def scatter(bench: Context) -> Row:

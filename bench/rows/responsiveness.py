@@ -3,32 +3,13 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Awaitable
 from functools import partial
 
 import numpy as np
 
 from ..context import SOURCE, Context, GiB, MiB, noise
 from ..results import Figure, Row
-from ..timing import OURS, Contestant, percentile, race
-
-
-async def _lateness_during(work: Awaitable[object]) -> list[float]:
-    """How late each tick of a 1 ms ticker is, in ms."""
-    late: list[float] = []
-
-    async def tick() -> None:
-        while True:
-            due = time.perf_counter() + 0.001
-            await asyncio.sleep(0.001)
-            late.append((time.perf_counter() - due) * 1e3)
-
-    ticker = asyncio.create_task(tick())
-    await asyncio.sleep(0.003)
-    await work
-    await asyncio.sleep(0.003)
-    ticker.cancel()
-    return late
+from ..timing import OURS, Contestant, lateness_during, percentile, race
 
 
 async def stall(bench: Context) -> Row:
@@ -58,7 +39,7 @@ async def stall(bench: Context) -> Row:
         cases["PyTorch, blocking (one round trip)"] = blocking()
     p99 = {}
     for who, work in cases.items():
-        late = await _lateness_during(work)
+        late = await lateness_during(work)
         p99[who] = percentile(late, 0.99)
         row.figures += [
             Figure("p99 lateness", who, p99[who], "ms"),

@@ -3,10 +3,11 @@
 import asyncio
 import importlib
 import os
+import warnings
 
 import numpy as np
 import pytest
-from support import ROOT, noise, only_simulated, run_python, until, until_empty
+from support import ROOT, only_simulated, run_python, until
 
 torch = pytest.importorskip("torch")
 EXAMPLES = ROOT / "examples"
@@ -18,47 +19,60 @@ def example(monkeypatch):
     return importlib.import_module
 
 
+@pytest.fixture(params=["random weights", "all-MiniLM-L6-v2"])
+def language_model(request, example, monkeypatch):
+    """The tokenizer and the model."""
+    pytest.importorskip("aiohttp")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        transformers = pytest.importorskip("transformers")
+        if request.param == "random weights":
+            monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", open)
+        elif not os.environ.get("CI"):
+            pytest.skip("downloads a model; set CI=true to run it")
+        tokenizer, model = example("serve").load(example("serve").MODEL)
+    assert (len(tokenizer) > 1000) == (request.param != "random weights")
+    return tokenizer, model
+
+
 @pytest.fixture
-async def server(gpu, example, anyio_backend):
-    aiohttp, serve = pytest.importorskip("aiohttp"), example("serve")
-    classifier = serve.Classifier(gpu)
-    runner, batches = (
-        await serve.start(classifier, 0),
-        asyncio.create_task(classifier.serve_batches()),
-    )
+async def server(gpu, example, language_model, anyio_backend):
+    aiohttp, serve = importlib.import_module("aiohttp"), example("serve")
+    runner = await serve.start(serve.Embedder(gpu, *language_model), 0)
     async with aiohttp.ClientSession(f"http://127.0.0.1:{runner.addresses[0][1]}") as session:
 
         async def post(body):
-            async with session.post("/classify", data=body) as response:
-                return (await response.json())["scores"] if response.ok else response.status
+            async with session.post("/embed", data=body) as response:
+                return (await response.json())["embedding"] if response.ok else response.status
 
         yield post
-    batches.cancel()
     await runner.cleanup()
 
 
 @pytest.mark.anyio
-async def test_serve_answers_each_client_and_refuses_bad_bodies(gpu, server, example):
-    images = noise((40, 3, 32, 32)) / 2**20
-    scores = await asyncio.gather(*(server(image.tobytes()) for image in images))
-    expected = example("serve").make_model()(torch.from_numpy(images))
-    np.testing.assert_allclose(scores, expected, atol=2e-3)
-    bad = [b"", b"short", (images[0] * np.nan).tobytes(), bytes(100_000)]
-    assert [await server(body) for body in bad] == [400, 400, 400, 413]
-    await until_empty(gpu)
+async def test_serve_answers_as_the_plain_model_does(server, language_model):
+    tokenizer, model = language_model
+    texts = ["", "a cat", "Zoë's café", *(f"word {n} " * n for n in (3, 9, 30, 400))]
+    answers = await asyncio.gather(*(server(text.encode()) for text in texts))
+    for text, answer in zip(texts, answers, strict=True):
+        inputs = tokenizer(text, truncation=True, max_length=256, return_tensors="pt")
+        with torch.inference_mode():
+            mean = model(**inputs.to(model.device)).last_hidden_state[0].mean(0)
+        np.testing.assert_allclose(answer, (mean / mean.norm()).cpu(), atol=1e-4)
+    assert await server("a cat".encode("utf-8-sig")) == answers[1]
+    assert [await server(body) for body in (b"\xff", bytes(100_000))] == [400, 413]
 
 
 @pytest.mark.anyio
 @only_simulated
+@pytest.mark.parametrize("language_model", ["random weights"], indirect=True)
 async def test_serve_cancels_the_work_of_a_client_that_disconnects(gpu, sim, server):
-    body = bytes(4 * 3 * 32 * 32)
     with sim.paused():
-        request = asyncio.create_task(server(body))
+        request = asyncio.create_task(server(b"text"))
         await until(lambda: gpu.statistics().ops_in_flight)
         request.cancel()
         await until(lambda: not gpu.statistics().ops_in_flight)
-    await until_empty(gpu)
-    assert len(await server(body)) == 10
+    assert len(await server(b"text")) == 384
 
 
 def test_train_learns(device):
