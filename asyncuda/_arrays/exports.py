@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,6 @@ from .._engine import Exporter, WakeupFd
 from .._errors import ClosedError
 from .._layout.byte_set import ByteSet
 from .._layout.region import Region
-from .._layout.region_index import RegionIndex
 from .._ordering.block import Access, Block, ExportState
 from .._ordering.dependencies import Dependencies, Lane, Streams
 from . import dlpack
@@ -54,7 +54,9 @@ class Exports:
         self._lock = threading.RLock()
         self._tokens = itertools.count(1)
         self._held: dict[int, Block] = {}
-        self._exposed: RegionIndex[Block] = RegionIndex()  # Exported since they were allocated.
+        # The blocks that were exported since they were allocated, and their addresses in order.
+        self._exposed: dict[int, Block] = {}
+        self._starts: list[int] = []
         self._returned: list[int] = []
         self._closed = False
         self._thread = threading.local()
@@ -105,8 +107,9 @@ class Exports:
         token = next(self._tokens)
         capsules = self._exporter.capsules(token, versioned, self.device, addresses, formats)
         state = block.export_state = block.export_state or ExportState()
-        if block.size and block not in self._exposed:
-            self._exposed.add(block, Region(block.address, block.size))
+        if block.size and self._exposed.get(block.address) is not block:
+            insort(self._starts, block.address)
+            self._exposed[block.address] = block
         state.streams = streams | state.streams
         self._held[token] = block
         state.tokens.add(token)
@@ -132,13 +135,19 @@ class Exports:
 
     def block_at(self, region: Region) -> Block | None:
         """Our own block, if a foreign array is only a view of one."""
-        return next(iter(self._exposed.near(region)), None)
+        with self._lock:
+            for index in range(bisect_left(self._starts, region.stop) - 1, -1, -1):
+                block = self._exposed.get(self._starts[index])
+                if block is not None and block.size:
+                    return block if region.start < block.address + block.size else None
+        return None
 
     def retire(self, block: Block) -> None:
         """Forget a dropped block that no one holds. Its reuse must already follow its streams."""
         with self._lock:
-            if block in self._exposed:
-                self._exposed.remove(block)
+            if self._exposed.get(block.address) is block:
+                del self._exposed[block.address]
+                del self._starts[bisect_left(self._starts, block.address)]
             block.export_state = None
 
     def collect(self, dropped: list[Block], fence: Callable[[Block, Streams], None]) -> None:
@@ -169,7 +178,9 @@ class Exports:
         with self._lock:
             self._closed = True
             self._exporter.detach()
-            export_states = [block.export_state for block in self._exposed if block.export_state]
+            export_states = [
+                block.export_state for block in self._exposed.values() if block.export_state
+            ]
         self._forget_returned()
         blocks = list(self._held.values())
         held = [Region(block.address, block.size) for block in blocks if block.size]

@@ -85,8 +85,7 @@ class CopyBuilder:
         shape = self._moved_shape(source.shape, out)
         if out is None:
             layout = source._layout if self._index is None else array_layout(source.dtype, shape)
-            host = self._results.new(layout, self.after)
-            self.steps.keep.append(host)
+            host = self.new_host_array(layout)
             self._across(self.steps, source, host, self._index, up=False)
             return host
         self._download_into(source, self._host_target(out, shape, source.dtype), self._index)
@@ -95,7 +94,7 @@ class CopyBuilder:
     def copy(self, src: object, out: object) -> DeviceArray:
         source = self._device_source(src)
         if out is not None and _has_memory(source):
-            self._claim(_device_region(source, self._src_rows), writes=False)
+            self.claim(_device_region(source, self._src_rows), writes=False)
         target = self._device_target(out, source.shape, source.dtype)
         if self._index is None:
             self._planner.within(self.steps, source, target, new=out is None)
@@ -108,7 +107,7 @@ class CopyBuilder:
         shape = self._moved_shape(src.shape, out)
         scratch, first = self._pool.new_array(array_layout(src.dtype, shape)), CopySteps()
         self._host_target(out, shape, src.dtype)
-        self._claim(_host_region(src, self._src_rows), writes=False)
+        self.claim(_host_region(src, self._src_rows), writes=False)
         gather, scatter = self._index.halves() if self._index else (None, None)
         self._across(first, scratch, src, gather, up=True)
         self.steps.first_up += first.up
@@ -133,17 +132,29 @@ class CopyBuilder:
         self._access(array, None, READ, "the array")
         return array
 
-    def fill(self, new: DeviceArray, src: Array) -> None:
+    def copy_as(self, layout: Layout, src: Array) -> DeviceArray:
         """Copy into a new array of the same shape and dtype, which needs none of the checks."""
-        self._access(new, None, OVERWRITE, "the array")
+        new = self.new_device_array(layout)
         if isinstance(src, DeviceArray):
             self._planner.within(self.steps, self.read(src), new, new=True)
         else:
             self.steps.keep.append(src)
             self._planner.across(self.steps, new, src, up=True, new=True)
+        return new
 
-    def can_pack(self, count: int) -> bool:
-        return count > 1 and self._index is None and self._padding == (None, -1)
+    def is_plain(self) -> bool:
+        """Whether whole arrays are copied, with no index and no padding."""
+        return self._index is None and self._padding == (None, -1)
+
+    def new_host_array(self, layout: Layout) -> NDArray[Any]:
+        host = self._results.new(layout, self.after)
+        self.steps.keep.append(host)
+        return host
+
+    def new_device_array(self, layout: Layout) -> DeviceArray:
+        array = self._pool.new_array(layout)
+        self._access(array, None, OVERWRITE, "the array")
+        return array
 
     def pack(self, sources: list[NDArray[Any]]) -> Pack | None:
         """Upload the small, plain arrays side by side, so that they cross as one copy."""
@@ -191,7 +202,7 @@ class CopyBuilder:
         host = as_host_array(out, "out", may_write=True)
         self._check_out(shape, dtype, host)
         check_writable(host)
-        self._claim(_host_region(host, self._out_rows), writes=True)
+        self.claim(_host_region(host, self._out_rows), writes=True)
         self.steps.keep.append(host)
         return host
 
@@ -213,7 +224,7 @@ class CopyBuilder:
             self._check_out(shape, dtype, out)
         region = self._access(out, self._out_rows, OVERWRITE, "out")
         if is_given and _has_memory(out):
-            self._claim(region or _device_region(out, None), writes=True)
+            self.claim(region or _device_region(out, None), writes=True)
         return out
 
     def _moved_shape(self, src_shape: tuple[int, ...], out: object) -> tuple[int, ...]:
@@ -238,7 +249,7 @@ class CopyBuilder:
         self.steps.accesses.append((block, region, mode))
         return region
 
-    def _claim(self, region: Region, *, writes: bool) -> None:
+    def claim(self, region: Region, *, writes: bool) -> None:
         """The parts of one operation run in no set order, so none may write what another uses."""
         if region.run:
             if any(writes or written for _, written in self._touched.overlapping(region)):

@@ -20,6 +20,7 @@ from .._structures.left_behind import LeftBehind, looks_like_data
 from .._structures.tree import Place, Tree, name_the_leaf
 from .._util.units import KiB
 from .builder import Array, CopyBuilder, Pack
+from .many_tensors import ManyTensors
 
 Convert = Callable[[Any], object]
 _MOST_OF_A_TYPE = 8  # Of the other leaves, those that are searched for arrays.
@@ -66,13 +67,13 @@ class NestedCopy:
         pack = None
         unconverted: dict[int, object] = {}
         if out is None:
-            if self._direction is Direction.UP and builder.can_pack(len(tree.leaves)):
+            if self._direction is Direction.UP and len(tree.leaves) > 1 and builder.is_plain():
                 is_plain = set(map(type, tree.leaves)) == {np.ndarray}
                 pack = builder.pack(tree.leaves if is_plain else self._each(self._source))
             arrays = self._route_to_new(pack)
             self._warn_of(tree.others, has_arrays=bool(arrays))
         else:
-            arrays, unconverted = self._route_to(out)
+            arrays, unconverted = self._route_to(out, wants_arrays=convert is not None)
             if convert is None:
                 return None
         tree.plan_rebuilding(self._warnings.leaf)
@@ -85,18 +86,32 @@ class NestedCopy:
         route = {Direction.UP: builder.upload, Direction.DOWN: builder.download}.get(
             self._direction, builder.copy
         )
-        return self._each(route, [None] * count, leave_out=set(pack.positions) if pack else ())
+        if self._direction is Direction.UP:
+            return self._each(route, [None] * count, leave_out=set(pack.positions) if pack else ())
+        many = ManyTensors(builder, self._foreign)
+        done = many.to_new_arrays(self._tree.leaves, download=self._direction is Direction.DOWN)
+        rest = self._each(route, [None] * count, leave_out=done)
+        return list(map(done.get, range(count), rest))
 
-    def _route_to(self, out: object) -> tuple[list[Any], dict[int, object]]:
+    def _route_to(self, out: object, *, wants_arrays: bool) -> tuple[list[Any], dict[int, object]]:
         """Return the arrays to fill, and by position those of `out` on the source's side."""
         tree = self._tree
         outs, others = tree.counterparts(out, f"{self._name}: out")
-        sources, targets = self._each(self._source), self._each(self._target, outs)
+        done: set[int] = set()
+        if not wants_arrays and self._direction is not Direction.WITHIN:
+            many = ManyTensors(self._builder, self._foreign)
+            done = many.to_outs(tree.leaves, outs, up=self._direction is Direction.UP)
+        sources = self._each(self._source, leave_out=done)
+        targets = self._each(self._target, outs, leave_out=done)
         # Tied weights are exactly the same view, which only the last of them writes.
-        views = [(_view_of(target), target.dtype.names) for target in targets]
-        last = {view: position for position, view in enumerate(views)}
-        is_last = [last[view] == position for position, view in enumerate(views)]
-        self._each(self._copy_if_last, sources, targets, is_last)
+        last = {
+            (_view_of(target), target.dtype.names): position
+            for position, target in enumerate(targets)
+            if target is not None
+        }
+        writers = set(last.values())
+        is_last = [position in writers for position in range(len(targets))]
+        self._each(self._copy_if_last, sources, targets, is_last, leave_out=done)
         copied = {(place.node, place.position) for place, *_ in others}
         written = set(last)
         for place, value, given in reversed(others):
@@ -114,6 +129,8 @@ class NestedCopy:
         self, function: Callable[..., Any], *columns: list[Any], leave_out: Collection[int] = ()
     ) -> list[Any]:
         """Call it on each leaf and its items of `columns`, and name the leaf in any error."""
+        if len(leave_out) == len(self._tree.leaves):
+            return [None] * len(leave_out)
         results: list[Any] = []
         try:
             for row in zip(self._tree.leaves, *columns, strict=True):

@@ -83,7 +83,7 @@ class Device:
         self._kernels = KernelLoader(scheduler, resources, self._foreign, self._handle)
         jobs = Jobs(scheduler, resources, self._pool)
         self._runner = Runner(scheduler, resources, self._foreign, jobs)
-        services = Services(scheduler, resources, self._pool, self._transfers, jobs, self._handle)
+        services = Services(scheduler, resources, self._transfers, jobs, self._handle)
         self._capturer = Capturer(services, self._foreign)
 
     @property

@@ -53,7 +53,7 @@ class Capturer:
         uses = Uses(scheduler, self._foreign, CAPTURE, mark)
         uses.declare(reads, writes)
         builder = services.transfers.new_builder()
-        examples = Examples(args, builder, self._foreign, services.pool, CAPTURE)
+        examples = Examples(args, builder, self._foreign, CAPTURE)
         needs = []
         if not resources.backend.is_simulated:
             needs = follow_current_streams(scheduler, resources.ordinal, mark)

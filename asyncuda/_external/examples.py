@@ -8,7 +8,6 @@ from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_cpu_tensor, is_host_array
 from .._interop.pytorch import is_cuda_tensor
 from .._layout.layout import Layout, array_layout, dense_like
-from .._memory.device_pool import DevicePool
 from .._scheduler.op import Op
 from .._structures.left_behind import looks_like_data
 from .._structures.tree import Tree, name_the_leaf
@@ -21,11 +20,9 @@ class Examples:
         args: tuple[Any, ...],
         builder: CopyBuilder,
         foreign: Foreign,
-        pool: DevicePool,
         name: str,
     ) -> None:
         self._foreign = foreign
-        self._pool = pool
         self._count = len(args)
         self.tree = tree = Tree(args, DeviceArray, self._is_array, f"{name}: examples")
         for place, other in tree.others:
@@ -62,8 +59,7 @@ class Examples:
             if isinstance(array, DeviceArray) and not always_copy and _lies_like(array, layout):
                 placed.append(builder.read(array))
             else:
-                placed.append(self._pool.new_array(layout))
-                builder.fill(placed[-1], array)
+                placed.append(builder.copy_as(layout, array))
         return placed
 
     def _leaves_of(self, args: tuple[Any, ...], name: str) -> list[Any]:

@@ -16,9 +16,8 @@ from .._engine.steps import Recordings, replay_step
 from .._interop.streams import follow_current_streams
 from .._layout.layout import Layout
 from .._layout.region import array_at
-from .._memory.device_pool import DevicePool
 from .._ordering.block import Access
-from .._ordering.dependencies import OVERWRITE, Lane
+from .._ordering.dependencies import Lane
 from .._resources.resources import Resources
 from .._scheduler.op import BORROWING, KERNEL, Hooks, Op
 from .._scheduler.scheduler import Scheduler
@@ -37,7 +36,6 @@ class Services:
 
     scheduler: Scheduler
     resources: Resources
-    pool: DevicePool
     transfers: Transfers
     jobs: Jobs
     handle: object  # Keeps the device open.
@@ -84,9 +82,8 @@ class Graph:
         mark, steps, needs = builder.mark, builder.steps, []
         is_simulated = captured.recordings is None
         inputs = captured.examples.place(args, builder, self._label, always_copy=is_simulated)
-        outputs = [services.pool.new_array(layout) for layout in captured.outputs]
+        outputs = [builder.new_device_array(layout) for layout in captured.outputs]
         accesses = steps.accesses + captured.held.accesses_of_a_call()
-        accesses += [(each._live_block(self._label), None, OVERWRITE) for each in outputs]
         if captured.recordings is None:
             return self._simulate(lane, captured, builder, inputs, outputs, accesses)
         if captured.held.declared:

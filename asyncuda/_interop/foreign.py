@@ -11,7 +11,7 @@ from .._arrays.array import DeviceArray
 from .._arrays.dlpack import Description, offers
 from .._engine.steps import Step, stream_fence
 from .._layout.layout import checked_dtype, may_overlap_itself, tight_strides, view_layout
-from .._layout.region import Region
+from .._layout.region import Region, Scattered
 from .._ordering.access_log import AccessLog
 from .._ordering.block import Block
 from .._ordering.dependencies import READ, Dependencies
@@ -58,7 +58,8 @@ class _Borrowed(Block):
     def access(self, dependencies: Dependencies, region: Region | None, mode: int) -> None:
         region = region or self._whole()
         if self._own is not None:
-            self._own.access(dependencies, region, mode)
+            is_all = self._own.whole is not None and region.surely_contains(self._own.whole)
+            self._own.access(dependencies, None if is_all else region, mode)
         elif region.run:
             # Failure does not spread through foreign memory, so move new `needs` to `after`.
             needed = len(dependencies.needs)
@@ -170,6 +171,30 @@ class Foreign:
             not layout.contiguous and may_overlap_itself(shape, strides, dtype.itemsize)
         )
         return DeviceArray(self._scheduler, _Loan(block), layout, address)
+
+    def scattered(self, region: Scattered, keep: object, mark: TorchMark) -> Block:
+        """One block for many of PyTorch's tensors, none of which is a view of our own memory."""
+        if not (mark.stream or self._is_simulated):
+            mark.set(self._scheduler, self._resources.ordinal)
+        if self._is_simulated:
+            spans = zip(*(each.tolist() for each in region.spans), strict=True)
+            keep = (
+                keep,
+                [self._resources.backend.admit(Region(at, stop - at)) for at, stop in spans],
+            )
+        return _Borrowed(region, self._access_log, None, keep)
+
+    def flat_tensors(self, values: list[Any]) -> list[pytorch.Flat | None]:
+        """Describe those that are plain, contiguous tensors on this device, and not our own."""
+        found = pytorch.describe_flat(
+            values, None if self._is_simulated else self._resources.ordinal
+        )
+        exports = self._resources.exports
+        if exports.has_loans():
+            return [
+                None if each and exports.block_at(Region(*each[:2])) else each for each in found
+            ]
+        return found
 
     def _describe(self, value: Any, what: str, may_write: bool) -> tuple[Description, list[int]]:
         """Describe a foreign array, and return the fences that its first use must follow."""

@@ -23,6 +23,8 @@ from .._util.memo import per_class
 
 _streams: dict[tuple[int, int], Any] = {}  # By ordinal and handle.
 _MOST_STREAMS = 256
+# Address, bytes, shape, dtype, and what keeps the memory alive.
+Flat = tuple[int, int, tuple[int, ...], np.dtype[Any], object]
 
 
 @per_class
@@ -58,6 +60,30 @@ def describe(tensor: Any) -> Description:
         )
     strides = tuple([step * itemsize for step in steps])
     return Description(address, shape, strides, dtype, False, storage)
+
+
+def describe_flat(values: list[Any], ordinal: int | None) -> list[Flat | None]:
+    """For those that are plain, contiguous tensors on that GPU, or with no ordinal on the CPU."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return [None] * len(values)
+    plain, strided = (torch.Tensor, torch.nn.Parameter), torch.strided
+
+    def describe_one(t: Any) -> Flat | None:
+        if type(t) not in plain or t.layout is not strided or t.is_nested or not t.is_contiguous():
+            return None
+        is_here = t.is_cpu if ordinal is None else t.is_cuda and t.get_device() == ordinal
+        if not is_here or t.is_conj() or t.is_neg():
+            return None
+        try:
+            storage, address, nbytes = t.untyped_storage(), t.data_ptr(), t.nbytes
+            dtype = dtypes.from_torch(t.dtype)
+        except (RuntimeError, TypeError):  # `describe` will say what is wrong.
+            return None
+        fits = t.storage_offset() * dtype.itemsize + nbytes <= storage.nbytes()
+        return (address, nbytes, t.shape, dtype, storage) if nbytes and address and fits else None
+
+    return list(map(describe_one, values))
 
 
 def _storage_of(tensor: Any, torch: Any) -> tuple[Any, int]:

@@ -56,6 +56,16 @@ class Region:
     )
 
     def __init__(self, address: int, run: int, axes: Iterable[tuple[int, int]] = ()) -> None:
+        self.offsets: Offsets | None = None
+        self._stand_in: NDArray[Any] | None = None
+        self._runs: Runs | None = None
+        self._stripe: tuple[int, int] | None = None
+        self.axes: tuple[tuple[int, int], ...] = ()
+        self.start, self.run, self.stop = address, run, address + run
+        if axes:
+            self._spread(address, run, axes)
+
+    def _spread(self, address: int, run: int, axes: Iterable[tuple[int, int]]) -> None:
         ascending = []
         for count, stride in axes:
             if count > 1 and stride:
@@ -73,10 +83,6 @@ class Region:
         self.run = run
         self.axes = tuple(merged)
         self.stop = address + run + sum((count - 1) * stride for count, stride in merged)
-        self.offsets: Offsets | None = None
-        self._stand_in: NDArray[Any] | None = None
-        self._runs: Runs | None = None
-        self._stripe: tuple[int, int] | None = None
 
     def repeated_at(self, offsets: Offsets) -> "Region":
         repeated = Region(self.start + offsets.lowest, self.run, self.axes)
@@ -152,6 +158,22 @@ class Region:
             counts, strides = zip((self.run, 1), *self.axes, strict=True)
             self._stand_in = array_at(self.start, counts, strides)
         return self._stand_in
+
+
+class Scattered(Region):
+    """Runs of any lengths, such as all the tensors of a model."""
+
+    __slots__ = ("spans",)
+
+    def __init__(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> None:
+        runs = Runs.merged(starts, stops)
+        super().__init__(int(runs.starts[0]), 1)
+        self.spans = starts, stops
+        self._runs, self.stop = runs, int(runs.stops[-1])
+        self.offsets = Offsets(runs.starts, 0, 0, 0)  # Regions with these compare their runs.
+
+    def surely_contains(self, other: Region) -> bool:
+        return other is self
 
 
 def array_at(

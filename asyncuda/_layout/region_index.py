@@ -1,6 +1,6 @@
 """Finds the things whose regions overlap a given one, without looking at the rest."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from .region import Region
@@ -11,7 +11,7 @@ _Grid = tuple[int, int, int]
 
 
 class RegionIndex(Generic[_T]):
-    """A region lies in the grid whose cells just exceed its span, in the cell where it starts.
+    """A region lies in the finest grid whose cells exceed its span, in the cell where it starts.
 
     A cell is divided again by where a region starts within its period (see `Region.stripe`).
     Any thread may search while another adds or removes, and Ctrl-C leaves the index usable.
@@ -31,7 +31,7 @@ class RegionIndex(Generic[_T]):
         return thing in self._places
 
     def add(self, thing: _T, region: Region) -> None:
-        level = (region.stop - region.start).bit_length()
+        level = (region.stop - region.start).bit_length() | 3  # Every grid slows a search.
         period, width = region.stripe() if region.axes else (0, 0)
         grid, cell = (level, period, width.bit_length()), region.start >> level
         part = period and region.start % period >> grid[2]
@@ -64,14 +64,17 @@ class RegionIndex(Generic[_T]):
         start, stop = region.start, region.stop
         found = []
         for (level, period, width_level), cells in list(self._grids.items()):
-            wanted = _parts_meeting(region, period, width_level) if period else None
-            for parts in _values(cells, range((start >> level) - 1, (stop >> level) + 1)):
-                for things in _values(parts, wanted):
-                    found += [
-                        pair
-                        for pair in list(things.items())
-                        if pair[1].start < stop and start < pair[1].stop
-                    ]
+            first, last = (start >> level) - 1, stop >> level
+            if last - first < len(cells):
+                near = list(filter(None, map(cells.get, range(first, last + 1))))
+            else:
+                near = [parts for cell, parts in list(cells.items()) if first <= cell <= last]
+            wanted = _parts_meeting(region, period, width_level) if period and near else None
+            for parts in near:
+                for things in list(parts.values()) if wanted is None else map(parts.get, wanted):
+                    for pair in list(things.items()) if things else ():
+                        if pair[1].start < stop and start < pair[1].stop:
+                            found.append(pair)
         return found
 
 
@@ -86,11 +89,3 @@ def _parts_meeting(region: Region, period: int, level: int) -> set[int] | None:
     first, last = (region.start - reach) % period, (region.start + width - 1) % period
     spans = [(first, last)] if first <= last else [(first, period - 1), (0, last)]
     return {part for low, high in spans for part in range(low >> level, (high >> level) + 1)}
-
-
-def _values(table: dict[int, _T], keys: range | set[int] | None) -> Iterable[_T]:
-    if keys is None:
-        return list(table.values())
-    if len(keys) < len(table):
-        return [value for key in keys if (value := table.get(key))]
-    return [value for key, value in list(table.items()) if key in keys]

@@ -59,7 +59,8 @@ class Loop(ABC):
                 waiter = self.waiter()
                 waiters[waiter] = None
                 try:
-                    await waiter
+                    if not is_over():  # A finalizer may just have called the device.
+                        await waiter
                 except asyncio.CancelledError:  # Task.cancel() pierces the shield.
                     waiters.pop(waiter, None)
 

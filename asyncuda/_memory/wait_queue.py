@@ -36,10 +36,9 @@ class WaitQueue:
         scheduler.wakeups.listen_for_leases(request, True)
         while True:
             scheduler.enter()
-            self.waiting[request] = scheduler.loop.waiter()
+            waiter = self.waiting[request] = scheduler.loop.waiter()
             if next(iter(self.waiting)) is request and (taken := attempt()) is not None:
                 return taken
-            waiter = self.waiting[request] = scheduler.loop.waiter()
             if request.owner is not None and request not in request.owner.requests:
                 request.owner.begin_waiting(request)
             await waiter

@@ -141,6 +141,8 @@ class Op(Coroutine[Any, Any, _T_co]):
             waiter = loop.waiter()
             try:
                 self._waiters[waiter] = None
+                if self._done:  # A finalizer has just called the device, which saw it end.
+                    wake(waiter)
                 if self._owner.spin_wait.can_spin:
                     yield from self._owner.spin_wait.spin(waiter)
                 yield from waiter.__await__()

@@ -23,7 +23,7 @@ from .._ordering.failure import Failure
 from .._ordering.memory_usage import MemoryUsage
 from .error_log import ErrorLog
 from .guard import Guard
-from .op import DEVICE_ONLY, INTERNAL, KINDS, NO_HOOKS, Hooks, OnDone, Op
+from .op import DEVICE_ONLY, INTERNAL, KINDS, NO_HOOKS, RUNNING, Hooks, OnDone, Op
 from .spin_wait import SpinWait
 from .trace import Tracer
 
@@ -70,7 +70,9 @@ class Scheduler:
         self.follow = guard.protect(self._follow)
         self._handle_some = guard.protect(self._handle_completions)
         wakeups.listeners.append(self.reap)
-        self.spin_wait = SpinWait(self.loop, engine, self.reap, stays_awake)
+        self.spin_wait = SpinWait(
+            self.loop, engine, self.reap, stays_awake, partial(self.in_flight.__getitem__, RUNNING)
+        )
         wakeups.stay_awake = self.spin_wait.needs_signal
 
     def enter(self) -> Lane:

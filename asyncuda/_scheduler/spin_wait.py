@@ -14,18 +14,24 @@ class SpinWait:
     """
 
     def __init__(
-        self, loop: Loop, engine: Engine, reap: Callable[[], None], is_enabled: bool
+        self,
+        loop: Loop,
+        engine: Engine,
+        reap: Callable[[], None],
+        is_enabled: bool,
+        runs: Callable[[], int],
     ) -> None:
         self.can_spin = is_enabled
         self._loop = loop
         self._stay_awake = engine.stay_awake
         self._reap = reap
+        self._runs = runs  # While there are any, a spinning loop would take the GIL from them.
 
     def spin(self, waiter: Waiter) -> Generator[Any, Any, None]:
         """Yields at least once, and returns when the wait is over or its end is not near."""
         self.can_spin = False
         try:
-            is_near = True
+            is_near = not self._runs()
             while is_near and not waiter.done():
                 yield from self._loop.checkpoint()
                 is_near = not waiter.done() and self._stay_awake(True)
@@ -35,4 +41,4 @@ class SpinWait:
 
     def needs_signal(self) -> bool:
         """Whether the wake-up descriptor must stay readable, to keep the loop turning."""
-        return self.can_spin and self._stay_awake(False)
+        return self.can_spin and not self._runs() and self._stay_awake(False)

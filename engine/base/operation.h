@@ -123,7 +123,7 @@ struct Operation {
   Outcome outcome = Outcome::kDone;
   Status status;  // With kFailed.
   Id cause = 0;   // With kAborted.
-  bool cancelled = false;
+  bool cancelled = false, was_passed = false;
 
   // Progress through the steps.
   std::size_t step_index = 0, segment_index = 0;

@@ -2,6 +2,7 @@
 // lent.
 #pragma once
 
+#include <algorithm>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -18,10 +19,10 @@ class RunThreads {
     Handle stream;
   };
 
-  explicit RunThreads(std::int64_t count) : free_(count) {}
+  explicit RunThreads(std::int64_t count) : free_(count + 1) {}
 
-  // For the engine's thread. A run is handed over only to a free thread, so that until then it can
-  // be withdrawn, or passed by an urgent one.
+  // For the engine's thread. One more run than there are threads is handed over, so that a thread
+  // goes straight from one to the next. The rest wait in the engine, in order of priority.
   bool has_free() const { return free_ > 0; }
   void hand_over(Run run) {
     --free_;
@@ -29,6 +30,15 @@ class RunThreads {
     runs_.push_back(run);
     lock.unlock();
     changed_.notify_one();
+  }
+  // Returns whether no thread had taken it yet.
+  bool take_back(Id id) {
+    std::lock_guard lock(mutex_);
+    auto found = std::find_if(runs_.begin(), runs_.end(), [id](Run run) { return run.id == id; });
+    if (found == runs_.end()) return false;
+    runs_.erase(found);
+    ++free_;
+    return true;
   }
   void note_return() { ++free_; }
   void stop() {

@@ -42,6 +42,30 @@ StreamPool::StreamPool(const std::vector<std::vector<Handle>>& handles, Driver& 
   for (Leased& leased : all_) idle_.push_back(&leased);
 }
 
+void StreamPool::start(Operation* op) {
+  op->pool = this;
+  waiting_.push(op);
+  // It passes a less urgent run that is only next in line. Each is passed once, so none starves.
+  for (Leased* leased : busy_) {
+    Operation* other = leased->lent_to;
+    if (other && other->priority > op->priority && !other->was_passed && end_loan_early(*leased)) {
+      other->was_passed = true;
+      waiting_.push(other);
+    }
+  }
+}
+
+bool StreamPool::take_back(Operation* op) {
+  auto is_its = [&](Leased* each) { return each->lent_to == op && end_loan_early(*each); };
+  return waiting_.remove(op) || std::any_of(busy_.begin(), busy_.end(), is_its);
+}
+
+bool StreamPool::end_loan_early(Leased& leased) {
+  if (!threads_->take_back(leased.lent_to->id)) return false;
+  leased.lent_to = nullptr;
+  return true;
+}
+
 bool StreamPool::chain(Operation* op) {
   if (!has_thread()) return false;
   if (!waiting_.empty()) return false;  // Or one task could keep its stream for ever.
@@ -70,6 +94,7 @@ bool StreamPool::poll() {
     }
     if (issued.empty() && !lent_to) {
       idle_.push_back(busy_[i]);
+      moved = true;
       busy_[i] = busy_.back();
       busy_.pop_back();
     } else {
@@ -97,6 +122,7 @@ void StreamPool::issue_on(Leased& leased, Operation* op) {
   Step& step = op->step();
   op->stamp(Operation::kIssued);
   if (threads_) {
+    op->pool = this;
     leased.lent_to = op;
     return threads_->hand_over({op->id, stream.handle()});
   }

@@ -17,12 +17,9 @@ class StreamPool {
   StreamPool(const std::vector<std::vector<Handle>>& handles, Driver& driver, EventPool& events,
              Finished& finished, RunThreads* threads = nullptr);
 
-  void start(Operation* op) {
-    op->pool = this;
-    waiting_.push(op);
-  }
+  void start(Operation* op);
   // Returns whether the operation was still waiting for a stream.
-  bool take_back(Operation* op) { return waiting_.remove(op); }
+  bool take_back(Operation* op);
   // Issues a kernel right behind its task's previous one, if that is running in this pool.
   bool chain(Operation* op);
 
@@ -48,6 +45,7 @@ class StreamPool {
     Operation* lent_to = nullptr;
   };
 
+  bool end_loan_early(Leased& leased);
   void issue_on(Leased& leased, Operation* op);
 
   bool has_thread() const { return !threads_ || threads_->has_free(); }

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import anyio
@@ -23,15 +22,9 @@ class Interrupter:
         self.tried = set()
         self.has_fired = False
 
-    @contextmanager
-    def armed(self):
+    def arm(self):
         self.has_fired = False
         sys.settrace(self._on_call)
-        try:
-            with suppress(KeyboardInterrupt):
-                yield
-        finally:
-            sys.settrace(None)
 
     def _on_call(self, frame, *_):
         """Only the test's own task is interrupted, since nothing could catch it in another."""
@@ -51,9 +44,14 @@ class Interrupter:
 
 
 async def attempt(interrupter, call, *args):
-    with interrupter.armed():
+    interrupter.arm()
+    try:
         await call(*args)
         await anyio.lowlevel.checkpoint()  # Where trio delivers a Ctrl-C that it held back.
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.settrace(None)
 
 
 async def allocating(gpu, add, x):
@@ -86,9 +84,14 @@ async def submitting(gpu, add, x):
     await gpu.download([x, parts])
 
 
+async def running(gpu, add, x):
+    gpu.run(len, x, reads=[x])
+    await gpu.run(len, gpu.zeros(3, "f4"))
+
+
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
-@pytest.mark.parametrize("call", [allocating, pinning, submitting])
+@pytest.mark.parametrize("call", [allocating, pinning, submitting, running])
 def test_ctrl_c_at_every_line_leaves_the_device_right(device, backend, call):
     async def check(gpu, x):
         """New arrays share no memory with each other, nor with `x`."""

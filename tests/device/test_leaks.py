@@ -1,7 +1,9 @@
 """Programs that once hung, or held on to memory."""
 
+import asyncio
 import gc
 import threading
+import time
 import weakref
 
 import anyio
@@ -60,7 +62,7 @@ async def test_a_collection_in_the_middle_of_a_call_may_read_the_statistics(gpu)
     refusals, loop_thread = [], threading.current_thread()
 
     def on_collection(*_):
-        if threading.current_thread() is loop_thread:
+        if threading.current_thread() is loop_thread and asyncio._get_running_loop():
             gpu.statistics()
             try:
                 gpu.empty(3, "f4")
@@ -81,6 +83,21 @@ async def test_a_collection_in_the_middle_of_a_call_may_read_the_statistics(gpu)
         assert_same(pair[1], noise(100 * n))
     del arrays, pair
     await until_empty(gpu)
+
+
+async def test_an_operation_that_ends_as_its_waiter_goes_to_sleep_wakes_it(gpu, monkeypatch):
+    """A collection may run at any moment, and a finalizer then look at the device."""
+    op, loop = gpu.upload(noise(8)), gpu._scheduler.loop
+    make_waiter = loop.waiter
+
+    def waiter():
+        while not op.done():
+            time.sleep(0.001)
+        return make_waiter()
+
+    monkeypatch.setattr(loop, "waiter", waiter)
+    with anyio.fail_after(20):
+        await op
 
 
 @pytest.mark.parametrize("keep", ["download", "pinned"])

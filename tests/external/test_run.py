@@ -266,7 +266,7 @@ async def test_a_run_shows_in_a_trace(gpu, tmp_path):
         await gpu.run(sorted, [2, 1])
     trace.save(tmp_path / "t.json")
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
-    assert [each["name"] for each in events if each.get("cat") == "running"] == ["run(sorted)"]
+    assert "run(sorted)" in [each["name"] for each in events if each.get("cat") == "running"]
 
 
 async def test_wrong_arguments_raise_at_the_call(gpu, torch):

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support import KiB, assert_same, noise, only_simulated, run_child
+from support import KiB, assert_same, in_task, noise, only_simulated, run_child
 
 import asyncuda
 
@@ -223,3 +223,29 @@ async def test_a_graph_batch_is_warned_of(gpu, caplog):
         {"x": noise(3), "graphs": data.Batch.from_data_list([data.Data(torch.ones(2, 1))])}
     )
     assert "['graphs']" in caplog.text
+
+
+async def test_many_tensors_are_ordered_and_checked_as_single_ones_are(gpu, kernels, where):
+    state = {n: torch.full((n + 1,), float(n), device=where) for n in range(20)}
+    state["tied"], state["turned"] = state[3], torch.zeros(3, 2, device=where).T
+    state["ours"] = asyncuda.to_torch(await gpu.upload(noise(3)))
+    host = {key: torch.full(each.shape, -1.0) for key, each in state.items()}
+    host["tied"], host[5] = torch.full((4,), 9.0), host[5].numpy()
+    unrelated = torch.zeros(8, device=where)
+    async with kernels.held(*[gpu.asarray(state[7])] * 2, 100):
+        before = await in_task(gpu.download, state)
+        snapshot = await in_task(gpu.copy, state)
+        upload = await in_task(gpu.upload, host, out=state)
+        after = await in_task(gpu.download, state[19][:2])
+        await (await in_task(gpu.download, unrelated))
+        assert not any(op.done() for op in (before, snapshot, upload, after))
+    for old in (await before, await gpu.download(await snapshot)):
+        assert [old[n][0] for n in range(6, 9)] == [6, 107, 8]
+        assert_same(old["ours"], noise(3))
+    assert (await after).tolist() == [-1, -1] and state[3].tolist() == [9] * 4
+    outs = dict(zip(range(20), torch.zeros(210).split(list(range(1, 21))), strict=True))
+    await gpu.download({n: state[n] for n in outs}, out=outs)
+    assert outs[19].tolist() == [-1] * 20
+    for bad, error in ((outs[19][1:4], "overlaps"), (torch.zeros(3).long(), "nothing is cast")):
+        with pytest.raises((TypeError, ValueError), match=error):
+            gpu.download({n: state[n] for n in outs}, out={**outs, 2: bad})

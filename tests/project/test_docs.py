@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import importlib.util
 import re
 
 import numpy as np
@@ -24,8 +25,8 @@ async def test_the_guide(gpu, tmp_path, monkeypatch):
     for block in blocks("docs/guide.md", "py"):
         compile(block, "guide.md", "exec")
     for block in blocks("docs/guide.md", "python"):
-        if "import torch" in block:
-            pytest.importorskip("torch")
+        if "torch" in block and not importlib.util.find_spec("torch"):
+            continue
         if running := eval(
             compile(block, "guide.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names
         ):
@@ -41,7 +42,13 @@ def test_the_readme(device):
 
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs/api.md").read_text()
-    classes = (asyncuda.Device, asyncuda.DeviceArray, asyncuda.Kernel, asyncuda.Simulator)
+    classes = (
+        asyncuda.Device,
+        asyncuda.DeviceArray,
+        asyncuda.Graph,
+        asyncuda.Kernel,
+        asyncuda.Simulator,
+    )
     names = [
         *asyncuda.__all__,
         *(name for kind in classes for name in vars(kind) if name[0] != "_"),
