@@ -162,6 +162,7 @@ void Engine::handle(Command& command) {
 }
 
 void Engine::admit(std::unique_ptr<Operation> submitted) {
+  if (graph_.idle()) expects_more_ = submitted->is_prompt;
   if (traces_ > 0) submitted->times = std::make_unique<Times>();
   std::vector<Operation*> raised;
   graph_.admit(std::move(submitted), raised);
@@ -283,17 +284,27 @@ void Engine::publish() {
 }
 
 void Engine::pause(Clock::duration quiet) {
-  // Spin while a chunk is on the link: it is soon over, and the link would idle during a wake-up.
-  auto spin = settings_.stays_awake && is_on_link() ? kSlowestChunk : settings_.spin;
-  if (quiet < spin) return relax(settings_.crowded);
-  if (!in_flight()) return inbox_.sleep();
+  if (!in_flight()) {  // Whatever comes next will wake this thread.
+    return expects_more_ && quiet < settings_.idle_spin ? relax(settings_.crowded) : inbox_.sleep();
+  }
+  // Spin while a chunk is nearly across, since the link would idle during a wake-up.
+  Clock::duration spare = Clock::duration::max();
+  for (const Link* link : {&uploads_, &downloads_}) {
+    if (link->in_flight()) spare = std::min(spare, link->time_to_spare());
+  }
+  bool is_due = spare == Clock::duration::zero();
+  if (is_due && quiet < (settings_.stays_awake ? kSlowestChunk : settings_.spin))
+    return relax(settings_.crowded);
+  if (!is_due && !is_on_streams())
+    return inbox_.sleep(std::min<Clock::duration>(spare, kLongestNap));
+  if (quiet < settings_.spin) return relax(settings_.crowded);
   // Sleep longer as the work runs longer, since noticing its end late then matters less.
-  inbox_.sleep(std::clamp<Clock::duration>(quiet / 16, kShortestNap, kLongestNap));
+  Clock::duration nap = std::clamp<Clock::duration>(quiet / 16, kShortestNap, kLongestNap);
+  inbox_.sleep(is_due ? nap : std::min(nap, spare));
 }
 
-bool Engine::in_flight() const {
-  if (lost_) return false;
-  return is_on_link() || fences_.in_flight() ||
+bool Engine::is_on_streams() const {
+  return fences_.in_flight() ||
          std::any_of(pools_.begin(), pools_.end(), [](auto& pool) { return pool->in_flight(); });
 }
 

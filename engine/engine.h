@@ -83,7 +83,8 @@ class Engine {
   void publish();
   void pause(Clock::duration quiet);
   bool is_on_link() const { return uploads_.in_flight() || downloads_.in_flight(); }
-  bool in_flight() const;
+  bool is_on_streams() const;
+  bool in_flight() const { return !lost_ && (is_on_link() || is_on_streams()); }
   Link* link_of(Operation* op);
 
   const Settings settings_;
@@ -105,7 +106,7 @@ class Engine {
 
   std::vector<Command> commands_;
   int holds_ = 0, traces_ = 0;
-  bool stopping_ = false, abandoned_ = false, lost_ = false;
+  bool stopping_ = false, abandoned_ = false, lost_ = false, expects_more_ = false;
 };
 
 }  // namespace asyncuda

@@ -19,15 +19,19 @@ class Tuning:
     """The engine's settings. docs/architecture.md gives the measurements behind them."""
 
     copy_threads: int
+    download_threads: int  # More would not make a download faster.
     slots: int  # Staging slots in each direction.
     slot_bytes: int
     part_bytes: int  # The most that one copy thread takes at a time.
     stays_awake: bool  # Whether the engine and the loop spin while a completion is near.
     crowded: bool  # Too few CPUs to spin without yielding.
-    spin_us: int  # How long the engine polls flat out after anything moved.
-    worker_spin_us: int
+    spin_us: int  # How long the engine polls flat out for work that it has just issued.
+    idle_spin_us: int  # How long it waits awake for the next call, if calls come back to back.
+    worker_spin_us: int  # How long copy threads wait awake for the next chunk of a bulk transfer.
     inline_bytes: int  # Up to this, waking a copy thread costs more than the copy.
     caches_slots: bool  # Fill slots through the cache: less memory traffic, but slower per thread.
+    thread_bytes: int  # A transfer wakes one copy thread for each this many bytes.
+    bulk_bytes: int = 16 * MiB
     tail_bytes: int = 64 * MiB  # The end of an upload, which is not left in the cores' own caches.
     lone_chunk_bytes: int = 32 * MiB
     shared_chunk_bytes: int = 5 * MiB
@@ -47,6 +51,8 @@ def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning
     threads = copy_threads or max(1, min(14, cpus * 7 // 8))
     return Tuning(
         copy_threads=threads,
+        download_threads=min(threads, 8),
+        thread_bytes=min(MiB, slot_bytes),
         caches_slots=threads >= 10,
         slots=per_direction // slot_bytes,
         slot_bytes=slot_bytes,
@@ -55,7 +61,8 @@ def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning
         stays_awake=spins and cpus >= 4,
         crowded=simulated or cpus < 8,
         spin_us=400 if spins else 0,
-        worker_spin_us=(1000 if cpus >= 8 else 200) if spins else 0,
+        idle_spin_us=250 if spins else 0,
+        worker_spin_us=(500 if cpus >= 8 else 200) if spins else 0,
     )
 
 

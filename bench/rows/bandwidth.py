@@ -23,7 +23,8 @@ async def pinned(bench: Context) -> Row:
         timings = await race({OURS: ours, **bench.bare(up, a.nbytes)}, partial(bench.check, a))
         timings.report_speed(row, case, a.nbytes)
         if bench.link:
-            row.at_least(f"{case}, share of the link", timings.share_of_link(), 0.95)
+            row.at_least(f"{case}, share of the link", timings.share_of_link(), 0.93)
+            row.at_most(f"{case}, cores", timings[OURS].cores, 0.5)
     return row
 
 

@@ -110,6 +110,9 @@ struct QueuePlace {
 struct Operation {
   Id id = 0, lane_id = 0;
   int priority = 0;
+  // Submitted the moment an earlier one was reaped. Then the next is likely to be as prompt, and
+  // threads stay awake for it. Under a light load, they go to sleep at once.
+  bool is_prompt = false;
   std::vector<Id> after, needs;  // Both order it; a failure spreads only along `needs`.
   std::vector<Step> steps;       // Run one after the other.
 

@@ -26,9 +26,9 @@ struct Settings {
   std::int64_t slots, slot_bytes, part_bytes, inline_bytes, tail_bytes;
   bool caches_slots;
   std::int64_t lone_chunk_bytes, shared_chunk_bytes;
-  std::int64_t copy_threads;
+  std::int64_t copy_threads, download_threads, thread_bytes, bulk_bytes;
 
-  Microseconds spin, worker_spin;
+  Microseconds spin, idle_spin, worker_spin;
   bool stays_awake;  // Whether the engine and the loop spin while a completion is near.
   bool crowded;      // Too few CPUs to spin without yielding.
 };

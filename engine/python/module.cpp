@@ -11,13 +11,13 @@ namespace asyncuda {
 namespace {
 
 constexpr auto kIdleTurn = Microseconds(30), kLongestSpin = Microseconds(100);
-constexpr auto kEngineWaking = Microseconds(200);
+constexpr auto kEngineWaking = Microseconds(200), kPrompt = Microseconds(200);
 
 struct EngineObject {
   PyObject ob_base;
   Engine* engine;
   pid_t owner;
-  Clock::time_point last_asked, last_submitted;
+  Clock::time_point last_asked, last_submitted, last_reaped;
 };
 
 PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
@@ -27,7 +27,7 @@ PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
     if (!self) return nullptr;
     self->engine = engine.release();
     self->owner = getpid();
-    self->last_asked = self->last_submitted = {};
+    self->last_asked = self->last_submitted = self->last_reaped = {};
     return &self->ob_base;
   });
 }
@@ -50,8 +50,9 @@ PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t co
   return guarded([&] {
     auto op = read_operation(args, count, self->engine->slot_bytes());
     if (PyDict_SetItem(args[6], args[0], args[7]) < 0) throw PythonError{};
-    self->engine->submit(std::move(op));
     self->last_submitted = Clock::now();
+    op->is_prompt = self->last_submitted - self->last_reaped < kPrompt;
+    self->engine->submit(std::move(op));
     Py_RETURN_NONE;
   });
 }
@@ -103,6 +104,7 @@ PyObject* engine_reap(EngineObject* self, PyObject* const* lists, Py_ssize_t cou
     require(count == 3, "reap takes gone, stopped and timed");
     std::vector<Completion> completions;
     self->engine->reap(completions);
+    self->last_reaped = Clock::now();
     for (const Completion& done : completions) {
       unsigned long long id = done.id, cause = done.cause;
       if (done.outcome == Outcome::kDone) {

@@ -239,6 +239,10 @@ Settings read_settings(PyObject* keywords) {
   settings.lone_chunk_bytes = positive("lone_chunk_bytes");
   settings.shared_chunk_bytes = positive("shared_chunk_bytes");
   settings.copy_threads = positive("copy_threads");
+  settings.download_threads = positive("download_threads");
+  settings.thread_bytes = positive("thread_bytes");
+  settings.bulk_bytes = positive("bulk_bytes");
+  settings.idle_spin = Microseconds(integer(value("idle_spin_us")));
   settings.spin = Microseconds(integer(value("spin_us")));
   settings.worker_spin = Microseconds(integer(value("worker_spin_us")));
   settings.stays_awake = value("stays_awake") == Py_True;

@@ -27,6 +27,8 @@ struct Chunk {
   CopyStyle style = CopyStyle::kCached;
   Address slot = 0;  // Zero if it goes direct.
   std::int64_t bytes = 0;
+  std::int64_t threads = 0;  // How many should be awake to copy it. With none, the engine does.
+  bool more_is_coming = false;
   std::int64_t part_bytes = 0;        // What one copy thread takes at a time.
   std::vector<Copy2D> copies;         // What CUDA copies.
   std::vector<Copy2D> device_copies;  // Between scratch memory and the real array, until issued.

@@ -2,9 +2,16 @@
 
 #include <pthread.h>
 
+#include <algorithm>
+
 #include "transfer/host_copy.h"
 
 namespace asyncuda {
+namespace {
+
+constexpr std::size_t kSharesPerThread = 16;
+
+}  // namespace
 
 void CopyWorkers::start() {
   for (std::int64_t i = 0; i < settings_.copy_threads; ++i) {
@@ -25,7 +32,7 @@ void CopyWorkers::stop() {
 
 bool CopyWorkers::copy(Chunk* chunk) {
   const std::vector<Part>& parts = chunk->parts;
-  if (chunk->bytes <= settings_.inline_bytes) {
+  if (chunk->threads == 0) {
     run({chunk, 0, parts.size()});
     return true;
   }
@@ -40,10 +47,18 @@ bool CopyWorkers::copy(Chunk* chunk) {
   }
   std::size_t queued = urgent_.size() + ordinary_.size();
   queued_.store(queued, std::memory_order_relaxed);
+  if (chunk->more_is_coming)
+    spin_until_.store(Clock::now() + settings_.worker_spin, std::memory_order_relaxed);
+  // The shares that are waiting may be of many small transfers, each of which asks for few threads.
+  std::size_t wanted = std::max<std::size_t>(chunk->threads, queued / kSharesPerThread);
   std::size_t sleepers = sleepers_, awake = threads_.size() - sleepers;
+  std::size_t woken = wanted > awake ? std::min(wanted - awake, sleepers) : 0;
+  sleepers_ -= woken, wakes_ += woken;
   lock.unlock();
-  if (sleepers && queued > awake) {
-    queued > awake + 1 ? wanted_.notify_all() : wanted_.notify_one();
+  if (woken > 1 && woken == sleepers) {
+    wanted_.notify_all();
+  } else {
+    while (woken--) wanted_.notify_one();
   }
   return false;
 }
@@ -60,13 +75,12 @@ void CopyWorkers::work() {
 }
 
 bool CopyWorkers::take(Share& share) {
-  Clock::time_point give_up = Clock::now() + settings_.worker_spin;
+  auto has_spun_enough = [this] {
+    return Clock::now() >= spin_until_.load(std::memory_order_relaxed);
+  };
   while (true) {
-    bool spun_enough = false;
-    while (queued_.load(std::memory_order_relaxed) == 0 &&
-           !(spun_enough = Clock::now() >= give_up)) {
+    while (queued_.load(std::memory_order_relaxed) == 0 && !has_spun_enough())
       relax(settings_.crowded);
-    }
     auto lock = lock_eagerly(mutex_);
     if (stopping_) return false;
     auto& line = urgent_.empty() ? ordinary_ : urgent_;
@@ -76,11 +90,11 @@ bool CopyWorkers::take(Share& share) {
       queued_.store(urgent_.size() + ordinary_.size(), std::memory_order_relaxed);
       return true;
     }
-    if (spun_enough) {
+    if (has_spun_enough()) {
       ++sleepers_;
-      wanted_.wait(lock);
-      --sleepers_;
-      give_up = Clock::now() + settings_.worker_spin;
+      wanted_.wait(lock, [this] { return wakes_ > 0 || stopping_; });
+      if (stopping_) return false;
+      --wakes_;
     }
   }
 }

@@ -25,7 +25,7 @@ class CopyWorkers {
   // Waits for the parts being copied, and drops the rest.
   void stop();
 
-  // Copies a small chunk at once and returns true. Hands a bigger one to the threads.
+  // Copies a chunk that needs no thread at once, and returns true. Hands any other to the threads.
   bool copy(Chunk* chunk);
   bool are_asleep() const { return sleepers_.load(std::memory_order_relaxed) == threads_.size(); }
 
@@ -47,6 +47,8 @@ class CopyWorkers {
   std::condition_variable wanted_;
   std::deque<Share> urgent_, ordinary_;
   std::atomic<std::size_t> sleepers_{0};  // Changed under the mutex; a hint outside it.
+  std::size_t wakes_ = 0;  // Sleepers that were told to wake, and already count as awake.
+  std::atomic<Clock::time_point> spin_until_{};  // Only a hint.
   bool stopping_ = false;
   std::atomic<std::size_t> queued_{0};  // A hint for spinners; the mutex orders the shares.
 };

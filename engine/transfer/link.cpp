@@ -66,6 +66,7 @@ bool Link::poll() {
     sent_.pop_front();
     bytes_in_flight_ -= chunk->bytes;
     copies_in_flight_ -= chunk->copies.size();
+    if (sent_.empty()) pace_.note_drained();
     moved = true;
     Operation* op = chunk->op;
     op->stamp(Operation::kCrossed, true);
@@ -78,6 +79,7 @@ bool Link::poll() {
     recycle(chunk);
     requeue(op);
   }
+  expect_if_near();
   while (!on_device_.empty() && device_stream_.has_reached(on_device_.front()->ticket)) {
     Chunk* chunk = on_device_.front();
     on_device_.pop_front();
@@ -131,15 +133,31 @@ bool Link::stage() {
     chunk->slot = free_slots_.back();
     free_slots_.pop_back();
     std::int64_t bytes = staged_bytes(*op);
-    chunk->part_bytes = std::clamp(bytes / settings_.copy_threads / kPage * kPage,
-                                   settings_.inline_bytes, settings_.part_bytes);
+    chunk->threads = threads_for(*op);
+    chunk->part_bytes =
+        std::clamp(bytes / std::max<std::int64_t>(chunk->threads, 1) / kPage * kPage,
+                   settings_.inline_bytes, settings_.part_bytes);
     cut_staged(*chunk, bytes);
+    if (chunk->bytes <= settings_.inline_bytes) chunk->threads = 0;
+    // Waking the threads again would slow a big transfer, and spinning would double a small one's
+    // cost.
+    chunk->more_is_coming = op->step_bytes >= settings_.bulk_bytes &&
+                            (op->uncut_bytes > 0 || op->is_prompt || !chunk->upload);
     chunk->style = style_of(*chunk);
     if (!chunk->upload || workers_.copy(chunk)) op->sendable.push_back(chunk);
     requeue(op);
     moved = true;
   }
   return moved;
+}
+
+// Waking a thread costs about as much as copying `thread_bytes` does. A transfer that is smaller
+// than that and has the link to itself needs none, since the engine has nothing else to do.
+std::int64_t Link::threads_for(const Operation& op) const {
+  if (op.step_bytes < settings_.thread_bytes && transfers_ == 1) return 0;
+  bool upload = direction_ == StepKind::kUpload;
+  return std::clamp<std::int64_t>(op.step_bytes / settings_.thread_bytes, 1,
+                                  upload ? settings_.copy_threads : settings_.download_threads);
 }
 
 // The size of the next staged chunk. Even a middling array gets several, so that staging overlaps
@@ -154,7 +172,7 @@ std::int64_t Link::staged_bytes(const Operation& op) const {
 // through the caches, which saves two trips to memory. But the link reads a core's own cache
 // slowly, and no later chunk evicts an upload's last ones, so those are moved to the shared cache.
 CopyStyle Link::style_of(const Chunk& chunk) const {
-  if (chunk.bytes <= settings_.inline_bytes) return CopyStyle::kCached;
+  if (chunk.threads == 0) return CopyStyle::kCached;
   if (!chunk.upload || !settings_.caches_slots) return CopyStyle::kStreaming;
   bool is_last = want_slot_.empty() && chunk.op->uncut_bytes < settings_.tail_bytes;
   return is_last ? CopyStyle::kDemoted : CopyStyle::kCached;
@@ -185,7 +203,7 @@ bool Link::send() {
   }
   if (batched == 0) return false;
   stream_.mark();
-  expect(bytes_in_flight_);
+  expect_if_near();
   return true;
 }
 
@@ -195,7 +213,9 @@ void Link::send_chunk(Chunk* chunk) {
   if (status.failed()) chunk->op->fail(status);
   --chunk->op->unsent_chunks;
   chunk->ticket = stream_.next_ticket();
+  pace_.note_sent(chunk->bytes, sent_.empty());
   sent_.push_back(chunk);
+  is_expected_ = false;
   bytes_in_flight_ += chunk->bytes;
   copies_in_flight_ += chunk->copies.size();
 }
@@ -208,7 +228,21 @@ void Link::copy_on_device(Chunk* chunk) {
   chunk->device_copies.clear();
   chunk->ticket = device_stream_.mark();
   on_device_.push_back(chunk);
-  expect(chunk->bytes);
+  if (chunk->upload && !chunk->op->has_segment()) expect(chunk->bytes);
+}
+
+Clock::duration Link::time_to_spare() const {
+  return on_device_.empty() && !sent_.empty() ? pace_.time_to_spare() : Clock::duration::zero();
+}
+
+// The loop sleeps through a long transfer, and is woken as its last chunk is about to arrive.
+void Link::expect_if_near() {
+  if (is_expected_ || sent_.empty() || time_to_spare() > Clock::duration::zero()) return;
+  is_expected_ = true;
+  auto is_last = [](Chunk* chunk) {
+    return !chunk->op->has_segment() && !chunk->op->unsent_chunks;
+  };
+  if (std::any_of(sent_.begin(), sent_.end(), is_last)) expect(bytes_in_flight_);
 }
 
 // Keeps the loop awake until these bytes have crossed, unless the copy threads need its core.

@@ -14,6 +14,7 @@
 #include "streams/stream.h"
 #include "transfer/chunk.h"
 #include "transfer/copy_workers.h"
+#include "transfer/pace.h"
 
 namespace asyncuda {
 
@@ -33,6 +34,8 @@ class Link {
   bool issue();
 
   bool in_flight() const { return !sent_.empty() || !on_device_.empty(); }
+  // How long the engine may sleep, with no risk of the link running dry.
+  Clock::duration time_to_spare() const;
   void synchronize() {
     stream_.synchronize();
     device_stream_.synchronize();
@@ -43,10 +46,12 @@ class Link {
   void sort_segments(Operation* op);
   bool stage();
   std::int64_t staged_bytes(const Operation& op) const;
+  std::int64_t threads_for(const Operation& op) const;
   CopyStyle style_of(const Chunk& chunk) const;
   bool send();
   void send_chunk(Chunk* chunk);
   void copy_on_device(Chunk* chunk);
+  void expect_if_near();
   void expect(std::int64_t bytes);
   Chunk* new_chunk(Operation* op);
   void recycle(Chunk* chunk);
@@ -72,6 +77,8 @@ class Link {
   std::size_t transfers_ = 0, copies_in_flight_ = 0;
   std::int64_t bytes_in_flight_ = 0;
   Clock::time_point expect_urgent_until_;
+  Pace pace_;
+  bool is_expected_ = false;  // Whether the loop was told of what is in flight.
 };
 
 }  // namespace asyncuda

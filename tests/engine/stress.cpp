@@ -199,7 +199,8 @@ int main() {
   settings.slots = 4, settings.slot_bytes = 16384,
   settings.part_bytes = settings.inline_bytes = 2048;
   settings.lone_chunk_bytes = settings.shared_chunk_bytes = 8192;
-  settings.copy_threads = 3;
+  settings.copy_threads = settings.download_threads = 3;
+  settings.thread_bytes = 8192, settings.bulk_bytes = 32768;
   settings.caches_slots = settings.stays_awake = true;
   settings.spin = settings.worker_spin = Microseconds(20);
 
