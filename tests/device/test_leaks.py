@@ -225,7 +225,10 @@ async def test_a_deep_pipeline_starts_and_cancels_its_tasks_a_few_at_a_time(gpu,
 
 @every_loop
 async def test_a_dropped_device_warns_and_closes_after_its_last_use(device):
-    threads = threading.active_count()
+    def ours():  # Trio has a thread of its own, which may start at any time.
+        return {each for each in threading.enumerate() if each.name.startswith("asyncuda")}
+
+    before = ours()
     gpu = await asyncuda.open(device)
     x = await gpu.upload(noise(MiB))
     download, loader = gpu.download(x), gpu._resources.driver_thread
@@ -234,8 +237,9 @@ async def test_a_dropped_device_warns_and_closes_after_its_last_use(device):
     assert_same(await download, noise(MiB))
     await anyio.wait_all_tasks_blocked()
     assert x.__dlpack__() is not None  # It is still open, since an array is left.
+    assert ours() - before
     del x
-    await until(lambda: threading.active_count() <= threads)
+    await until(lambda: ours() <= before)
     loader.join()
     assert not device or device._api.retains == 0
 
