@@ -113,6 +113,7 @@ struct Operation {
   // Submitted the moment an earlier one was reaped. Then the next is likely to be as prompt, and
   // threads stay awake for it. Under a light load, they go to sleep at once.
   bool is_prompt = false;
+  bool is_flat_out = false;      // So were the last several.
   std::vector<Id> after, needs;  // Both order it; a failure spreads only along `needs`.
   std::vector<Step> steps;       // Run one after the other.
 

@@ -5,6 +5,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "engine.h"
 
 namespace asyncuda {
@@ -12,12 +14,15 @@ namespace {
 
 constexpr auto kIdleTurn = Microseconds(30), kLongestSpin = Microseconds(100);
 constexpr auto kEngineWaking = Microseconds(200), kPrompt = Microseconds(200);
+// A paced program that is catching up makes a few prompt calls too.
+constexpr int kFlatOut = 6;
 
 struct EngineObject {
   PyObject ob_base;
   Engine* engine;
   pid_t owner;
   Clock::time_point last_asked, last_submitted, last_reaped;
+  int prompt_calls;  // How many in a row, up to `kFlatOut`.
 };
 
 PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
@@ -28,6 +33,7 @@ PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
     self->engine = engine.release();
     self->owner = getpid();
     self->last_asked = self->last_submitted = self->last_reaped = {};
+    self->prompt_calls = 0;
     return &self->ob_base;
   });
 }
@@ -52,6 +58,8 @@ PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t co
     if (PyDict_SetItem(args[6], args[0], args[7]) < 0) throw PythonError{};
     self->last_submitted = Clock::now();
     op->is_prompt = self->last_submitted - self->last_reaped < kPrompt;
+    self->prompt_calls = op->is_prompt ? std::min(self->prompt_calls + 1, kFlatOut) : 0;
+    op->is_flat_out = self->prompt_calls == kFlatOut;
     self->engine->submit(std::move(op));
     Py_RETURN_NONE;
   });

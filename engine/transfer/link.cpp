@@ -10,6 +10,7 @@ constexpr std::int64_t kSmallestDirect = 32 * 1024;
 constexpr std::size_t kMaxCopiesInFlight = 256;
 constexpr std::int64_t kChunksPerTransfer = 8, kTaper = 4;
 constexpr std::int64_t kPage = 4096;
+constexpr std::int64_t kAwakeThreadsPerWake = 6;
 constexpr std::size_t kSlotsKeptForUrgent = 1;
 constexpr int kScratchChunksAhead = 4;
 constexpr std::int64_t kSlowBytesPerMicrosecond = 10'000;  // PCIe 3.
@@ -141,8 +142,9 @@ bool Link::stage() {
     if (chunk->bytes <= settings_.inline_bytes) chunk->threads = 0;
     // Waking the threads again would slow a big transfer, and spinning would double a small one's
     // cost.
-    chunk->more_is_coming = op->step_bytes >= settings_.bulk_bytes &&
-                            (op->uncut_bytes > 0 || op->is_prompt || !chunk->upload);
+    chunk->more_is_coming =
+        op->is_flat_out || (op->step_bytes >= settings_.bulk_bytes &&
+                            (op->uncut_bytes > 0 || op->is_prompt || !chunk->upload));
     chunk->style = style_of(*chunk);
     if (!chunk->upload || workers_.copy(chunk)) op->sendable.push_back(chunk);
     requeue(op);
@@ -151,12 +153,15 @@ bool Link::stage() {
   return moved;
 }
 
-// Waking a thread costs about as much as copying `thread_bytes` does. A transfer that is smaller
-// than that and has the link to itself needs none, since the engine has nothing else to do.
+// Waking a thread costs about as much as copying `thread_bytes` does, but in a program that copies
+// flat out the threads are awake already. A transfer that has the link to itself and is worth only
+// one thread needs none, since the engine has nothing else to do.
 std::int64_t Link::threads_for(const Operation& op) const {
-  if (op.step_bytes < settings_.thread_bytes && transfers_ == 1) return 0;
+  std::int64_t worth = op.step_bytes / settings_.thread_bytes;
+  if (op.is_flat_out) worth = op.step_bytes * kAwakeThreadsPerWake / settings_.thread_bytes;
+  if (worth < 2 && transfers_ == 1) return 0;
   bool upload = direction_ == StepKind::kUpload;
-  return std::clamp<std::int64_t>(op.step_bytes / settings_.thread_bytes, 1,
+  return std::clamp<std::int64_t>(worth, 1,
                                   upload ? settings_.copy_threads : settings_.download_threads);
 }
 
