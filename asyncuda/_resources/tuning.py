@@ -52,7 +52,7 @@ def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning
     return Tuning(
         copy_threads=threads,
         download_threads=min(threads, 8),
-        thread_bytes=min(MiB, slot_bytes),
+        thread_bytes=min(3 * MiB // 2, slot_bytes),
         caches_slots=threads >= 10,
         slots=per_direction // slot_bytes,
         slot_bytes=slot_bytes,

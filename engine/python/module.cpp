@@ -15,7 +15,7 @@ namespace {
 constexpr auto kIdleTurn = Microseconds(30), kLongestSpin = Microseconds(100);
 constexpr auto kEngineWaking = Microseconds(200), kPrompt = Microseconds(200);
 // A paced program that is catching up makes a few prompt calls too.
-constexpr int kFlatOut = 6;
+constexpr int kFlatOut = 16;
 
 struct EngineObject {
   PyObject ob_base;
