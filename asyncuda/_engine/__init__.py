@@ -8,10 +8,14 @@ from ._native import NORMAL as NORMAL
 from ._native import Engine as Engine
 from ._native import Exporter as Exporter
 from ._native import Lease as Lease
+from ._native import NumpyHeap as NumpyHeap
 from ._native import WakeupFd as WakeupFd
 from ._native import address as address
 from ._native import advise as advise
 from ._native import demangle as demangle
+from ._native import end_numpy_handler as end_numpy_handler
 from ._native import flat_address as flat_address
+from ._native import get_numpy_handler as get_numpy_handler
 from ._native import pack as pack
 from ._native import read_capsule as read_capsule
+from ._native import set_numpy_handler as set_numpy_handler

@@ -123,6 +123,35 @@ class Exporter:
     def detach(self) -> None:
         """Stop signalling the wake-up descriptor, so that it can be closed."""
 
+@final
+class NumpyHeap:
+    """Buffers for NumPy's big arrays. Each is named by its address, its size and a serial."""
+
+    def __init__(self, wakeup_fd: int, most_kept: int, /) -> None: ...
+    def handler(self) -> object:
+        """A handler that lends from the heap, and leaves other arrays to the current one."""
+    def take_new(self, into: list[tuple[int, int, int]], /) -> bool:
+        """Append the new buffers. Return whether there were any, or a free that woke the loop."""
+    def idle(self) -> list[tuple[int, int, int]]: ...
+    def in_use(self) -> int: ...
+    def allow(self, nbytes: int, /) -> None:
+        """Lend only while `in_use` stays within this. While it is 0, each free wakes the loop."""
+    def withdraw(self, name: tuple[int, int, int], even_if_lent: bool, /) -> bool:
+        """Stop lending and counting a buffer. Return False if an array has it and so it stays."""
+    def disown(self, name: tuple[int, int, int], /) -> None:
+        """Unmap a buffer that is not pinned, without the GIL, or else when its array is freed."""
+    def stop(self) -> None:
+        """Lend no more, and stop signalling the wake-up descriptor."""
+    def close(self) -> None:
+        """Stop, and disown every buffer."""
+
+def get_numpy_handler() -> object: ...
+def set_numpy_handler(handler: object, /) -> None:
+    """Make it the allocator of NumPy's new arrays in the current context."""
+
+def end_numpy_handler(handler: object, /) -> None:
+    """Have it lend no more, in any context."""
+
 def read_capsule(
     capsule: object, /
 ) -> tuple[int, tuple[int, int, int], tuple[int, ...], tuple[int, ...] | None, bool]:

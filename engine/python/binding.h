@@ -104,6 +104,9 @@ PyObject* pack(PyObject* module, PyObject* const* args, Py_ssize_t count);
 PyObject* read_capsule(PyObject* module, PyObject* capsule);
 bool add_exporter_type(PyObject* module);
 
+// numpy_hook.cpp
+bool add_numpy_hook(PyObject* module);
+
 // wakeup.cpp
 bool add_wakeup_types(PyObject* module);
 

@@ -213,7 +213,7 @@ PyMODINIT_FUNC PyInit__native() {
   using namespace asyncuda;
   PyObject* module = PyModule_Create(&definition);
   if (module && !(add_constants(module) && add_type(module, engine_spec) &&
-                  add_wakeup_types(module) && add_exporter_type(module)))
+                  add_wakeup_types(module) && add_exporter_type(module) && add_numpy_hook(module)))
     Py_CLEAR(module);
   return module;
 }
