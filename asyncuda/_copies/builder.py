@@ -55,7 +55,6 @@ class CopyBuilder:
         padding: tuple[int | None, int],
     ) -> None:
         self.steps = CopySteps()
-        self.after: list[int] = []
         self._scheduler = scheduler
         self._pool = pool
         self._results = results
@@ -147,7 +146,7 @@ class CopyBuilder:
         return self._index is None and self._padding == (None, -1)
 
     def new_host_array(self, layout: Layout) -> NDArray[Any]:
-        host = self._results.new(layout, self.after)
+        host = self._results.new(layout)
         self.steps.keep.append(host)
         return host
 

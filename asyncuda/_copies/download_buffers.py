@@ -1,11 +1,15 @@
 """New host arrays for downloads."""
 
+from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._engine import address
 from .._layout.layout import Layout, array_layout
+from .._layout.region import array_at
 from .._loop.wakeups import Wakeups
 from .._loop.worker import Worker
 from .._memory.pinned_pool import PinnedPool
@@ -15,23 +19,50 @@ from .._util.units import KiB
 SMALLEST_LENT = 128 * KiB
 
 
+@dataclass(eq=False, slots=True)
+class _Miss:
+    """A result that is an ordinary array only because the pool had no room ready."""
+
+    size: int
+
+
 class Results:
-    """Lends big results from the pinned pool if it can: page faults make fresh memory slow."""
+    """Lends big results from the pinned pool if it can: page faults make fresh memory slow.
+
+    Pinning is slower still, and pays only for memory that is used again. So no result waits for
+    it, and the pool grows only when one is asked for after another of about its size was dropped.
+    """
 
     def __init__(self, pinned: PinnedPool, wakeups: Wakeups, driver_thread: Worker) -> None:
         self._pinned = pinned
         self._wakeups = wakeups
         self._driver_thread = driver_thread
+        self._returned: list[_Miss] = []
+        self._dropped: Counter[int] = Counter()  # By the bit length of their sizes.
+        self._repeats: set[_Miss] = set()  # The live ones that took a dropped one's place.
 
-    def new(self, layout: Layout, after: list[int]) -> NDArray[Any]:
-        """A new array with no padding. Adds to `after` what the download must wait for."""
+    def new(self, layout: Layout) -> NDArray[Any]:
+        """A new array with no padding."""
         if layout.nbytes < SMALLEST_LENT and layout.dtype.names is None:
             return np.empty(layout.shape, layout.dtype)
         layout = array_layout(layout.dtype, layout.shape)  # Records get a dtype of their own.
         if layout.nbytes < SMALLEST_LENT:
             return np.empty(layout.shape, layout.dtype)
-        lent = self._pinned.lend(layout)
-        if lent is None:
+        if not self._pinned.may_lend(layout.block_bytes):
             return pageable_array(layout, self._wakeups, self._driver_thread)
-        after.append(lent[1]._id)
-        return lent[0]
+        lent = self._pinned.lend(layout)
+        return self._missed(layout) if lent is None else lent
+
+    def _missed(self, layout: Layout) -> NDArray[Any]:
+        while self._returned:
+            self._repeats.discard(self._returned[-1])
+            self._dropped[self._returned.pop().size.bit_length()] += 1
+        host = pageable_array(layout, self._wakeups, self._driver_thread)
+        miss = _Miss(layout.block_bytes)
+        lease = self._wakeups.wakeup_fd.lease(miss, self._returned, False)
+        if self._dropped[miss.size.bit_length()]:
+            self._dropped[miss.size.bit_length()] -= 1
+            self._repeats.add(miss)
+            # A loop may come round many times while one arena is pinned, and needs only that one.
+            self._pinned.grow_in_background(miss.size, sum(each.size for each in self._repeats))
+        return array_at(address(host), layout.shape, None, layout.dtype, (host, lease))

@@ -1,6 +1,6 @@
 """Uploads, downloads and copies on the device. One plain host array takes a short cut."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from .._interop.pytorch import is_cuda_tensor, is_flat, is_tensor_type
 from .._interop.streams import TorchMark
 from .._layout.layout import array_layout
 from .._memory.device_pool import DevicePool
+from .._memory.pinned_in_place import InPlacePins
 from .._memory.pinned_pool import PinnedPool
 from .._ordering.block import Access
 from .._ordering.dependencies import OVERWRITE, READ, Lane
@@ -44,12 +45,17 @@ class Transfers:
         scheduler: Scheduler,
         pool: DevicePool,
         pinned: PinnedPool,
+        in_place: InPlacePins,
         foreign: Foreign,
         resources: Resources,
     ) -> None:
         self._scheduler = scheduler
         self._pool = pool
         self._foreign = foreign
+        self.unpins_before = in_place.unpins_before
+        self._unpinning = (
+            in_place.leaving
+        )  # Nearly always empty, which saves the short cuts a call.
         self._driver_thread = resources.driver_thread
         self._results = Results(pinned, scheduler.wakeups, resources.driver_thread)
         self._planner = StepPlanner(scheduler, pool, pinned, resources.tuning.slot_bytes)
@@ -88,8 +94,9 @@ class Transfers:
                 if not layout.is_flat:
                     return self._submit_routed(lane, access, out, src, True, hooks)
                 steps = (flat_copy_step(UPLOAD, out._ptr, address, layout.nbytes),)
+                after = self.unpins_before(steps) if self._unpinning else ()
                 return scheduler.submit(
-                    lane, _UPLOAD, BORROWING, steps, (access,), out, src, (), hooks
+                    lane, _UPLOAD, BORROWING, steps, (access,), out, src, after, hooks
                 )
         return self._copy_any(lane, Direction.UP, src, out, padding, index, convert, skip)
 
@@ -108,8 +115,7 @@ class Transfers:
         if type(src) is DeviceArray and index is None:
             layout = src._layout
             access = (src._block_on(scheduler, _DOWNLOAD), src._region, READ)
-            after: list[int] = []
-            host = self._results.new(layout, after) if out is None else out
+            host = self._results.new(layout) if out is None else out
             if out is None or (
                 type(out) is np.ndarray
                 and out.dtype is layout.dtype
@@ -119,7 +125,7 @@ class Transfers:
             ):
                 hooks = NO_HOOKS if convert is None else Hooks(None, None, partial(convert, host))
                 if not layout.is_flat:
-                    return self._submit_routed(lane, access, src, host, False, hooks, after)
+                    return self._submit_routed(lane, access, src, host, False, hooks)
                 step = flat_copy_step(DOWNLOAD, src._ptr, flat_address(host), layout.nbytes)
                 return scheduler.submit(
                     lane,
@@ -129,7 +135,7 @@ class Transfers:
                     (access,),
                     host,
                     mark,
-                    after,
+                    self.unpins_before((step,)) if self._unpinning else (),
                     hooks,
                     (),
                     mark.stream,
@@ -158,14 +164,15 @@ class Transfers:
         host: Any,
         up: bool,
         hooks: Hooks,
-        after: Iterable[int] = (),
     ) -> Op[Any]:
         steps = CopySteps()
         steps.accesses.append(access)
         self._planner.across(steps, device, host, up=up)
         name, result = (_UPLOAD, device) if up else (_DOWNLOAD, host)
+        in_order = steps.in_order()
+        after = self.unpins_before(in_order)
         return self._scheduler.submit(
-            lane, name, BORROWING, steps.in_order(), steps.accesses, result, host, after, hooks
+            lane, name, BORROWING, in_order, steps.accesses, result, host, after, hooks
         )
 
     def _copy_any(
@@ -184,15 +191,16 @@ class Transfers:
         nested = NestedCopy(direction, src, skip, builder, self._foreign, self._warnings)
         result, steps, mark = nested.route(out, convert, self._pool), builder.steps, builder.mark
         release = self._releaser(steps.keep) if direction is Direction.UP else None
+        in_order = steps.in_order()
         return self._scheduler.submit(
             lane,
             name,
             BORROWING,
-            [*mark.steps, *steps.in_order()],
+            [*mark.steps, *in_order],
             steps.accesses,
             out,
             (steps.keep, mark),
-            builder.after,
+            self.unpins_before(in_order),
             Hooks(release=release, make=result.make if result else None),
             followed_stream=mark.stream,
         )

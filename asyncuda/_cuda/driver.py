@@ -20,6 +20,7 @@ from .status import cuda_error
 
 _INVALID_VALUE = 1
 _NOT_FOUND = 500
+ALREADY_REGISTERED = 712
 _NOT_REGISTERED = 713
 _UNKNOWN = 999
 _ENTRY_POINT_VERSION = 13000
@@ -200,6 +201,18 @@ class Driver:
         except CudaError as error:
             if error.code != _NOT_REGISTERED:
                 raise
+
+    def allocation_at(self, address: int) -> range | None:
+        """The addresses that CUDA pinned or allocated along with this one, if it knows of it."""
+        names = cuda.CUpointer_attribute
+        wanted = names.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, names.CU_POINTER_ATTRIBUTE_RANGE_SIZE
+        try:
+            start, size = (int(self._call("cuPointerGetAttribute", one, address)) for one in wanted)
+        except CudaError as error:
+            if error.code != _INVALID_VALUE:
+                raise
+            return None
+        return range(start, start + size)
 
     # Device memory
 

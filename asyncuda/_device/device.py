@@ -31,6 +31,8 @@ from .._kernels.kernel import Kernel
 from .._kernels.loading import KernelLoader
 from .._layout.layout import layout_like, new_layout
 from .._memory.device_pool import DevicePool
+from .._memory.pinned_in_place import PIN_IN_PLACE, InPlacePins, PinnedBlock
+from .._memory.pinned_numpy import PinnedNumpy
 from .._memory.pinned_pool import PinnedPool
 from .._pipelines.pipeline import pipeline
 from .._resources.resources import Resources
@@ -60,7 +62,7 @@ class Statistics:
     pinned_bytes: int
     """All pinned memory, staging included."""
     pinned_in_use: int
-    """Held by arrays from `pinned` and by results of `download`."""
+    """Held by arrays from `pinned`, `pinned_numpy` and `download`, and by `pin_in_place`."""
     ops_in_flight: int
 
 
@@ -77,11 +79,15 @@ class Device:
         self._closer = closer
         self._pool = DevicePool(scheduler, resources)
         self._pinned = PinnedPool(scheduler, resources)
+        self._in_place = InPlacePins(scheduler, resources, self._pinned)
+        self._pinned_numpy = PinnedNumpy(scheduler, resources, self._pinned)
         self._foreign = Foreign(scheduler, resources)
-        self._transfers = Transfers(scheduler, self._pool, self._pinned, self._foreign, resources)
+        self._transfers = Transfers(
+            scheduler, self._pool, self._pinned, self._in_place, self._foreign, resources
+        )
         self._handle = closer.close_when_dropped(self._pool.is_empty)
         self._kernels = KernelLoader(scheduler, resources, self._foreign, self._handle)
-        jobs = Jobs(scheduler, resources, self._pool)
+        jobs = Jobs(scheduler, resources, self._pool, self._in_place)
         self._runner = Runner(scheduler, resources, self._foreign, jobs)
         services = Services(scheduler, resources, self._transfers, jobs, self._handle)
         self._capturer = Capturer(services, self._foreign)
@@ -233,6 +239,24 @@ class Device:
         It returns to the pool with its last view, and stays valid after the device closes.
         """
         return await self._pinned.new_array(new_layout(shape, dtype))
+
+    def pin_in_place(self, array: object) -> AbstractAsyncContextManager[None]:
+        """Pin a NumPy array, buffer or CPU tensor for the block, so that it needs no staging.
+
+        Entering waits its turn for room under `pinned_limit`. Leaving waits for the copies that are
+        in flight, and for running kernels. If cancelled, it waits half a second at most, and the
+        array is kept alive until it has been unpinned in the background.
+        """
+        self._scheduler.enter()
+        what = f"{PIN_IN_PLACE}: the array"
+        return PinnedBlock(self._in_place, as_host_array(array, what, may_write=True))
+
+    def pinned_numpy(self) -> AbstractContextManager[None]:
+        """Make NumPy's big new arrays pinned ones, while the pool is under half of `pinned_limit`.
+
+        It never waits. Tasks and threads that inherit the context share it until the block ends.
+        """
+        return self._pinned_numpy.block()
 
     async def kernel(
         self,

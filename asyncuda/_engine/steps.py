@@ -142,3 +142,16 @@ def kind_of(step: Step) -> int:
 def bytes_copied(step: Step) -> int:
     segments = step[1]
     return 0 if isinstance(segments, int) else sum(each[2] for each in segments)
+
+
+def host_addresses(step: Step) -> list[int | None]:
+    """An address in the host's side of each segment of a copy, or None if that is in a table."""
+    if step[0] not in (UPLOAD, DOWNLOAD) or isinstance(step[1], int):
+        return []
+    return [_address_in(each[1]) for each in step[1]]
+
+
+def _address_in(memory: Memory | bytes) -> int | None:
+    if isinstance(memory, tuple):
+        return None if memory[3] else memory[0]
+    return memory if isinstance(memory, int) else None

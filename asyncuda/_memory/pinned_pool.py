@@ -2,10 +2,12 @@
 
 import mmap
 from bisect import bisect_right, insort
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +21,15 @@ from .._ordering.failure import Failure
 from .._ordering.memory_usage import MemoryUsage
 from .._resources.host_memory import Mapping
 from .._resources.resources import Resources
-from .._scheduler.op import Op
+from .._scheduler.op import OnDone, Op
 from .._scheduler.scheduler import Scheduler
 from .._util.checks import round_up
 from .._util.units import MiB
 from .free_ranges import FreeRanges
+from .registration import Registration, find_unrecorded_steps
 from .wait_queue import WaitQueue
 
+_T = TypeVar("_T")
 _LARGEST_SLAB = 2 * MiB
 _address, _size = attrgetter("address"), attrgetter("size")
 
@@ -42,6 +46,9 @@ class _Arena:
         self.loans: set[_Loan] = set()
         self.failed = False
 
+    def is_pinned(self) -> bool:
+        return self.ready is not None and self.ready._done
+
 
 @dataclass(eq=False, slots=True)
 class _Loan:
@@ -51,40 +58,72 @@ class _Loan:
     usage: MemoryUsage | None
 
 
+class Cache(Protocol):
+    """Lends registrations of its own, on any thread, and keeps those that are idle."""
+
+    def in_use(self) -> int: ...
+    def allow(self, nbytes: int) -> None: ...
+    def collect(self) -> bool: ...
+    def idle(self) -> list[Registration]: ...
+    def give_back(self, idle: Registration, /) -> Op[None] | None: ...
+
+
 class PinnedPool:
     def __init__(self, scheduler: Scheduler, resources: Resources) -> None:
-        self.in_use = 0
+        self.cache: Cache | None = None
+        self.changes = 0  # Counts the registrations that have come and gone.
+        self._in_use = 0  # Apart from the cache's.
         self._scheduler = scheduler
         self._resources = resources
         self._budget = resources.pinned_limit
         self._staging = self.held = resources.tuning.ring_bytes
         self.limit = (self._budget - self._staging) // mmap.PAGESIZE * mmap.PAGESIZE  # For arrays.
+        self.most_lent = self._budget // 2  # Downloads and NumPy leave the rest to those who ask.
         self._slab_bytes = min(_LARGEST_SLAB, round_up(self._budget // 32, mmap.PAGESIZE))
         # Kept apart, so that a small array never stops a big arena from being given back.
         self._slab_ranges, self._big_ranges = FreeRanges(), FreeRanges()
         self._arenas: list[_Arena] = []
+        self._registrations: list[Registration] = []
         self._returned: list[_Loan] = []
         self._wait_queue = WaitQueue(scheduler, self)
         self._lane = Lane()
         self._take = scheduler.guard.protect(self._lend_out)
+        self._take_ready = scheduler.guard.protect(self._lend_ready)
         self._collect = scheduler.guard.protect(self._take_back)
         scheduler.on_repair(self._repair)
         scheduler.wakeups.listeners.append(self.collect)
 
+    @property
+    def in_use(self) -> int:
+        return self._in_use + (self.cache.in_use() if self.cache else 0)
+
+    def check_size(self, nbytes: int, name: str, way_out: str) -> None:
+        if nbytes > self.limit:
+            raise OutOfMemoryError(
+                f"{name}: {nbytes:,} bytes can never fit: pinned_limit is {self._budget:,}, of "
+                f"which staging keeps {self._staging:,}. Raise pinned_limit, {way_out}."
+            )
+
+    async def when_there_is_room(self, attempt: Callable[[], _T | None], size: int) -> _T:
+        def try_now() -> _T | None:
+            self.collect()  # The cache must know that we wait, or its frees would not wake us.
+            return attempt()
+
+        try:
+            return await self._wait_queue.take(try_now, size)
+        finally:
+            self._update_allowance()
+
     async def new_array(self, layout: Layout) -> NDArray[Any]:
         """A new pinned array. If there is no room, wait for it."""
         self._scheduler.enter()
-        if layout.nbytes > self.limit:
-            raise OutOfMemoryError(
-                f"gpu.pinned(): {layout.nbytes:,} bytes can never fit: pinned_limit is "
-                f"{self._budget:,}, of which staging keeps {self._staging:,}. Raise pinned_limit, "
-                "or use an ordinary array, which may be of any size."
-            )
+        way_out = "or use an ordinary array, which may be of any size"
+        self.check_size(layout.nbytes, "gpu.pinned()", way_out)
         if not layout.nbytes:
             await self._scheduler.follow(Lane(), ())
             return np.empty(layout.shape, layout.dtype)
-        array, ready = await self._wait_queue.take(
-            partial(self._take, layout, make_room=True), layout.block_bytes
+        array, ready = await self.when_there_is_room(
+            partial(self._take, layout), layout.block_bytes
         )
         try:
             await ready
@@ -93,16 +132,73 @@ class PinnedPool:
             raise
         return array
 
-    def lend(self, layout: Layout) -> tuple[NDArray[Any], Op[None]] | None:
-        """An array for a download's result and the operation that pins it, if there is room now."""
+    def may_lend(self, size: int) -> bool:
         self.collect()
-        if self._wait_queue.waiting or self.in_use + layout.block_bytes > self._budget // 2:
-            return None
-        return self._take(layout, make_room=False)
+        return not self._wait_queue.waiting and self.in_use + size <= self.most_lent
+
+    def lend(self, layout: Layout) -> NDArray[Any] | None:
+        """An array for a download's result, if there is room that is already pinned."""
+        return self._take_ready(layout)
+
+    def grow_in_background(self, size: int, most_pending: int) -> None:
+        """Start to pin room for a result, unless `most_pending` bytes are already on their way."""
+        pending = sum(arena.size for arena in self._arenas if not arena.is_pinned())
+        if pending < most_pending and self.in_use + pending + size <= self.most_lent:
+            self._scheduler.guard.protect(self._grow_for_result)(size)
+
+    def add(self, new: Registration, usage: MemoryUsage | None, *, is_in_use: bool) -> bool:
+        """Count it against the limit, if room can be made. Call this inside a guarded update."""
+        if self._place_of(new) is not None:
+            return True
+        if self._returned:
+            self._take_back()
+        self._make_room(new.size)
+        if self.held + new.size > self._budget:
+            return False
+        new.is_in_use, new.usage = is_in_use, usage
+        insort(self._registrations, new, key=_address)
+        self._count(new, new.size)
+        return True
+
+    def remove(self, old: Registration) -> None:
+        if (place := self._place_of(old)) is not None:
+            del self._registrations[place]
+            self._count(old, -old.size)
+            self._wait_queue.wake_first()
+
+    def pin(self, new: Registration, name: str, on_done: OnDone) -> None:
+        self._resources.pinned.add(new.pages)
+        new.pin(self._scheduler, self._lane, name, on_done)
+
+    def unpin(self, idle: Registration, on_done: OnDone) -> Op[None]:
+        return idle.unpin(self._scheduler, self._lane, "gpu.trim()", on_done, ())
+
+    def _place_of(self, registration: Registration) -> int | None:
+        index = bisect_right(self._registrations, registration.address, key=_address) - 1
+        return index if index >= 0 and self._registrations[index] is registration else None
+
+    def _count(self, registration: Registration, size: int) -> None:
+        self.changes += 1
+        self.held += size
+        if registration.is_in_use:
+            self._charge(registration.usage, size)
+
+    def _charge(self, usage: MemoryUsage | None, size: int) -> None:
+        self._in_use += size
+        if usage is not None:
+            usage.charge(self, size)
+        self._update_allowance()
+
+    def _update_allowance(self) -> None:
+        if self.cache:
+            self.cache.allow(0 if self._wait_queue.waiting else self.most_lent - self._in_use)
 
     def holds(self, address: int) -> bool:
         arena = self._arena_at(address)
-        return arena is not None and address < arena.address + arena.size
+        if arena is not None and address < arena.address + arena.size:
+            return True
+        index = bisect_right(self._registrations, address, key=_address)
+        return index > 0 and self._registrations[index - 1].holds(address, address + 1)
 
     def _arena_at(self, address: int) -> _Arena | None:
         index = bisect_right(self._arenas, address, key=_address)
@@ -110,16 +206,20 @@ class PinnedPool:
 
     def live_bytes(self) -> int:
         self.collect()
-        return self.in_use
+        return self._in_use
 
     def trim(self) -> list[Op[None]]:
         self.collect()
-        give_back = self._scheduler.guard.protect(self._give_back)
-        return [give_back(arena) for arena in list(self._arenas) if not arena.loans]
+        evict = self._scheduler.guard.protect(self._evict)
+        return [op for idle in self._idle() if (op := evict(idle)) is not None]
 
     def collect(self) -> None:
         if self._returned and self._scheduler.guard.settle():
             self._collect()
+        if self.cache:
+            self._update_allowance()
+            if self.cache.collect():
+                self._wait_queue.wake_first()
 
     def _take_back(self) -> None:
         taken = self._returned.copy()  # They leave the list last, so that Ctrl-C loses none.
@@ -128,9 +228,7 @@ class PinnedPool:
             if loan not in arena.loans:
                 continue
             arena.loans.remove(loan)
-            self.in_use -= loan.size
-            if loan.usage is not None:
-                loan.usage.charge(self, -loan.size)
+            self._charge(loan.usage, -loan.size)
             if not arena.failed:
                 arena.free.add(loan.address, loan.size)
             elif not arena.loans:
@@ -138,56 +236,77 @@ class PinnedPool:
         del self._returned[: len(taken)]
         self._wait_queue.wake_first()
 
-    def _lend_out(self, layout: Layout, *, make_room: bool) -> tuple[NDArray[Any], Op[None]] | None:
+    def _lend_out(self, layout: Layout) -> tuple[NDArray[Any], Op[None]] | None:
         if self._returned:
             self._take_back()
-        size = layout.block_bytes
-        found = self._find_room(size, make_room)
+        found = self._find_room(layout.block_bytes)
         if found is None:
             return None
-        arena, address = found
-        assert arena.ready is not None
+        ready = found[0].ready
+        assert ready is not None
+        return self._loan(layout, *found), ready
+
+    def _lend_ready(self, layout: Layout) -> NDArray[Any] | None:
+        size = layout.block_bytes
+        own = self._ranges_for(size)
+        for free in (own, self._big_ranges if own is self._slab_ranges else self._slab_ranges):
+            if found := self._best_fit(free, size, self._largest_for(size), only_pinned=True):
+                return self._loan(layout, *found)
+            if self.held + round_up(size, mmap.PAGESIZE) <= self._budget:
+                break  # The pool can still grow, so keep small and big arrays apart.
+        return None
+
+    def _loan(self, layout: Layout, arena: _Arena, address: int) -> NDArray[Any]:
+        size = layout.block_bytes
         arena.free.cut(address, address, size)
-        self.in_use += size
         loan = _Loan(arena, address, size, self._scheduler.usage.get())
-        if loan.usage is not None:
-            loan.usage.charge(self, size)
+        self._charge(loan.usage, size)
         lease = self._scheduler.wakeups.wakeup_fd.lease(loan, self._returned, False)
         arena.loans.add(loan)  # After it has a lease, or nothing would ever take it out.
-        return array_at(address, layout.shape, None, layout.dtype, lease), arena.ready
+        return array_at(address, layout.shape, None, layout.dtype, lease)
 
-    def _find_room(self, size: int, make_room: bool) -> tuple[_Arena, int] | None:
-        is_small = size <= self._slab_bytes // 2
-        free = self._slab_ranges if is_small else self._big_ranges
-        # A live array keeps its whole arena pinned, so do not put it in a far bigger one.
-        largest = size + max(size // 8, self._budget // 32, self._slab_bytes)
+    def _ranges_for(self, size: int) -> FreeRanges:
+        return self._slab_ranges if size <= self._slab_bytes // 2 else self._big_ranges
+
+    def _largest_for(self, size: int) -> int:
+        """A live array keeps its whole arena pinned, so do not put it in a far bigger one."""
+        return size + max(size // 8, self._budget // 32, self._slab_bytes)
+
+    def _find_room(self, size: int) -> tuple[_Arena, int] | None:
+        free, largest = self._ranges_for(size), self._largest_for(size)
         if found := self._best_fit(free, size, largest):
             return found
-        tight = round_up(size, mmap.PAGESIZE)
-        if make_room or self._has_idle_arena_over(largest):
-            self._make_room(tight)
-        room = (self._budget - self.held) // mmap.PAGESIZE * mmap.PAGESIZE
-        if tight <= room:
-            self._grow(min(self._slab_bytes, room) if is_small else tight, free)
+        self._make_room(round_up(size, mmap.PAGESIZE))
+        if self._grow_if_room(size):
             return self._best_fit(free, size, largest)
-        if make_room:  # Any arena is better than waiting.
-            largest = self._budget
-        both = (
-            self._best_fit(each, size, largest) for each in (self._slab_ranges, self._big_ranges)
-        )
-        return next(filter(None, both), None)
+        both = (self._slab_ranges, self._big_ranges)  # Any arena is better than waiting.
+        return next(filter(None, (self._best_fit(each, size, self._budget) for each in both)), None)
 
-    def _best_fit(self, free: FreeRanges, size: int, largest: int) -> tuple[_Arena, int] | None:
+    def _best_fit(
+        self, free: FreeRanges, size: int, largest: int, *, only_pinned: bool = False
+    ) -> tuple[_Arena, int] | None:
         for start, room in free.at_least(size):
             arena = self._arena_at(start)
             if room > largest:
                 break
-            if arena is not None and arena.size <= largest:
+            if arena and arena.size <= largest and (not only_pinned or arena.is_pinned()):
                 return arena, start
         return None
 
-    def _has_idle_arena_over(self, largest: int) -> bool:
-        return any(arena.size > largest and not arena.loans for arena in self._arenas)
+    def _grow_for_result(self, size: int) -> None:
+        tight, largest = round_up(size, mmap.PAGESIZE), self._largest_for(size)
+        # Unpinning stalls the device, so do it only for memory that no such result could use.
+        if any(not isinstance(each, _Arena) or each.size > largest for each in self._idle()):
+            self._make_room(tight)
+        with suppress(OutOfMemoryError):  # The result does not need it.
+            self._grow_if_room(size)
+
+    def _grow_if_room(self, size: int) -> bool:
+        tight, free = round_up(size, mmap.PAGESIZE), self._ranges_for(size)
+        room = (self._budget - self.held) // mmap.PAGESIZE * mmap.PAGESIZE
+        if tight <= room:
+            self._grow(min(self._slab_bytes, room) if free is self._slab_ranges else tight, free)
+        return tight <= room
 
     def _grow(self, size: int, free: FreeRanges) -> None:
         arena = _Arena(Mapping(size), free)
@@ -215,11 +334,22 @@ class PinnedPool:
         if self._scheduler.stop_reason is None:
             self._resources.pinned.discard(arena.mapping)
 
+    def _idle(self) -> list[_Arena | Registration]:
+        cached = self.cache.idle() if self.cache else []
+        return [*(arena for arena in self._arenas if not arena.loans), *cached]
+
     def _make_room(self, size: int) -> None:
-        idle = sorted((arena for arena in self._arenas if not arena.loans), key=_size)
+        if self.held + size <= self._budget:
+            return
+        idle = sorted(self._idle(), key=_size)
         if self.held - sum(map(_size, idle)) + size <= self._budget:
-            while self.held + size > self._budget:
-                self._give_back(idle.pop())
+            while idle and self.held + size > self._budget:
+                self._evict(idle.pop())
+
+    def _evict(self, idle: _Arena | Registration) -> Op[None] | None:
+        if isinstance(idle, _Arena):
+            return self._give_back(idle)
+        return self.cache.give_back(idle) if self.cache else None
 
     def _give_back(self, arena: _Arena) -> Op[None]:
         arena.ready = None
@@ -242,8 +372,10 @@ class PinnedPool:
         self._wait_queue.wake_first()
 
     def _repair(self) -> None:
-        self.held = self._staging + sum(map(_size, self._arenas))
-        self.in_use = sum(loan.size for arena in self._arenas for loan in arena.loans)
+        find_unrecorded_steps(self._scheduler)
+        self.held = self._staging + sum(map(_size, [*self._arenas, *self._registrations]))
+        self._in_use = sum(loan.size for arena in self._arenas for loan in arena.loans)
+        self._in_use += sum(each.size for each in self._registrations if each.is_in_use)
         for free in (self._slab_ranges, self._big_ranges):
             usable = [each for each in self._arenas if each.free is free and not each.failed]
             used = [(loan.address, loan.size) for arena in usable for loan in arena.loans]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from .._arrays.dlpack import CPU, CUDA
 from .._arrays.exports import Exports, FindStreams
@@ -34,6 +34,12 @@ class Limits(NamedTuple):
     device_limit: int | None = None
     copy_threads: int | None = None
     run_threads: int = 1
+
+
+class Pinned(Protocol):
+    """Keeps the memory at its address mapped."""
+
+    address: int
 
 
 class Resources:
@@ -66,7 +72,7 @@ class Resources:
         self.space = AddressSpace(driver, ordinal, wanted)
         self.device_limit = self.space.limit
         teardown.after_exports(self.space.unreserve)
-        self.pinned: set[Mapping] = set()  # Keeps mapped whatever may still be pinned.
+        self.pinned: set[Pinned] = set()  # Keeps mapped whatever may still be pinned.
         teardown.at_release(self._unpin_all)
         self.compilers = ThreadPoolExecutor(tuning.usable_cpus(), "asyncuda-compiler")
         teardown.at_release(partial(self.compilers.shutdown, wait=False, cancel_futures=True))
@@ -156,7 +162,7 @@ class Resources:
         for mapping in list(self.pinned):
             self.teardown.at_release(partial(self._unpin, mapping))
 
-    def _unpin(self, mapping: Mapping) -> None:
+    def _unpin(self, mapping: Pinned) -> None:
         self.driver.unpin(mapping.address)
         self.pinned.discard(mapping)
 

@@ -205,6 +205,14 @@ class SimulatedDriver:
         return 0, 0, 0
 
     @_call
+    def cuPointerGetAttribute(self, attribute: Any, address: int) -> int:
+        """The start or the size of pinned memory. Unlike the plural, it refuses unknown memory."""
+        start = self.memory.pinned.last_meeting(address, address + 1)
+        if start is None:
+            raise Refusal(status_codes.INVALID_VALUE)
+        return self.memory.pinned.sizes[start] if attribute.name.endswith("SIZE") else start
+
+    @_call
     def cuMemGetAllocationGranularity(self, properties: Any, option: Any) -> int:
         require(self.attributes["VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED"], status_codes.NOT_SUPPORTED)
         return self.memory.granularity

@@ -116,6 +116,7 @@ async def test_results_stay_valid_after_close(device):
     a = noise(5 * MiB)
     async with asyncuda.open(device, pinned_limit=64 * MiB) as gpu:
         x = await gpu.upload(a)
+        await gpu.pinned(a.shape, a.dtype)  # Leaves room ready for one result.
         lent, pageable = await gpu.download(x), await gpu.download(x)
         assert gpu.statistics().pinned_in_use == a.nbytes
     assert_same(lent, a)

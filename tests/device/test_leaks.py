@@ -13,6 +13,7 @@ from support import (
     KiB,
     MiB,
     assert_same,
+    download_until_lent,
     every_loop,
     in_task,
     noise,
@@ -105,7 +106,8 @@ async def test_a_small_array_does_not_tie_up_a_big_pinned_one(device, keep):
     async with asyncuda.open(device, pinned_limit=256 * MiB) as gpu:
         await gpu.pinned(128 * MiB, "u1")
         if keep == "download":
-            kept = await gpu.download(gpu.zeros(2 * MiB, "u1"))
+            x = gpu.zeros(2 * MiB, "u1")
+            kept = await download_until_lent(gpu, x)
         else:
             kept = await gpu.pinned(2 * MiB, "u1")
         with anyio.fail_after(20):

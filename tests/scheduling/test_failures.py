@@ -2,7 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import Kernels, MiB, assert_same, every_loop, noise, only_simulated, run_child
+from support import Kernels, MiB, assert_same, every_loop, noise, only_simulated, run_child, until
 
 import asyncuda
 
@@ -52,8 +52,10 @@ async def test_a_failed_pin_fails_pinned_but_not_a_download(gpu, sim):
         await gpu.pinned(MiB, np.uint8)
     assert gpu.statistics() == before
     sim.fail_next("pin")
-    assert_same(await gpu.download(await gpu.upload(noise(MiB))), noise(MiB))
-    assert gpu.statistics().pinned_bytes == before.pinned_bytes
+    for _ in range(2):  # The second makes the pool grow.
+        assert_same(await gpu.download(await gpu.upload(noise(MiB))), noise(MiB))
+    await until(lambda: gpu.statistics().pinned_bytes == before.pinned_bytes)
+    assert not sim._api.call_hooks
 
 
 @every_loop

@@ -36,6 +36,26 @@ async def until_empty(gpu, pinned=0):
     await until(is_empty)
 
 
+async def download_until_lent(gpu, x):
+    """Drop results until the pinned pool has grown for them, and return the first that it lends."""
+    before = gpu.statistics().pinned_in_use
+    with anyio.fail_after(20):
+        while True:
+            result = await gpu.download(x)
+            if gpu.statistics().pinned_in_use > before:
+                return result
+            del result
+
+
+async def is_pinned(gpu, array):
+    """Ask the driver, once the pool has no more pinning to do."""
+    gpu.statistics()
+    await gpu._scheduler.follow(gpu._pinned._lane, ())
+    resources, address = gpu._resources, array.ctypes.data
+    found = resources.driver_thread.call(lambda: resources.driver.allocation_at(address))
+    return bool(found) and address + array.nbytes - 1 in found
+
+
 async def in_task(function, *args, **kwargs):
     """Call from another task, and so in another lane. An operation is returned, not awaited."""
     results = []

@@ -1,0 +1,67 @@
+"""Pinned pages that count against `pinned_limit`, although the pool did not map them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from .._engine.steps import pin_step, unpin_step
+from .._ordering.dependencies import Lane
+from .._ordering.failure import Failure
+from .._ordering.memory_usage import MemoryUsage
+from .._scheduler.op import INTERNAL, Hooks, OnDone, Op
+from .._scheduler.scheduler import Scheduler
+
+
+@dataclass(eq=False, slots=True)
+class Pages:
+    """What closing needs. An operation in it would keep a dropped device alive."""
+
+    address: int
+    keep: object
+
+
+class Registration:
+    """It is pinned and unpinned at most once, since its pages may be someone else's afterwards."""
+
+    def __init__(self, address: int, size: int, keep: object = None) -> None:
+        self.address = address
+        self.size = size
+        self.pages = Pages(address, keep)
+        self.is_in_use = False  # Whether the pool counts it in `in_use`.
+        self.usage: MemoryUsage | None = None
+        self.pinning: Op[None] | None = None
+        self.unpinning: Op[None] | None = None
+
+    def holds(self, start: int, stop: int) -> bool:
+        return self.address <= start and stop <= self.address + self.size
+
+    def pin(self, scheduler: Scheduler, lane: Lane, name: str, on_done: OnDone) -> None:
+        step, keep = pin_step(self.address, self.size), (self, "pinning")
+        hooks = Hooks(partial(self._report, "pinning", on_done))
+        self.pinning = scheduler.submit(lane, name, INTERNAL, (step,), (), None, keep, (), hooks)
+
+    def unpin(
+        self, scheduler: Scheduler, lane: Lane, name: str, on_done: OnDone, after: Iterable[int]
+    ) -> Op[None]:
+        if self.unpinning is None:
+            assert self.pinning is not None
+            step, keep = unpin_step(self.address, self.size), (self, "unpinning")
+            hooks, needs = Hooks(partial(self._report, "unpinning", on_done)), [self.pinning._id]
+            self.unpinning = scheduler.submit(
+                lane, name, INTERNAL, (step,), (), None, keep, after, hooks, needs
+            )
+        return self.unpinning
+
+    def _report(self, field: str, on_done: OnDone, failure: Failure | None) -> None:
+        """Ignores a step that Ctrl-C kept from being queued, since a repair deals with that."""
+        op = getattr(self, field)
+        if op is not None and op._failure is failure:
+            on_done(failure)
+
+
+def find_unrecorded_steps(scheduler: Scheduler) -> None:
+    """A repair, for a Ctrl-C that came after a step was queued and before that was noted."""
+    for op in scheduler.ops.values():
+        match op._keep:
+            case (Registration() as registration, str(field)) if op._failure is None:
+                setattr(registration, field, op)
