@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import anyio
+import numpy as np
 import pytest
 from support import SOURCE, KiB, add_twin, assert_same, noise, until_empty
 
@@ -71,7 +72,22 @@ async def pinning(gpu, add, x):
     await gpu.pinned(400 * KiB, "u1")
     await gpu.pinned(600 * KiB, "u1")
     del small
-    await gpu.download(gpu.zeros(200 * KiB, "u1"))
+    await gpu.trim()
+    for _ in range(3):  # The second makes the pool grow.
+        await gpu.download(gpu.zeros(200 * KiB, "u1"))
+    await gpu.trim()
+
+
+async def pinning_in_place(gpu, add, x):
+    a = noise(50_000)
+    async with gpu.pin_in_place(a), gpu.pin_in_place(a[100:]):
+        gpu.upload(a)
+
+
+async def pinning_numpy(gpu, add, x):
+    with gpu.pinned_numpy():
+        for size in (300, 400, 400, 500):  # The last needs the room of the others.
+            await gpu.upload(np.ones(size * KiB, "u1"))
     await gpu.trim()
 
 
@@ -91,7 +107,9 @@ async def running(gpu, add, x):
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
-@pytest.mark.parametrize("call", [allocating, pinning, submitting, running])
+@pytest.mark.parametrize(
+    "call", [allocating, pinning, pinning_in_place, pinning_numpy, submitting, running]
+)
 def test_ctrl_c_at_every_line_leaves_the_device_right(device, backend, call):
     async def check(gpu, x):
         """New arrays share no memory with each other, nor with `x`."""
@@ -124,6 +142,7 @@ def test_ctrl_c_at_every_line_leaves_the_device_right(device, backend, call):
             await until_empty(gpu)
             await gpu.allocate(LIMITS["device_limit"], "u1")  # No range was lost.
             await gpu.pinned(LIMITS["pinned_limit"] * 3 // 4, "u1")
+        assert not gpu.simulated or not device._api.memory.pinned.sizes
         assert len(interrupter.tried) > 200
 
     if device:

@@ -49,6 +49,7 @@ def test_it_refuses_what_the_driver_refuses(machine):
     assert api.cuMemcpyHtoDAsync(page, host.ctypes.data, host.nbytes + 1, stream)[0] == 1
     assert api.cuMemsetD8Async(page + 2 * MiB - 1, 0, 2, stream)[0] == 1
     assert api.cuMemHostRegister(host.ctypes.data, 8, 0)[0] == 712
+    assert api.cuPointerGetAttribute(None, host.ctypes.data + host.nbytes)[0] == 1
     assert api.cuMemUnmap(page, MiB)[0] == 1
     api.cuCtxSetCurrent(0)
     assert api.cuMemsetD8Async(page, 0, 2, stream)[0] == 201
