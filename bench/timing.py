@@ -29,6 +29,10 @@ class Timing:
     def cores(self) -> float:
         return self.cpu / self.wall
 
+    @property
+    def cpu_seconds(self) -> float:
+        return self.cores * self.seconds
+
 
 class Race(dict[str, Timing]):
     def speedup(self, *words: str, of: str = OURS) -> float | None:

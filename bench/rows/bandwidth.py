@@ -1,23 +1,28 @@
 """Big copies, beside the link."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
 from operator import methodcaller
+from typing import Any
 
 import numpy as np
 
 import asyncuda
 
 from ..context import Context, GiB, KiB, MiB, noise, size_name
+from ..experts import RING, ring_upload
 from ..peers import Array
 from ..results import Row
-from ..timing import OURS, Contestant, race
+from ..timing import LINK, OURS, Contestant, race
 
 
 async def pinned(bench: Context) -> Row:
-    row, gpu = Row("256 MiB from and to `gpu.pinned`"), bench.gpu
+    row, gpu = Row("256 MiB from and to `gpu.pinned`, and an array under `pin_in_place`"), bench.gpu
     a = noise(bench.scaled(256 * MiB))
-    host, x = await gpu.pinned(a.shape, a.dtype), gpu.empty_like(a)
-    for case, up in (("up", True), ("down", False)):
+    x = gpu.empty_like(a)
+
+    async def measure(case: str, up: bool, host: Array) -> None:
         host[:] = a if up else 0
         ours = partial(gpu.upload, host, out=x) if up else partial(gpu.download, x, out=host)
         timings = await race({OURS: ours, **bench.bare(up, a.nbytes)}, partial(bench.check, a))
@@ -25,42 +30,79 @@ async def pinned(bench: Context) -> Row:
         if bench.link:
             row.at_least(f"{case}, share of the link", timings.share_of_link(), 0.93)
             row.at_most(f"{case}, cores", timings[OURS].cores, 0.5)
+
+    host, own = await gpu.pinned(a.shape, a.dtype), a.copy()
+    await measure("up", True, host)
+    await measure("down", False, host)
+    async with gpu.pin_in_place(own):
+        await measure("up, in place", True, own)
+        await measure("down, in place", False, own)
     return row
 
 
 async def upload(bench: Context) -> Row:
-    row = Row("An ordinary NumPy array to a new device array")
-    for nbytes in (256 * MiB, GiB):
-        a = noise(bench.scaled(nbytes))
-        contestants: dict[str, Contestant] = {
-            OURS: partial(bench.gpu.upload, a),
-            **bench.bare(True, a.nbytes),
-            **bench.rivals(methodcaller("upload", a)),
-        }
-        timings, case = await race(contestants, partial(bench.check, a)), size_name(a.nbytes)
-        timings.report_speed(row, case, a.nbytes)
-        if bench.link:
-            row.at_least(f"{case}, share of the link", timings.share_of_link(), 0.80)
-        if speedup := timings.speedup():
-            row.at_least(f"{case}, times the best peer", speedup, 2)
+    row = Row("Ordinary NumPy arrays to new device arrays")
+    a = noise(bench.scaled(GiB))
+    contestants: dict[str, Contestant] = {
+        OURS: partial(bench.gpu.upload, a),
+        **bench.bare(True, a.nbytes),
+        **bench.rivals(methodcaller("upload", a)),
+    }
+    if bench.torch:
+        ring = ring_upload(bench.torch.torch)
+        contestants[f"{RING}, to_thread"] = lambda: asyncio.to_thread(ring, a)
+    timings = await race(contestants, partial(bench.check, a))
+    timings.report_speed(row, "1 GiB", a.nbytes)
+    if bench.link:
+        row.at_least("1 GiB, share of the link", timings.share_of_link(), 0.9)
+    if plain := timings.get("PyTorch, blocking"):
+        cpu = timings[OURS].cpu_seconds / plain.cpu_seconds
+        row.at_most("1 GiB, CPU time over plain PyTorch's", cpu, 1.3)
+
+    pieces, case = np.split(a, 32), "32 arrays of 32 MiB, each awaited"
+
+    async def one_by_one(send: Callable[[Array], Awaitable[Any]]) -> Any:
+        for piece in pieces:
+            result = await send(piece)
+        return result
+
+    contestants = {OURS: partial(one_by_one, bench.gpu.upload)}
+    if link := bench.link:
+        contestants[LINK] = partial(one_by_one, lambda piece: link.copy(True, piece.nbytes))
+    if bench.torch:
+        contestants[f"{RING}, to_thread"] = partial(
+            one_by_one, lambda piece: asyncio.to_thread(ring, piece)
+        )
+    timings = await race(contestants, partial(bench.check, pieces[-1]))
+    timings.report_speed(row, case, a.nbytes)
+    if bench.link:
+        row.at_least(f"{case}, share of the link", timings.share_of_link(), 0.8)
     return row
 
 
 async def download(bench: Context) -> Row:
-    row = Row("256 MiB into a new NumPy array, and into an existing pageable one")
+    row = Row("256 MiB into a new NumPy array that is then dropped, and into an existing one")
     a = noise(bench.scaled(256 * MiB))
     x = await bench.gpu.upload(a)
-    for case, out, target in (("new array", None, 0.90), ("existing", np.ones_like(a), 0.70)):
+    for case, out, target in (("new array", None, 0.90), ("existing", np.ones_like(a), 0.85)):
         contestants: dict[str, Contestant] = {
             OURS: partial(bench.gpu.download, x, out=out),
             **bench.bare(False, a.nbytes),
             **bench.rivals(methodcaller("download", a, out)),
         }
+        await _let_the_pool_grow(contestants[OURS])
         timings = await race(contestants, partial(bench.check, a))
         timings.report_speed(row, case, a.nbytes)
         if bench.link:
             row.at_least(f"{case}, share of the link", timings.share_of_link(), target)
+            row.at_most(f"{case}, cores", timings[OURS].cores, 10)
     return row
+
+
+async def _let_the_pool_grow(download: Contestant) -> None:
+    """Results come from pinned memory only after a few have been dropped."""
+    for _ in range(5):
+        await download()
 
 
 async def sweep(bench: Context) -> Row:
@@ -83,6 +125,7 @@ async def sweep(bench: Context) -> Row:
                 if "to_thread" in who or "PyTorch pinned" in who
             }
         contestants: dict[str, Contestant] = {OURS: partial(ours, a, gpu.empty_like(a)), **rivals}
+        await _let_the_pool_grow(contestants[OURS])
         timings = await race(contestants, partial(bench.check, a), rounds=3, budget=0.15)
         timings.report(row, case, "µs", lambda seconds: seconds * 1e6)
         if speedup := timings.speedup("to_thread"):

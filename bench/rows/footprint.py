@@ -36,9 +36,13 @@ async def idle(bench: Context) -> Row:
     if bench.torch:
         cpu, start = time.process_time(), time.perf_counter()
         bench.torch.torch.cuda._sleep(1_000_000_000)
-        await asyncio.to_thread(bench.torch.torch.cuda.synchronize)
+        event = bench.torch.torch.cuda.Event(blocking=True)
+        event.record()
+        await asyncio.to_thread(event.synchronize)
         share = (time.process_time() - cpu) / (time.perf_counter() - start) * 100
-        row.figures.append(Figure("awaiting", "PyTorch, to_thread", share, "% of a core"))
+        row.figures.append(
+            Figure("awaiting", "PyTorch, blocking event, to_thread", share, "% of a core")
+        )
 
     await asyncio.sleep(0.05)
     before = _wake_ups()

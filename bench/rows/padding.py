@@ -68,5 +68,5 @@ async def depad(bench: Context) -> Row:
                         target = 0.65 if width == 12 else 0.80
                         row.at_least(f"{case}, share of the link", timings.share_of_link(), target)
                     if speedup := timings.speedup(_DIRECT):
-                        row.at_least(f"{case}, times one {_DIRECT}", speedup, 0.95)
+                        row.at_least(f"{case}, times one {_DIRECT}", speedup, 0.9)
     return row

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..context import Context, KiB, noise
+from ..experts import REUSED, lone_trip, trips_with_one_poller
 from ..peers import Array
 from ..results import Figure, Row
 from ..timing import OURS, Contestant, race
@@ -46,6 +47,8 @@ async def _together(trips: list[Contestant], count: int) -> Any:
 async def latency(bench: Context) -> Row:
     row = Row("4 KiB up, a kernel and down, with one await")
     trips, count = _trips(bench), bench.scaled(200)
+    if bench.torch:
+        trips[REUSED] = lone_trip(bench.torch.torch, _DATA)
     repeated: dict[str, Contestant] = {
         who: partial(_repeat, trip, count) for who, trip in trips.items()
     }
@@ -59,10 +62,8 @@ async def latency(bench: Context) -> Row:
             await trip()
             samples.append(time.perf_counter() - start)
         row.figures.append(Figure("after 5 ms idle", who, statistics.median(samples) * 1e6, "µs"))
-    if speedup := timings.speedup("to_thread"):
-        row.at_least("times faster than the best to_thread peer", speedup, 2)
-    if speedup := timings.speedup("PyTorch", "blocking"):
-        row.at_most("time over blocking PyTorch's", 1 / speedup, 1.5)
+    if speedup := timings.speedup(REUSED):
+        row.at_most("time over that of PyTorch with reused buffers", 1 / speedup, 1.2)
     return row
 
 
@@ -75,6 +76,9 @@ async def tasks(bench: Context) -> Row:
         for who in each_task[0]
         if "blocking" not in who
     }
+    if bench.torch:
+        polled = trips_with_one_poller(bench.torch.torch, _DATA, few)
+        crowds[REUSED] = partial(_together, polled, count)
     check = partial(bench.check, 2 * _DATA)
     timings = await race(crowds, check, rounds=7, budget=0.3)
     timings.report(row, f"{few} tasks", "trips/s", lambda seconds: few * count / seconds)
@@ -83,10 +87,8 @@ async def tasks(bench: Context) -> Row:
     crowded = await race({OURS: throng}, check, rounds=2)
     crowded.report(row, f"{many:,} tasks", "trips/s", lambda seconds: many * count / seconds)
 
-    if speedup := timings.speedup("to_thread"):
-        row.at_least("times the best to_thread peer", speedup, 5)
-    if speedup := timings.speedup("polled"):
-        row.at_least("times the best polling peer", speedup, 1)
+    if speedup := timings.speedup():
+        row.at_least("times the best peer", speedup, 1.3)
     kept = many / crowded[OURS].seconds / (few / timings[OURS].seconds)
     row.at_least(f"share of that rate kept with {many:,} tasks", kept, 0.7)
     return row
