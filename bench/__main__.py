@@ -54,10 +54,11 @@ async def measure(names: list[str], smoke: bool, path: Path) -> int:
             bench = await Context.make(gpu, None, [])
         else:
             bench = await Context.make(gpu, Link(gpu.ordinal, GiB), installed_peers())
-        gc.freeze()  # Or every full collection would walk the peers' modules.
         results: dict[str, Any] = {"machine": describe_machine(bench), "rows": {}}
         print(results["machine"])
         for name in names:
+            gc.collect()
+            gc.freeze()  # Or every full collection would walk the peers' modules and models.
             start = time.perf_counter()
             try:
                 row = await ROWS[name](bench)

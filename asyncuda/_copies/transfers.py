@@ -53,9 +53,7 @@ class Transfers:
         self._pool = pool
         self._foreign = foreign
         self.unpins_before = in_place.unpins_before
-        self._unpinning = (
-            in_place.leaving
-        )  # Nearly always empty, which saves the short cuts a call.
+        self._unpinning = in_place.leaving  # Testing it saves the short cuts a call.
         self._driver_thread = resources.driver_thread
         self._results = Results(pinned, scheduler.wakeups, resources.driver_thread)
         self._planner = StepPlanner(scheduler, pool, pinned, resources.tuning.slot_bytes)

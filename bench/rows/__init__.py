@@ -25,7 +25,6 @@ ROWS: dict[str, Callable[[Context], Awaitable[Row]]] = {
     "tensor": tensors.tensor,
     "batch": tensors.batch,
     "state": tensors.state,
-    "loader": tensors.loader,
     "paced": paced.paced,
     "pinned": bandwidth.pinned,
     "upload": bandwidth.upload,
@@ -46,4 +45,5 @@ ROWS: dict[str, Callable[[Context], Awaitable[Row]]] = {
     "scatter": many.scatter,
     "weights": weights.weights,
     "memory": footprint.memory,
+    "loader": tensors.loader,  # Last, since a DataLoader leaves PyTorch's other threads one core.
 }

@@ -12,7 +12,7 @@ import asyncuda
 
 from ..context import Context, GiB, KiB, MiB, noise, size_name
 from ..experts import RING, ring_upload
-from ..peers import Array
+from ..peers import Array, Methods
 from ..results import Row
 from ..timing import LINK, OURS, Contestant, race
 
@@ -50,7 +50,7 @@ async def upload(bench: Context) -> Row:
     }
     if bench.torch:
         ring = ring_upload(bench.torch.torch)
-        contestants[f"{RING}, to_thread"] = lambda: asyncio.to_thread(ring, a)
+        contestants |= Methods({RING: partial(ring, a)}, {}).contestants()
     timings = await race(contestants, partial(bench.check, a))
     timings.report_speed(row, "1 GiB", a.nbytes)
     if bench.link:

@@ -241,11 +241,13 @@ async def check_programs(device, seeds):
         add = await gpu.kernel(SOURCE, "add", cpu=add_twin)
         graph = await gpu.capture(lambda x: x, np.zeros(4, np.float32), copies=2)
         buffers = gpu.statistics().device_in_use, len(gpu._pool._blocks)
+        callbacks = list(gpu._scheduler.on_stop)
         for seed in seeds:
             try:
                 with anyio.fail_after(60):
                     await Program(gpu, sim, add, graph, random.Random(seed)).run()
                     await check_pools_are_empty(gpu, sim, *buffers)
+                    assert gpu._scheduler.on_stop == callbacks
             except BaseException as error:
                 error.add_note(f"In the program of seed {seed}")
                 raise
@@ -263,7 +265,7 @@ async def check_pools_are_empty(gpu, sim, graph_bytes, graph_blocks):
     pool, pinned = gpu._pool, gpu._pinned
     assert len(pool._blocks) == graph_blocks
     assert not (pool._draining or pool._wait_queue.waiting or pinned._wait_queue.waiting)
-    assert not any(gpu._scheduler.in_flight) and len(gpu._scheduler.on_stop) == 2
+    assert not any(gpu._scheduler.in_flight)
     for failure in gpu._scheduler.errors.unseen():  # Only a fill, which has no operation to await.
         assert isinstance(failure.error(), asyncuda.OutOfMemoryError)
 
