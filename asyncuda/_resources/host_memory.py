@@ -45,6 +45,8 @@ class Mapping:
         advise(self.address, self.size, _MADV_WIPEONFORK)
 
     def close(self) -> None:
+        if not self._memory.closed:  # Freeing all the pages at once would stall the loop.
+            advise(self.address, self.size, mmap.MADV_DONTNEED)
         self._memory.close()
 
 

@@ -1,13 +1,8 @@
 #include "memory/memory_thread.h"
 
-#include <sys/mman.h>
+#include "base/advise.h"
 
 namespace asyncuda {
-namespace {
-
-constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
-
-}  // namespace
 
 void MemoryThread::run(const Settings& settings, const Perform& perform, const Report& report) {
   Status entered = Driver{settings.api, {}}.enter(settings.context);
@@ -91,7 +86,7 @@ Status pin_or_unpin(const Settings& settings, const Step& step,
   Driver driver{settings.api, {}};
   bool pin = step.kind == StepKind::kPin;
   // The driver would otherwise fault the pages in while it blocks every other thread.
-  if (pin) madvise(reinterpret_cast<void*>(step.start), step.bytes, kPopulateWrite);
+  if (pin) advise_pages(step.start, step.bytes, kPopulateWrite);
   hold(true);
   Status status =
       pin ? CUDA_CALL(driver, cuMemHostRegister, step.start, step.bytes, kRegisterPortable)

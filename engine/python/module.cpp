@@ -2,11 +2,11 @@
 #include "python/binding.h"
 // Python.h comes first.
 #include <cxxabi.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 
+#include "base/advise.h"
 #include "engine.h"
 
 namespace asyncuda {
@@ -162,9 +162,9 @@ PyObject* advise(PyObject*, PyObject* args) {
   int advice;
   if (!PyArg_ParseTuple(args, "KKi", &start, &size, &advice)) return nullptr;
   PyThreadState* state = PyEval_SaveThread();
-  int result = madvise(reinterpret_cast<void*>(start), size, advice);
+  bool is_taken = advise_pages(start, size, advice);
   PyEval_RestoreThread(state);
-  return PyBool_FromLong(result == 0);
+  return PyBool_FromLong(is_taken);
 }
 
 PyObject* demangle(PyObject*, PyObject* symbol) {
