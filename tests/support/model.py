@@ -46,6 +46,7 @@ class Program:
     random: random.Random
     slots: list = field(default_factory=list)  # Pairs of a device array and its model.
     log: list = field(default_factory=list)
+    runs: list = field(default_factory=list)  # Pairs of a run and the model of its argument.
     injected: bool = False
 
     async def run(self):
@@ -117,6 +118,7 @@ class Program:
 
         value = np.frombuffer(bytes([byte] * 4), np.float32)[0]
         self.note(self.gpu.run(fill, x[row]), [(model, row)], (model, row), lambda _: value)
+        self.runs.append((self.log[-1].op, model))
 
     def call_graph(self):
         x, model = self.random.choice(self.slots)
@@ -156,6 +158,10 @@ class Program:
 
     def replace(self):
         position = self.random.randrange(SLOTS)
+        # A run keeps a freed argument live until it ends, and the limit has room for one of those.
+        staying = {id(model) for at, (_, model) in enumerate(self.slots) if at != position}
+        if len({id(model) for op, model in self.runs if not op.done()} - staying) > 1:
+            return
         self.slots[position][0].free()
         self.slots[position] = self.new_array()
 
