@@ -1,4 +1,4 @@
-"""Sizes and thread counts, fitted to what this process may really use."""
+"""The engine's settings: sizes, thread counts and spin times."""
 
 import math
 import os
