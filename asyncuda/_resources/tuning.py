@@ -1,4 +1,4 @@
-"""The engine's settings: sizes, thread counts and spin times."""
+"""Sizes, thread counts and spin times, fitted to what this process may really use."""
 
 import math
 import os
