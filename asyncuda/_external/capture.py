@@ -9,7 +9,6 @@ from .._arrays.exports import Permit
 from .._copies.nested import Convert
 from .._engine.steps import Recordings
 from .._interop.foreign import Foreign
-from .._interop.streams import TorchMark, follow_current_streams
 from .._layout.layout import Layout
 from .._structures.tree import Tree
 from .._util.checks import whole_number
@@ -17,7 +16,7 @@ from .examples import Examples
 from .graph import Captured, Graph, Services
 from .held import Held
 from .jobs import Caller
-from .recorder import CAPTURE, Recording, outputs_of, record
+from .recorder import CAPTURE, outputs_of, record, shapes_of
 from .run import converted, name_of
 from .stream import current_stream
 from .uses import Uses, check_functions
@@ -49,14 +48,11 @@ class Capturer:
         lane = scheduler.enter()
         check_functions(CAPTURE, fn, convert)
         copies = whole_number(copies, f"{CAPTURE}: copies", 1, _MOST_COPIES)
-        mark = TorchMark(as_fence=True)
-        uses = Uses(scheduler, self._foreign, CAPTURE, mark)
+        uses = Uses(scheduler, self._foreign, CAPTURE)
         uses.declare(reads, writes)
         builder = services.transfers.new_builder()
         examples = Examples(args, builder, self._foreign, CAPTURE)
-        needs = []
-        if not resources.backend.is_simulated:
-            needs = follow_current_streams(scheduler, resources.ordinal, mark)
+        needs = uses.follow_streams(resources)
         if resources.backend.is_simulated or uses.has_writes():  # Then calls take turns.
             copies = 1
         buffers = [examples.place(args, builder, CAPTURE, always_copy=True) for _ in range(copies)]
@@ -73,7 +69,7 @@ class Capturer:
             accesses,
             permit,
             first=[*builder.mark.steps, *builder.steps.in_order()],
-            needs=[*needs, *(mark.fences or ())],
+            needs=needs,
             keep=(lease, builder),
         )
         captured = Captured(examples, structure, outputs, recordings, call, caller, held, lease)
@@ -101,10 +97,11 @@ class Capturer:
             )
             held.keep.append(made.outputs)
             first = first or made
-            if _shapes(made) != _shapes(first):
+            now, then = (shapes_of(each.layout for each in it.outputs) for it in (made, first))
+            if now != then:
                 raise ValueError(
-                    f"{CAPTURE}: {name} gave arrays of {_shapes(first)}, and then of "
-                    f"{_shapes(made)}; use gpu.run() for a function whose shapes change."
+                    f"{CAPTURE}: {name} gave arrays of {then}, and then of "
+                    f"{now}; use gpu.run() for a function whose shapes change."
                 )
             addresses = [x._ptr for x in inputs] + [output.address for output in made.outputs]
             copies.append((made.executable, addresses))
@@ -112,10 +109,6 @@ class Capturer:
         layouts = [output.layout for output in first.outputs]
         sizes = [x.nbytes for x in buffers[0]] + [layout.nbytes for layout in layouts]
         return first.structure, layouts, Recordings(copies, sizes, len(buffers[0]))
-
-
-def _shapes(recording: Recording) -> list[tuple[tuple[int, ...], str]]:
-    return [(output.layout.shape, output.layout.dtype.name) for output in recording.outputs]
 
 
 def _call(

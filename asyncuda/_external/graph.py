@@ -25,7 +25,7 @@ from .._structures.tree import Tree
 from .examples import Examples
 from .held import Held
 from .jobs import Caller, Jobs
-from .recorder import outputs_of
+from .recorder import outputs_of, shapes_of
 
 _graph_ids = itertools.count(1)
 
@@ -140,10 +140,7 @@ def _call_again(
     label: str, captured: Captured, inputs: list[DeviceArray], outputs: list[DeviceArray]
 ) -> Any:
     _, found = outputs_of(captured.call(inputs), is_simulated=True)
-    now, then = (
-        [(each.shape, each.dtype.name) for each in layouts]
-        for layouts in ([output.layout for output in found], captured.outputs)
-    )
+    now, then = shapes_of(output.layout for output in found), shapes_of(captured.outputs)
     if now != then:
         raise ValueError(
             f"{label} gave arrays of {now}, but {then} when it was captured. On a GPU, every call "

@@ -1,6 +1,6 @@
 """Records a function as CUDA graphs. All of this happens on a run thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -109,6 +109,11 @@ def outputs_of(result: object, *, is_simulated: bool) -> tuple[Tree, list[Output
     outputs = [(_on_host if is_simulated else _on_device)(leaf) for leaf in tree.leaves]
     tree.plan_rebuilding(lambda *_: None)
     return tree, outputs
+
+
+def shapes_of(layouts: Iterable[Layout]) -> list[tuple[tuple[int, ...], str]]:
+    """What must stay the same in a function's results from one call to the next."""
+    return [(layout.shape, layout.dtype.name) for layout in layouts]
 
 
 def _is_array(value: object) -> bool:

@@ -10,7 +10,6 @@ from .._arrays.exports import Permit
 from .._copies.nested import Convert
 from .._interop import pytorch
 from .._interop.foreign import Foreign
-from .._interop.streams import TorchMark, follow_current_streams
 from .._ordering.block import Block
 from .._resources.resources import Resources
 from .._scheduler.op import Op
@@ -48,17 +47,14 @@ class Runner:
         check_functions(_RUN, fn, convert)
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise TypeError(f"{_RUN}: kwargs must be a dict, not {brief(kwargs)}.")
-        mark = TorchMark(as_fence=True)
-        uses = Uses(scheduler, self._foreign, _RUN, mark)
+        uses = Uses(scheduler, self._foreign, _RUN)
         uses.declare(reads, writes)
         positional = [_prepare(uses, each, f"args[{at}]", convert) for at, each in enumerate(args)]
         named = {
             key: _prepare(uses, each, f"kwargs[{key!r}]", convert)
             for key, each in (kwargs or {}).items()
         }
-        caller, needs = Caller(resources), []
-        if not resources.backend.is_simulated:
-            needs = follow_current_streams(scheduler, resources.ordinal, mark)
+        caller, needs = Caller(resources), uses.follow_streams(resources)
         return self._jobs.submit(
             lane,
             f"gpu.run({name_of(fn)})",
@@ -66,8 +62,8 @@ class Runner:
             caller,
             uses.accesses,
             Permit(uses.accesses),
-            needs=[*needs, *(mark.fences or ())],
-            followed_stream=mark.stream,
+            needs=needs,
+            followed_stream=uses.mark.stream,
         )
 
 

@@ -8,9 +8,10 @@ from typing import Any
 from .._arrays.array import DeviceArray
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import is_host_array
-from .._interop.streams import TorchMark
+from .._interop.streams import TorchMark, follow_current_streams
 from .._ordering.block import Access
 from .._ordering.dependencies import READ, UPDATE
+from .._resources.resources import Resources
 from .._scheduler.scheduler import Scheduler
 from .._structures.kinds import kind_of
 from .._structures.tree import Tree, name_the_leaf
@@ -27,13 +28,13 @@ def check_functions(name: str, fn: object, convert: object) -> None:
 
 
 class Uses:
-    def __init__(self, scheduler: Scheduler, foreign: Foreign, name: str, mark: TorchMark) -> None:
+    def __init__(self, scheduler: Scheduler, foreign: Foreign, name: str) -> None:
         self.accesses: list[Access] = []
         self.arrays: list[DeviceArray] = []  # One for each access.
+        self.mark = TorchMark(as_fence=True)
         self._scheduler = scheduler
         self._foreign = foreign
         self._name = name
-        self._mark = mark
         self._only_read: set[object] = set()
 
     def declare(self, reads: Any, writes: Any) -> None:
@@ -41,6 +42,13 @@ class Uses:
             if type(given) is not tuple or given:
                 for array in self._views(self._listed(given, what), what, mode):
                     self._add(array, what, mode)
+
+    def follow_streams(self, resources: Resources) -> list[int]:
+        """Fences on what the caller's streams have queued. Call it after adding every array."""
+        needs = []
+        if not resources.backend.is_simulated:
+            needs = follow_current_streams(self._scheduler, resources.ordinal, self.mark)
+        return [*needs, *(self.mark.fences or ())]
 
     def has_writes(self) -> bool:
         return any(mode != READ for *_, mode in self.accesses)
@@ -75,7 +83,7 @@ class Uses:
         """With no mode, an array that we cannot describe, such as a sparse one, is passed over."""
         for position, leaf in enumerate(tree.leaves):
             try:
-                yield self._foreign.array(leaf, "it", may_write=mode != READ, mark=self._mark)
+                yield self._foreign.array(leaf, "it", may_write=mode != READ, mark=self.mark)
             except (TypeError, ValueError) as error:
                 if mode is not None or isinstance(error, ValueError):
                     where = f"{self._name}: {what}"
