@@ -4,6 +4,7 @@ from ._native import ENTRY_POINTS as ENTRY_POINTS
 from ._native import FATAL_CODES as FATAL_CODES
 from ._native import HIGH as HIGH
 from ._native import LOW as LOW
+from ._native import MADV_POPULATE_WRITE as MADV_POPULATE_WRITE
 from ._native import NORMAL as NORMAL
 from ._native import Engine as Engine
 from ._native import Exporter as Exporter

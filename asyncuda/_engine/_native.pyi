@@ -29,6 +29,7 @@ LOST: Final[int]
 HIGH: Final[int]
 NORMAL: Final[int]
 LOW: Final[int]
+MADV_POPULATE_WRITE: Final[int]
 
 @final
 class Engine:

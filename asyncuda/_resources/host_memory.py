@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._engine import address, advise
+from .._engine import MADV_POPULATE_WRITE, address, advise
 from .._errors import OutOfMemoryError
 from .._layout.layout import Layout
 from .._layout.region import array_at
@@ -20,7 +20,6 @@ from .._util.units import MiB
 SLOW_TO_FREE = 16 * MiB
 _HUGE_PAGE = 2 * MiB
 _MADV_WIPEONFORK = 18
-_MADV_POPULATE_WRITE = 23
 
 
 class Mapping:
@@ -38,7 +37,7 @@ class Mapping:
 
     def touch(self) -> None:
         """Fault the pages in now, or the driver would while it blocks every other thread."""
-        advise(self.address, self.size, _MADV_POPULATE_WRITE)
+        advise(self.address, self.size, MADV_POPULATE_WRITE)
 
     def hide_from_forks(self) -> None:
         """Keep the pages out of a fork, which copies pinned ones at over a second per GiB."""

@@ -1,5 +1,7 @@
 // The numbers and names that Python and the engine must agree on.
 #include "python/binding.h"
+// Python.h comes first.
+#include "base/advise.h"
 
 namespace asyncuda {
 namespace {
@@ -32,6 +34,7 @@ const Constant kConstants[] = {
     {"HIGH", kHigh},
     {"NORMAL", kHigh + 1},
     {"LOW", kPriorities - 1},
+    {"MADV_POPULATE_WRITE", kPopulateWrite},
 };
 
 #define X(name) #name,
