@@ -28,11 +28,13 @@ Engine::Engine(Settings settings)
                [this](Chunk* chunk) { inbox_.post({Command::kCopied, 0, nullptr, chunk}); }),
       uploads_(StepKind::kUpload, settings_, driver_, events_, workers_, finished_, outbox_),
       downloads_(StepKind::kDownload, settings_, driver_, events_, workers_, finished_, outbox_),
+      early_read_(settings_, graph_, downloads_, finished_),
       run_threads_(settings_.run_threads),
       fences_(driver_, events_, finished_),
       pager_(settings_) {
   auto add_pool = [this](std::vector<std::vector<Handle>> handles, RunThreads* threads) {
-    pools_.push_back(std::make_unique<StreamPool>(handles, driver_, events_, finished_, threads));
+    pools_.push_back(std::make_unique<StreamPool>(handles, settings_.kernels, driver_, events_,
+                                                  finished_, threads));
   };
   for (const auto& handles : settings_.kernel_streams) add_pool({handles}, nullptr);
   add_pool({settings_.utility_streams}, nullptr);
@@ -58,7 +60,7 @@ void Engine::reap(std::vector<Completion>& completions) {
 void Engine::run() {
   begin();
   Clock::time_point last_moved = Clock::now();
-  while (!abandoned_ && !(stopping_ && graph_.idle())) {
+  while (!abandoned_ && !(stopping_ && graph_.idle() && !in_flight())) {
     if (turn()) {
       last_moved = Clock::now();
     } else {
@@ -182,12 +184,12 @@ void Engine::interrupt(Operation* op) {
     op->withdraw();
     graph_.end(op);
   } else if (op->state == State::kStarted && op->has_step()) {
-    if (Link* link = link_of(op)) {
-      link->cancel(op);
-    } else if (recordings_.take_back(op) || fences_.take_back(op) ||
-               (op->pool && op->pool->take_back(op))) {
+    if (early_read_.take_back(op) || recordings_.take_back(op) || fences_.take_back(op) ||
+        (op->pool && op->pool->take_back(op))) {
       op->withdraw();
       finished_.push_back(op);
+    } else if (Link* link = link_of(op)) {
+      link->cancel(op);
     }
   }
 }
@@ -196,6 +198,9 @@ bool Engine::poll() {
   bool moved = uploads_.poll();
   moved |= downloads_.poll();
   for (auto& pool : pools_) moved |= pool->poll();
+  moved |= early_read_.poll(restarting_);
+  for (Operation* op : restarting_) start_step(op);
+  restarting_.clear();
   return fences_.poll(holds_ > 0) || moved;
 }
 
@@ -219,6 +224,7 @@ void Engine::settle() {
   auto chain = [this](Operation* op) {
     if (op->steps.size() != 1 || holds_ > 0) return false;
     if (op->step().kind == StepKind::kRun) return pools_[kRunPool]->chain(op);
+    if (op->step().kind == StepKind::kDownload) early_read_.offer(op);
     return op->step().kind == StepKind::kLaunch && pools_[op->priority]->chain(op);
   };
   do {
@@ -239,6 +245,7 @@ void Engine::settle() {
 void Engine::start_step(Operation* op) {
   op->stamp(Operation::kStarted);
   if (!op->has_step()) return graph_.end(op);
+  if (early_read_.take(op)) return;
   switch (op->step().kind) {
     case StepKind::kUpload:
     case StepKind::kDownload:
@@ -304,7 +311,7 @@ void Engine::pause(Clock::duration quiet) {
 }
 
 bool Engine::is_on_streams() const {
-  return fences_.in_flight() ||
+  return fences_.in_flight() || early_read_.in_flight() ||
          std::any_of(pools_.begin(), pools_.end(), [](auto& pool) { return pool->in_flight(); });
 }
 

@@ -13,6 +13,7 @@
 #include "streams/recordings.h"
 #include "streams/stream_pool.h"
 #include "transfer/copy_workers.h"
+#include "transfer/early_read.h"
 #include "transfer/link.h"
 
 namespace asyncuda {
@@ -96,6 +97,7 @@ class Engine {
   CopyWorkers workers_;
   Graph graph_;
   Link uploads_, downloads_;
+  EarlyRead early_read_;
   RunThreads run_threads_;
   // Kernels by priority, then copies and fills, then runs.
   std::vector<std::unique_ptr<StreamPool>> pools_;
@@ -105,6 +107,7 @@ class Engine {
   MemoryThread paging_, pinning_;
 
   std::vector<Command> commands_;
+  std::vector<Operation*> restarting_;
   int holds_ = 0, traces_ = 0;
   bool stopping_ = false, abandoned_ = false, lost_ = false, expects_more_ = false;
 };

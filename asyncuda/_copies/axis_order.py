@@ -66,16 +66,7 @@ def _order(
     other_strides: tuple[int, ...],
     other_is_host: bool,
 ) -> AxisOrder:
-    device_address = other_address = 0
-    axes = []
-    for length, forward, alongside in zip(shape, device_strides, other_strides, strict=True):
-        if length > 1:
-            if forward < 0:  # CUDA takes no negative pitch, and either direction will do.
-                device_address += (length - 1) * forward
-                other_address += (length - 1) * alongside
-                forward, alongside = -forward, -alongside
-            axes.append(_Axis(length, forward, alongside))
-    axes.sort(key=lambda axis: axis.device)
+    device_address, other_address, axes = _ascending(shape, device_strides, other_strides)
 
     def continues(axis: _Axis, inner: _Axis) -> bool:
         return axis.device == inner.length * inner.device and (
@@ -106,6 +97,35 @@ def _order(
         _side(other_address, itemsize, [(axis.length, axis.other) for axis in ordered]),
         copies,
     )
+
+
+@lru_cache(maxsize=1024)
+def order_by_first(
+    shape: tuple[int, ...], itemsize: int, first: tuple[int, ...], second: tuple[int, ...]
+) -> tuple[Side, Side]:
+    """Both sides, given their strides, in the order in which the first lies in memory."""
+    first_address, second_address, axes = _ascending(shape, first, second)
+    axes.sort(key=lambda axis: not axis.device)  # A broadcast repeats whole runs, not items.
+    return (
+        _side(first_address, itemsize, [(axis.length, axis.device) for axis in axes]),
+        _side(second_address, itemsize, [(axis.length, axis.other) for axis in axes]),
+    )
+
+
+def _ascending(
+    shape: tuple[int, ...], leading: tuple[int, ...], following: tuple[int, ...]
+) -> tuple[int, int, list[_Axis]]:
+    """Where each side starts, and the axes, such that the leading side's addresses only go up."""
+    leading_address = following_address = 0
+    axes = []
+    for length, forward, alongside in zip(shape, leading, following, strict=True):
+        if length > 1:
+            if forward < 0:  # CUDA takes no negative pitch, and either direction will do.
+                leading_address += (length - 1) * forward
+                following_address += (length - 1) * alongside
+                forward, alongside = -forward, -alongside
+            axes.append(_Axis(length, forward, alongside))
+    return leading_address, following_address, sorted(axes, key=lambda axis: axis.device)
 
 
 def along_rows(side: Side, count: int, stride: int, rows: int) -> Side:

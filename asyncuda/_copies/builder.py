@@ -74,7 +74,7 @@ class CopyBuilder:
         host = as_host_array(src, "the source")
         keeps_strides = is_cpu_tensor(src) and self._index is None and self._padding[0] is None
         strides = host.strides if keeps_strides and not host.flags.c_contiguous else None
-        target = self._device_target(out, host.shape, host.dtype, strides)
+        target = self.device_target(out, host.shape, host.dtype, strides)
         self.steps.keep.append(host)
         self._across(self.steps, target, host, self._index, up=True, new=out is None)
         return target
@@ -94,7 +94,7 @@ class CopyBuilder:
         source = self._device_source(src)
         if out is not None and _has_memory(source):
             self.claim(_device_region(source, self._src_rows), writes=False)
-        target = self._device_target(out, source.shape, source.dtype)
+        target = self.device_target(out, source.shape, source.dtype)
         if self._index is None:
             self._planner.within(self.steps, source, target, new=out is None)
         else:
@@ -109,10 +109,9 @@ class CopyBuilder:
         self.claim(_host_region(src, self._src_rows), writes=False)
         gather, scatter = self._index.halves() if self._index else (None, None)
         self._across(first, scratch, src, gather, up=True)
-        self.steps.first_up += first.up
-        self.steps.accesses += [*first.accesses, (scratch._live_block("A copy"), None, OVERWRITE)]
-        self.steps.scratch += [*first.scratch, scratch]
-        self.steps.keep += [*first.keep, src]
+        self.steps.add_first(first)
+        self.steps.add_scratch(scratch)
+        self.steps.keep.append(src)
         self._download_into(scratch, out, scatter)
 
     def check_fit(self, src: Array, out: Array) -> None:
@@ -205,7 +204,7 @@ class CopyBuilder:
         self.steps.keep.append(host)
         return host
 
-    def _device_target(
+    def device_target(
         self,
         out: object,
         shape: tuple[int, ...],

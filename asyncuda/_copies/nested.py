@@ -13,6 +13,7 @@ from .._errors import OutOfMemoryError
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_host_array
 from .._interop.pytorch import tensors_in, to_torch
+from .._layout.dtypes import scalar_as
 from .._memory.device_pool import DevicePool
 from .._scheduler.op import Op
 from .._structures.kinds import kind_of
@@ -59,11 +60,8 @@ class NestedCopy:
     def route(self, out: object, convert: Convert | None, pool: DevicePool) -> "Result | None":
         """Add every copy to the builder. Returns None if the operation simply gives `out`."""
         tree, builder = self._tree, self._builder
-        if out is None and convert is None and (holder := tree.only_holder_of_tensors()):
-            raise TypeError(
-                f"{self._name}: the source{holder[1]} is a {holder[0].__name__}, which holds only "
-                "tensors; pass its to_dict(), or an out, or a convert that makes tensors."
-            )
+        if out is None and convert is None:
+            check_holds_arrays(tree, f"{self._name}: the source")
         pack = None
         unconverted: dict[int, object] = {}
         if out is None:
@@ -198,7 +196,7 @@ class NestedCopy:
         if isinstance(value, int | float | complex | np.generic):
             prefers_host = self._direction is Direction.DOWN or not self._foreign.is_array(given)
             target = self._as_target(given, prefers_host and is_host_array(given))
-            source = _scalar_as(value, target.dtype)
+            source = scalar_as(value, target.dtype)
         elif is_host_array(value) and is_host_array(given):
             source, target = as_host_array(value, "the source"), self._as_target(given, True)
         else:
@@ -227,6 +225,14 @@ class NestedCopy:
         return self._direction is Direction.DOWN and is_host_array(value)
 
 
+def check_holds_arrays(tree: Tree, what: str) -> None:
+    if holder := tree.only_holder_of_tensors():
+        raise TypeError(
+            f"{what}{holder[1]} is a {holder[0].__name__}, which holds only "
+            "tensors; pass its to_dict(), or an out, or a convert that makes tensors."
+        )
+
+
 def _is_data(value: object) -> bool:
     return isinstance(value, Op) or looks_like_data(value)
 
@@ -242,18 +248,6 @@ def _view_of(array: Array) -> tuple[object, ...]:
         layout = array._layout
         return True, array._ptr, layout.shape, layout.strides, layout.dtype.itemsize
     return False, address(array), array.shape, array.strides, array.itemsize
-
-
-def _scalar_as(value: Any, dtype: np.dtype[Any]) -> Array:
-    """A Python float is rounded to a float dtype, as NumPy does. Anything else must stay exact."""
-    with np.errstate(all="ignore"):
-        if np.iscomplexobj(value) and dtype.kind != "c":
-            raise TypeError("A complex number does not fit.")
-        array = np.array(value).astype(dtype)
-        is_rounded = type(value) in (float, complex) and dtype.kind in "fcV" and np.isfinite(array)
-        if not (is_rounded or array == value or (array != array and value != value)):
-            raise ValueError("The number does not fit.")
-    return array
 
 
 class Result:

@@ -29,8 +29,10 @@ from .._util.checks import brief
 from .big_sources import releaser
 from .builder import CopyBuilder
 from .download_buffers import Results
-from .nested import Convert, Direction, NestedCopy
+from .nested import Convert, Direction, NestedCopy, Result
 from .row_index import Index
+from .samples import STACK
+from .stack import Stack
 from .steps import CopySteps, StepPlanner
 
 Padding = tuple[int | None, int]  # row_align and row_axis.
@@ -56,7 +58,7 @@ class Transfers:
         self._unpinning = in_place.leaving  # Testing it saves the short cuts a call.
         self._driver_thread = resources.driver_thread
         self._results = Results(pinned, scheduler.wakeups, resources.driver_thread)
-        self._planner = StepPlanner(scheduler, pool, pinned, resources.tuning.slot_bytes)
+        self._planner = StepPlanner(scheduler, pool, pinned, resources)
         self._warnings = LeftBehind()
 
     def upload(
@@ -145,6 +147,21 @@ class Transfers:
         skip = _checked(Direction.WITHIN.value, skip, None)
         return self._copy_any(lane, Direction.WITHIN, src, out, padding, index, None, skip)
 
+    def stack(
+        self,
+        samples: Any,
+        pad: object,
+        skip: Any,
+        out: Any,
+        padding: Padding,
+        convert: Convert | None,
+    ) -> Op[Any]:
+        lane = self._scheduler.enter()
+        skip, builder = _checked(STACK, skip, convert), self.new_builder(None, padding)
+        stack = Stack(builder, self._planner, self._warnings, pad)
+        result = stack.route(samples, skip, out, convert, self._pool)
+        return self._submit_built(lane, STACK, builder, None, result, frees_sources=True)
+
     def new_builder(self, rows: Index | None = None, padding: Padding = _TIGHT) -> CopyBuilder:
         return CopyBuilder(
             self._scheduler, self._pool, self._results, self._planner, self._foreign, rows, padding
@@ -187,8 +204,23 @@ class Transfers:
         name = direction.value
         builder = self.new_builder(None if index is None else Index(index, name), padding)
         nested = NestedCopy(direction, src, skip, builder, self._foreign, self._warnings)
-        result, steps, mark = nested.route(out, convert, self._pool), builder.steps, builder.mark
-        release = self._releaser(steps.keep) if direction is Direction.UP else None
+        result = nested.route(out, convert, self._pool)
+        return self._submit_built(
+            lane, name, builder, out, result, frees_sources=direction is Direction.UP
+        )
+
+    def _submit_built(
+        self,
+        lane: Lane,
+        name: str,
+        builder: CopyBuilder,
+        out: object,
+        result: Result | None,
+        *,
+        frees_sources: bool,
+    ) -> Op[Any]:
+        steps, mark = builder.steps, builder.mark
+        release = self._releaser(steps.keep) if frees_sources else None
         in_order = steps.in_order()
         return self._scheduler.submit(
             lane,

@@ -205,6 +205,27 @@ class Device:
         """
         return self._transfers.copy(src, out, (row_align, row_axis), index, skip)
 
+    def stack(
+        self,
+        samples: Iterable[object],
+        *,
+        pad: object = None,
+        skip: Keys = (),
+        out: object = None,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        convert: Convert | None = None,
+    ) -> Op[Any]:
+        """`upload(np.stack(samples))`, with no array in between. Leave them alone until done.
+
+        Samples may be structures: their arrays, numbers and lists of numbers are stacked, and other
+        values, and those of the keys in `skip`, become lists. With `pad`, a value or a dict of them
+        by key, shapes may differ, `out` may be larger, and the rest is filled.
+
+        If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
+        """
+        return self._transfers.stack(samples, pad, skip, out, (row_align, row_axis), convert)
+
     def empty(
         self, shape: Shape, dtype: DType, *, row_align: int | None = None, row_axis: int = -1
     ) -> DeviceArray:

@@ -52,7 +52,9 @@ class Recordings(NamedTuple):
     inputs: int
 
 
-Segment = tuple[Memory, Memory | bytes, int, int, Staging | None, Memory | None]
+# A segment's sides in the order that suits a kernel, and the device's copy of the second's rows.
+KernelOrder = tuple[Strided, Strided, int]
+Segment = tuple[Memory, Memory | bytes, int, int, Staging | None, Memory | None, KernelOrder | None]
 _Copy = tuple[int, Sequence[Segment]]
 _Launch = tuple[int, int, tuple[int, ...], bytes]
 _Fence = tuple[int, int]
@@ -68,22 +70,27 @@ def segment(
     slack: int = APART,
     staging: Staging | None = None,
     behind_scratch: Memory | None = None,
+    by_kernel: KernelOrder | None = None,
 ) -> Segment:
     """One array's part in a copy. `other` is the host's side, or the source on the device.
 
     `slack` is the unused device bytes after it, which let neighbours go as one copy. With
-    `behind_scratch`, `device` is scratch memory and `behind_scratch` is the real array.
+    `behind_scratch`, `device` is scratch memory and `behind_scratch` is the real array. With
+    `by_kernel`, a built-in kernel arranges the bytes if it can.
     """
-    return device, other, nbytes, slack, staging, behind_scratch
+    return device, other, nbytes, slack, staging, behind_scratch, by_kernel
 
 
-def packed_segments(device: int, table: bytes, nbytes: int) -> Segment:
-    """One record that the engine expands into a segment for each array in `pack`'s table."""
-    return device, table, nbytes, 0, None, None
+def packed_segments(device: int, table: bytes, nbytes: int, slack: int = 0) -> Segment:
+    """One record that the engine expands into a segment for each row of the table.
+
+    A row is three int64: a host address, its bytes, and the bytes that it takes up on the device.
+    """
+    return device, table, nbytes, slack, None, None, None
 
 
 def zeros(device: int, nbytes: int) -> Segment:
-    return device, 0, nbytes, APART, None, None
+    return device, 0, nbytes, APART, None, None, None
 
 
 def copy_step(kind: int, segments: Sequence[Segment]) -> Step:
@@ -92,7 +99,7 @@ def copy_step(kind: int, segments: Sequence[Segment]) -> Step:
 
 
 def flat_copy_step(kind: int, device: int, other: int, nbytes: int) -> Step:
-    return kind, ((device, other, nbytes, APART, None, None),)
+    return kind, ((device, other, nbytes, APART, None, None, None),)
 
 
 def launch_step(function: int, shape: tuple[int, ...], arguments: bytes) -> Step:

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 _NUMPY_TYPES = {
     "bool": (6, 8),
@@ -75,3 +76,15 @@ def _named(name: str) -> np.dtype[Any]:
     except (ImportError, AttributeError):
         raise TypeError(f"{name} needs a recent ml_dtypes; pip install ml_dtypes.") from None
     return dtype
+
+
+def scalar_as(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A Python float is rounded to a float dtype, as NumPy does. Anything else must stay exact."""
+    with np.errstate(all="ignore"):
+        if np.iscomplexobj(value) and dtype.kind != "c":
+            raise TypeError("A complex number does not fit.")
+        array = np.array(value).astype(dtype)
+        is_rounded = type(value) in (float, complex) and dtype.kind in "fcV" and np.isfinite(array)
+        if not (is_rounded or array == value or (array != array and value != value)):
+            raise ValueError("The number does not fit.")
+    return array

@@ -14,6 +14,8 @@ from typing import NamedTuple, Protocol
 from .._arrays.dlpack import CPU, CUDA
 from .._arrays.exports import Exports, FindStreams
 from .._engine import Engine, WakeupFd
+from .._errors import OutOfMemoryError
+from .._layout.region import Region
 from .._ordering.failure import Failure
 from . import tuning
 from .address_space import AddressSpace
@@ -36,6 +38,17 @@ class Limits(NamedTuple):
     run_threads: int = 1
 
 
+class CopyKernels(NamedTuple):
+    """The handles of the built-in kernels."""
+
+    arrange: int
+    arrange_deep: int
+    peek: int
+
+
+NO_COPY_KERNELS = CopyKernels(0, 0, 0)
+
+
 class Pinned(Protocol):
     """Keeps the memory at its address mapped."""
 
@@ -52,6 +65,7 @@ class Resources:
         teardown: Teardown,
         wakeup_fd: WakeupFd,
         find_streams: FindStreams,
+        load_copy_kernels: "Callable[[Resources], CopyKernels]" = lambda _: NO_COPY_KERNELS,
     ) -> None:
         self.backend = backend
         self.driver = driver = backend.driver
@@ -81,6 +95,7 @@ class Resources:
         self.handover_streams = self.make_streams(_OTHER_STREAMS, self.priorities[0])
         self.lasting_streams = LastingStreams(backend, teardown)
         self.run_threads = limits.run_threads
+        self.copy_kernels = load_copy_kernels(self)
         self.engine = self._make_engine(wakeup_fd)
         teardown.at_release(backend.attach(self.engine))
         teardown.at_release(self._release_pages)
@@ -103,6 +118,10 @@ class Resources:
             page_bytes=self.space.page_bytes,
             wakeup_fd=wakeup_fd.fd,
             ring=ring.address,
+            device_ring=self._device_ring(ring.size) if self.copy_kernels.arrange else 0,
+            pool_start=self.space.start,
+            pool_bytes=self.space.size,
+            copy_kernels=self.copy_kernels,
             link_streams=self.make_streams(4, greatest),
             # Copies on the device use the SMs, so they go ahead of every kernel.
             utility_streams=self.make_streams(_OTHER_STREAMS, greatest),
@@ -116,6 +135,20 @@ class Resources:
             rdma=bool(self.space.size) and self.driver.has_rdma(self.ordinal),
             **dataclasses.asdict(self.tuning),
         )
+
+    def _device_ring(self, size: int) -> int:
+        """Where chunks lie flat on the device, before or after a kernel arranges them."""
+        if self.backend.is_simulated:  # All of a simulator's `memory` is for its user's arrays.
+            ring = Mapping(size)
+            kept = [ring, self.backend.admit(Region(ring.address, size))]
+            self.teardown.at_release(kept.clear)
+            return ring.address
+        try:
+            address = self.driver.allocate(size)
+        except OutOfMemoryError:  # The copy threads will arrange them instead.
+            return 0
+        self.teardown.at_release(partial(self.driver.free, address))
+        return address
 
     def _run_streams(self, level: str, count: int, priority: int) -> list[int]:
         """Few, since PyTorch caches memory and a cuBLAS workspace for each that it meets."""

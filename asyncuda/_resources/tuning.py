@@ -28,6 +28,7 @@ class Tuning:
     spin_us: int  # How long the engine polls flat out for work that it has just issued.
     idle_spin_us: int  # How long it waits awake for the next call, if calls come back to back.
     worker_spin_us: int  # How long copy threads wait awake for the next chunk of a bulk transfer.
+    sm_patience_us: int  # How long a small copy waits for a built-in kernel to get an SM.
     inline_bytes: int  # Up to this, waking a copy thread costs more than the copy.
     caches_slots: bool  # Fill slots through the cache: less memory traffic, but slower per thread.
     thread_bytes: int  # A transfer wakes one copy thread for each this many bytes.
@@ -60,6 +61,7 @@ def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning
         inline_bytes=min(64 * KiB, slot_bytes // 2),
         stays_awake=spins and cpus >= 4,
         crowded=simulated or cpus < 8,
+        sm_patience_us=1_000_000 if simulated else 100,
         spin_us=400 if spins else 0,
         idle_spin_us=250 if spins else 0,
         worker_spin_us=(500 if cpus >= 8 else 200) if spins else 0,

@@ -67,7 +67,7 @@ class StatePlanner:
         if container.kind is Kind.MAPPING and _is_store(cls):
             return as_dict
         itself = Call(operator.itemgetter(0), Values([container.value], {}))
-        has_only_scalars = SCALARS.issuperset(map(type, items))
+        has_only_scalars = SCALARS.issuperset(map(type, items)) and not container.values.holes
         if has_only_scalars and issubclass(cls, tuple) and not cls.__dictoffset__:
             return itself
         copy = _Copy(self, container, wanted=set())
@@ -102,6 +102,8 @@ class _Copy:
         for position in sorted([*self._holes, *container.skipped]):
             self._positions.setdefault(id(container.items[position]), deque()).append(position)
             self._position_of[container.keys[position]] = position
+        # Only in a batch. Equal scalars may be one object, so their keys tell them apart.
+        self._moves_scalars = any(type(container.items[at]) in SCALARS for at in self._holes)
         self.recipe = self._copy(container.value, 0)
 
     def add_computed_fields(self) -> None:
@@ -145,7 +147,8 @@ class _Copy:
         if self._container.kind is not Kind.SEQUENCE:
             self.seen.update(map(id, kept))
         holes = {}
-        if not SCALARS.issuperset(map(type, kept)) and self._is_worth_reading(kept):
+        has_objects = not SCALARS.issuperset(map(type, kept))
+        if self._moves_scalars or (has_objects and self._is_worth_reading(kept)):
             for position, (key, value) in enumerate(zip(keys, kept, strict=True)):
                 if (target := self._target(key, value, depth + 1)) is not None:
                     holes[position], kept[position] = target, None
@@ -160,7 +163,9 @@ class _Copy:
     def _target(self, key: Any, value: Any, depth: int) -> Target | None:
         cls = type(value)
         if cls in SCALARS:
-            return None
+            position = self._position_of.get(key) if self._moves_scalars else None
+            is_item = position is not None and self._container.items[position] is value
+            return self._holes.get(position) if position is not None and is_item else None
         if id(value) in self._positions:
             return self._holes.get(self._choose(key, value))
         if copied := self._copies.get(id(value)) or self._planner.shared_copies.get(id(value)):

@@ -17,7 +17,7 @@ _SOURCE = "the source"
 _PLAIN = (dict, list, tuple)
 
 
-class _Node:
+class Node:
     """One container of the structure."""
 
     __slots__ = ("cls", "keys", "kind", "names", "path", "recipe", "values")
@@ -46,7 +46,7 @@ class _Node:
 class Place(NamedTuple):
     """Where a leaf is. Paths are spelled out only for errors and warnings."""
 
-    node: _Node
+    node: Node
     position: int
 
     @property
@@ -92,8 +92,8 @@ class Tree:
         self._usual = {usual}
         self._is_array = is_array
         self._skip = skip
-        self._walked: list[tuple[_Node, Any, list[Any]]] = []
-        self._root: _Node | None = None
+        self._walked: list[tuple[Node, Any, list[Any]]] = []
+        self._root: Node | None = None
         kind = kind_of(type(value))
         if kind is None:
             self.leaves.append(value)
@@ -104,7 +104,7 @@ class Tree:
     def is_structure(self) -> bool:
         return self._root is not None
 
-    def _walk(self, container: Any, kind: Kind, path: str, ancestors: list[int]) -> _Node:
+    def _walk(self, container: Any, kind: Kind, path: str, ancestors: list[int]) -> Node:
         if id(container) in ancestors:
             raise ValueError(
                 f"{self._what}{path} contains itself; break the cycle, or name its key in skip=."
@@ -112,21 +112,23 @@ class Tree:
         if len(ancestors) == MOST_DEPTH:
             raise ValueError(f"{self._what} is nested more than {MOST_DEPTH} deep; flatten it.")
         keys, items = items_of(container, kind)
-        node = _Node(type(container), kind, path, keys)
+        node = Node(type(container), kind, path, keys)
         self._walked.append((node, container, items))
-        types, skipped = set(map(type, items)), self._skipped_in(node)
-        if types == self._usual and not skipped:
-            node.values = Values.of_arrays(len(self.leaves), len(items))
-            self.leaves += items
-        elif types <= SCALARS:
-            node.values = Values(items, {})
-        else:
-            ancestors.append(id(container))
-            node.values = self._walk_items(node, items, skipped, ancestors)
-            ancestors.pop()
+        ancestors.append(id(container))
+        node.values = self._values_of(node, items, ancestors)
+        ancestors.pop()
         return node
 
-    def _skipped_in(self, node: _Node) -> Collection[int]:
+    def _values_of(self, node: Node, items: list[Any], ancestors: list[int]) -> Values:
+        types, skipped = set(map(type, items)), self._skipped_in(node)
+        if types == self._usual and not skipped:
+            self.leaves += items
+            return Values.of_arrays(len(self.leaves) - len(items), len(items))
+        if types <= SCALARS:
+            return Values(items, {})
+        return self._walk_items(node, items, skipped, ancestors)
+
+    def _skipped_in(self, node: Node) -> Collection[int]:
         if not self._skip:
             return ()
         skipped = {position for position, name in enumerate(node.names) if name in self._skip}
@@ -134,7 +136,7 @@ class Tree:
         return skipped
 
     def _walk_items(
-        self, node: _Node, items: list[Any], skipped: Collection[int], ancestors: list[int]
+        self, node: Node, items: list[Any], skipped: Collection[int], ancestors: list[int]
     ) -> Values:
         kept = items.copy()
         holes: dict[int, Target] = {}
@@ -192,7 +194,7 @@ class Tree:
         self._pair(self._root, out, _Pairing(what, model, outs, others))
         return outs, others
 
-    def _pair(self, node: _Node, out: Any, pairing: _Pairing) -> None:
+    def _pair(self, node: Node, out: Any, pairing: _Pairing) -> None:
         what, model, outs, others = pairing
         values, theirs = node.values, self._items_like(node, out, what, model or _SOURCE)
         if values.only_arrays():
@@ -203,14 +205,16 @@ class Tree:
         skipped = self._skipped_in(node)
         for position, other in enumerate(theirs):
             target = values.holes.get(position)
-            if isinstance(target, _Node):
+            if isinstance(target, Node):
                 self._pair(target, other, pairing)
             elif target is not None:
                 outs.append(other)
             elif (model or type(other) not in SCALARS) and position not in skipped:
                 others.append((Place(node, position), values.kept[position], other))
 
-    def _items_like(self, node: _Node, other: object, what: str, model: str) -> list[Any]:
+    def _items_like(
+        self, node: Node, other: object, what: str, model: str, *, may_skip: bool = True
+    ) -> list[Any]:
         """The items of `other`, in the order of the node's keys."""
         kind = kind_of(type(other))
         if kind is None:
@@ -226,9 +230,9 @@ class Tree:
         theirs, ours = dict(zip(keys, items, strict=True)), dict.fromkeys(node.keys)
         for holder, lacking, problem in (
             (node, theirs, "is missing"),
-            (_Node(type(other), kind, node.path, keys), ours, f"is not in {model}"),
+            (Node(type(other), kind, node.path, keys), ours, f"is not in {model}"),
         ):
-            skipped = self._skipped_in(holder)
+            skipped = self._skipped_in(holder) if may_skip else ()
             for position, key in enumerate(holder.keys):
                 if key not in lacking and position not in skipped:
                     path = holder.path_to(position)
@@ -264,7 +268,11 @@ class Tree:
         known: dict[int, Target | None] = {id(other): None for _, other in self.others}
         for node, _, items in self._walked:
             known.update((id(items[position]), None) for position in self._skipped_in(node))
-        known.update((id(leaf), position) for position, leaf in enumerate(self.leaves))
+        known.update(
+            (id(leaf), position)
+            for position, leaf in enumerate(self.leaves)
+            if type(leaf) not in SCALARS
+        )
         known.update((id(container), node) for node, container, _ in self._walked)
         return known
 
@@ -272,9 +280,9 @@ class Tree:
         return self._root.make(arrays, {}) if self._root else arrays[0]
 
 
-def _places(node: _Node) -> Iterator[tuple[int, Place]]:
+def _places(node: Node) -> Iterator[tuple[int, Place]]:
     for position, target in node.values.all_holes().items():
-        if isinstance(target, _Node):
+        if isinstance(target, Node):
             yield from _places(target)
         elif isinstance(target, int):
             yield target, Place(node, position)

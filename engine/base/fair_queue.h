@@ -12,6 +12,7 @@ template <QueuePlace Operation::* Place>
 class FairQueue {
  public:
   bool empty() const { return size_ == 0; }
+  std::size_t size() const { return size_; }
 
   void push(Operation* op) {
     QueuePlace& place = op->*Place;

@@ -31,6 +31,19 @@ struct ByteSwap {
   std::vector<Field> fields;
 };
 
+// Both sides of a segment, in the order that suits a copy by kernel. The kernel needs its indices
+// in device memory: `device.index` is, and `other_index` is such a copy of `other.index`.
+struct KernelOrder {
+  Strided device, other;
+  const std::int64_t* other_index = nullptr;
+};
+
+enum class Way {
+  kCopies,    // CUDA's copies do it all.
+  kArranged,  // It crosses flat, and a kernel moves it between a device slot and the array.
+  kMapped     // A kernel reads or writes pinned host memory itself.
+};
+
 // One array's part in a copy.
 struct Segment {
   Strided device;
@@ -47,6 +60,8 @@ struct Segment {
   // If set, `device` is scratch memory and this is the real array. Each chunk is copied between
   // the two on the device, while others cross the link.
   std::optional<Strided> behind_scratch;
+  std::shared_ptr<const KernelOrder> by_kernel;  // If set, a kernel would be quicker.
+  Way way = Way::kCopies;                        // Chosen by the link, when the copy starts.
 
   // Staging may cut the segment only at multiples of this.
   std::int64_t grain() const { return pitch ? pitch : swap.period; }
@@ -132,12 +147,13 @@ struct Operation {
   // Progress through the steps.
   std::size_t step_index = 0, segment_index = 0;
   std::int64_t offset = 0;
-  QueuePlace start_place, slot_place, link_place;
+  QueuePlace start_place, slot_place, kernel_place, link_place;
   StreamPool* pool = nullptr;  // The one it last waited in.
   Stream* stream = nullptr;    // While it has work on a compute stream.
   int recording = -1;          // The one that its replay holds.
   std::list<Chunk*> sendable;
   int unsent_chunks = 0, live_chunks = 0;
+  int unarranged_chunks = 0;  // Those whose work on the device is yet to be issued.
   std::int64_t step_bytes = 0, uncut_bytes = 0;  // Of a transfer.
 
   // When it was started, first issued, last on the link, and ended; kept only while tracing.

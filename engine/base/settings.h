@@ -10,6 +10,11 @@
 
 namespace asyncuda {
 
+// Null if they could not be loaded.
+struct CopyKernels {
+  Handle arrange, arrange_deep, peek;
+};
+
 struct Settings {
   EntryPoints api;
   Handle context;
@@ -22,13 +27,17 @@ struct Settings {
   std::vector<Handle> kernel_streams[kPriorities], run_streams[kPriorities], utility_streams;
   std::int64_t run_threads;
 
-  Address ring;  // `slots` slots for uploads, then as many for downloads.
+  Address ring;         // `slots` slots for uploads, then as many for downloads.
+  Address device_ring;  // As large, for chunks that a kernel arranges. Zero if there was no room.
+  Address pool_start;   // The addresses that the pager maps.
+  std::int64_t pool_bytes;
+  CopyKernels kernels;
   std::int64_t slots, slot_bytes, part_bytes, inline_bytes, tail_bytes;
   bool caches_slots;
   std::int64_t lone_chunk_bytes, shared_chunk_bytes;
   std::int64_t copy_threads, download_threads, thread_bytes, bulk_bytes;
 
-  Microseconds spin, idle_spin, worker_spin;
+  Microseconds spin, idle_spin, worker_spin, sm_patience;
   bool stays_awake;  // Whether the engine and the loop spin while a completion is near.
   bool crowded;      // Too few CPUs to spin without yielding.
 };

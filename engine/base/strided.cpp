@@ -40,6 +40,8 @@ Axis rows_at(const Position& at, std::int64_t width, Mover mover) {
 
 }  // namespace
 
+Address Strided::address_at(std::int64_t offset) const { return locate(*this, offset).address; }
+
 std::pair<Address, Address> Strided::bounds() const {
   Address low = base, high = base + run;
   for (const Axis& axis : axes) {

@@ -21,6 +21,7 @@ struct Strided {
 
   static Strided flat(Address base, std::int64_t bytes) { return {base, bytes, {}, nullptr}; }
 
+  Address address_at(std::int64_t offset) const;
   // The lowest address, and one past the highest.
   std::pair<Address, Address> bounds() const;
 };

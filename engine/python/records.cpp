@@ -88,6 +88,13 @@ Segment read_segment(const Items& items) {
   segment.device = read_strided(items[0], segment.bytes);
   segment.other = read_strided(items[1], host_bytes);
   if (items[5] != Py_None) segment.behind_scratch = read_strided(items[5], segment.bytes);
+  if (items[6] != Py_None) {
+    Items order(items[6]);
+    segment.by_kernel = std::make_shared<KernelOrder>(
+        KernelOrder{read_strided(order[0], host_bytes), read_strided(order[1], host_bytes),
+                    reinterpret_cast<const std::int64_t*>(integer(order[2]))});
+    require(!segment.pitch, "padding cannot go by kernel");
+  }
   return segment;
 }
 
@@ -105,6 +112,8 @@ void read_pack(const Items& items, std::vector<Segment>& segments) {
     segment.other = Strided::flat(array.host, array.bytes);
     segment.bytes = array.bytes;
     segment.slack = array.block_bytes - array.bytes;
+    // In another library's memory, the ends may touch other allocations.
+    if ((i == 0 || i + 1 == count) && integer(items[3]) < 0) segment.slack = -1;
     device += array.block_bytes;
   }
 }
@@ -229,6 +238,12 @@ Settings read_settings(PyObject* keywords) {
   settings.rdma = value("rdma") == Py_True;
   settings.utility_streams = handles("utility_streams");
   settings.ring = positive("ring");
+  settings.device_ring = integer(value("device_ring"));
+  settings.pool_start = integer(value("pool_start"));
+  settings.pool_bytes = integer(value("pool_bytes"));
+  Items kernels(value("copy_kernels"));
+  settings.kernels = {read_handle(kernels[0]), read_handle(kernels[1]), read_handle(kernels[2])};
+  settings.sm_patience = Microseconds(integer(value("sm_patience_us")));
   settings.slots = positive("slots");
   settings.slot_bytes = positive("slot_bytes");
   settings.part_bytes = positive("part_bytes");

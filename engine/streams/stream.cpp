@@ -103,6 +103,14 @@ Status Stream::launch(Step& step) {
                    size ? extra : nullptr);
 }
 
+Status Stream::launch(Handle kernel, unsigned blocks, unsigned threads, void* arguments,
+                      std::size_t size) {
+  void* extra[] = {reinterpret_cast<void*>(kLaunchParamBuffer), arguments,
+                   reinterpret_cast<void*>(kLaunchParamSize), &size, nullptr};
+  return CUDA_CALL(driver_, cuLaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, handle_,
+                   nullptr, extra);
+}
+
 Status Stream::replay(const Replay& replay, int recording) {
   const auto& [graph, buffers] = replay.recordings[recording];
   Status status;

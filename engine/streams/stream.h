@@ -38,6 +38,8 @@ class Stream {
   Status copy_on_device(Copy2D piece);
   Status zero(Address address, std::int64_t bytes);
   Status launch(Step& step);
+  Status launch(Handle kernel, unsigned blocks, unsigned threads, void* arguments,
+                std::size_t size);
   Status replay(const Replay& replay, int recording);
   Handle handle() const { return handle_; }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "streams/copy_kernels.h"
+
 namespace asyncuda {
 namespace {
 
@@ -9,9 +11,10 @@ namespace {
 // issued cannot be withdrawn.
 constexpr std::size_t kMaxKernels = 32;
 constexpr int kMaxCopies = 128;
+constexpr std::int64_t kLargestArranged = 64 << 20;
 
 // Issues the next stretch of a copy or a fill.
-Status issue_segments(Stream& stream, Operation& op) {
+Status issue_segments(Stream& stream, const CopyKernels& kernels, Operation& op) {
   Status status;
   for (int i = 0; i < kMaxCopies && op.has_segment() && !status.failed(); ++i) {
     const Segment& segment = op.segment();
@@ -19,6 +22,13 @@ Status issue_segments(Stream& stream, Operation& op) {
     if (op.step().kind == StepKind::kZero) {
       status = stream.zero(segment.device.base, left);
       op.consume(left);
+    } else if (const KernelOrder* order = segment.by_kernel.get()) {
+      std::int64_t bytes = std::min(left, kLargestArranged);
+      Strided source = order->other;
+      source.index = order->other_index;
+      status =
+          arrange(stream, kernels, {order->device, op.offset}, {source, op.offset}, bytes, false);
+      op.consume(bytes);
     } else {
       Copy2D piece =
           next_copy(segment.device, op.offset, segment.other, op.offset, left, Mover::kCuda);
@@ -31,9 +41,9 @@ Status issue_segments(Stream& stream, Operation& op) {
 
 }  // namespace
 
-StreamPool::StreamPool(const std::vector<std::vector<Handle>>& handles, Driver& driver,
-                       EventPool& events, Finished& finished, RunThreads* threads)
-    : finished_(finished), threads_(threads) {
+StreamPool::StreamPool(const std::vector<std::vector<Handle>>& handles, const CopyKernels& kernels,
+                       Driver& driver, EventPool& events, Finished& finished, RunThreads* threads)
+    : kernels_(kernels), finished_(finished), threads_(threads) {
   for (int priority = 0; priority < static_cast<int>(handles.size()); ++priority) {
     for (Handle handle : handles[priority]) {
       all_.push_back({Stream(driver, events, handle), priority, {}});
@@ -129,7 +139,7 @@ void StreamPool::issue_on(Leased& leased, Operation* op) {
   bool is_kernel = step.kind == StepKind::kLaunch;
   Status status = is_kernel     ? stream.launch(step)
                   : step.replay ? stream.replay(*step.replay, op->recording)
-                                : issue_segments(stream, *op);
+                                : issue_segments(stream, kernels_, *op);
   if (status.failed()) op->fail(status);
   if (status.failed() && is_kernel) return finished_.push_back(op);
   op->stream = &stream;

@@ -6,6 +6,7 @@
 
 #include "base/fair_queue.h"
 #include "base/operation.h"
+#include "base/settings.h"
 #include "streams/run_threads.h"
 #include "streams/stream.h"
 
@@ -14,8 +15,8 @@ namespace asyncuda {
 class StreamPool {
  public:
   // With `threads`, its streams are lent to runs. There may be a list of streams for each priority.
-  StreamPool(const std::vector<std::vector<Handle>>& handles, Driver& driver, EventPool& events,
-             Finished& finished, RunThreads* threads = nullptr);
+  StreamPool(const std::vector<std::vector<Handle>>& handles, const CopyKernels& kernels,
+             Driver& driver, EventPool& events, Finished& finished, RunThreads* threads = nullptr);
 
   void start(Operation* op);
   // Returns whether the operation was still waiting for a stream.
@@ -50,6 +51,7 @@ class StreamPool {
 
   bool has_thread() const { return !threads_ || threads_->has_free(); }
 
+  const CopyKernels& kernels_;
   Finished& finished_;
   RunThreads* threads_;
   std::vector<Leased> all_;

@@ -8,14 +8,14 @@ namespace asyncuda {
 namespace {
 
 // A stream blocks its caller at about a thousand queued items.
-constexpr std::size_t kMaxCopies = 128;
+constexpr std::size_t kMaxCopies = 128, kMaxLaunches = 32;
 constexpr std::int64_t kCacheLine = 64;
 constexpr std::int64_t kLinkPacket = 256;  // Chunks start at its multiples, to fill packets.
 constexpr std::int64_t kScratchEdge = 2 << 20;
 constexpr std::int64_t kWideRow = 512;  // Rows this wide cross nearly as fast as flat bytes.
 
 // The next bytes of a direct transfer that go as one chunk.
-struct Stretch {
+struct NextBytes {
   std::int64_t bytes;
   bool skips_scratch = false;
 };
@@ -23,7 +23,7 @@ struct Stretch {
 // With scratch memory, each chunk is also copied on the device. For a download's first chunk and an
 // upload's last, that copy overlaps nothing. So that chunk is short, and chunks grow away from that
 // end only as fast as the device outruns the link. If rows are wide, it skips scratch altogether.
-Stretch next_stretch(const Chunk& chunk, std::int64_t limit) {
+NextBytes next_bytes(const Chunk& chunk, std::int64_t limit) {
   const Segment& segment = chunk.op->segment();
   std::int64_t done = chunk.op->offset, left = segment.bytes - done;
   std::int64_t stretched = limit + limit / 8;  // Rather than leave a sliver.
@@ -75,6 +75,10 @@ std::int64_t gap_to_bridge(const Chunk& chunk) {
   return flat && adjacent && next.slack >= 0 ? last.slack : -1;
 }
 
+bool goes_on(Operation& op, Way way, bool direct) {
+  return op.has_segment() && op.segment().way == way && op.segment().direct == direct;
+}
+
 void add_parts(Chunk& chunk, Part whole) {
   std::int64_t grain = whole.segment->grain();
   std::int64_t step = std::max(grain, chunk.part_bytes / grain * grain);
@@ -88,8 +92,8 @@ void add_parts(Chunk& chunk, Part whole) {
 
 void cut_direct(Chunk& chunk, std::int64_t limit) {
   Operation& op = *chunk.op;
-  auto [bytes, skips_scratch] = next_stretch(chunk, limit);
-  while (op.has_segment() && op.segment().direct && chunk.copies.size() < kMaxCopies) {
+  auto [bytes, skips_scratch] = next_bytes(chunk, limit);
+  while (goes_on(op, Way::kCopies, true) && chunk.copies.size() < kMaxCopies) {
     // A short remainder would split a row, and so cost two more copies.
     std::int64_t room = bytes - chunk.bytes;
     if (!chunk.copies.empty() && room < chunk.copies.back().width) break;
@@ -104,7 +108,7 @@ void cut_direct(Chunk& chunk, std::int64_t limit) {
 
 void cut_staged(Chunk& chunk, std::int64_t limit) {
   Operation& op = *chunk.op;
-  while (op.has_segment() && !op.segment().direct && chunk.copies.size() < kMaxCopies) {
+  while (goes_on(op, Way::kCopies, false) && chunk.copies.size() < kMaxCopies) {
     const Segment& segment = op.segment();
     std::int64_t gap = gap_to_bridge(chunk);
     std::int64_t start = chunk.bytes + (gap >= 0 ? gap : -chunk.bytes & (kCacheLine - 1));
@@ -129,6 +133,32 @@ void cut_staged(Chunk& chunk, std::int64_t limit) {
     chunk.bytes = start + whole.bytes;
     if (op.offset) break;  // The segment goes on in the next chunk.
   }
+}
+
+void cut_for_kernel(Chunk& chunk, std::int64_t limit, Address device_slot) {
+  Operation& op = *chunk.op;
+  const Way way = op.segment().way;
+  const bool direct = op.segment().direct;
+  auto cross = [&](Address device, Address host, std::int64_t bytes) {
+    chunk.copies.push_back(chunk.upload ? Copy2D{device, host, bytes, 1, 0, 0}
+                                        : Copy2D{host, device, bytes, 1, 0, 0});
+  };
+  while (goes_on(op, way, direct) && chunk.arrangements.size() < kMaxLaunches) {
+    const Segment& segment = op.segment();
+    std::int64_t start = chunk.bytes + (-chunk.bytes & (kLinkPacket - 1));
+    std::int64_t room = (limit - start) / segment.grain() * segment.grain();
+    if (chunk.arrangements.empty()) room = std::max(room, segment.grain());
+    if (room <= 0) break;
+
+    std::int64_t bytes = std::min(room, segment.bytes - op.offset);
+    Address slot = way == Way::kArranged ? device_slot + start : direct ? 0 : chunk.slot + start;
+    chunk.arrangements.push_back({&segment, op.offset, bytes, slot});
+    if (!direct) add_parts(chunk, {&segment, op.offset, bytes, chunk.slot + start});
+    if (direct && way == Way::kArranged) cross(slot, segment.other.base + op.offset, bytes);
+    chunk.bytes = start + bytes;
+    op.consume(bytes);
+  }
+  if (!direct && way == Way::kArranged) cross(device_slot, chunk.slot, chunk.bytes);
 }
 
 }  // namespace asyncuda

@@ -18,6 +18,13 @@ struct Part {
   Address staged;
 };
 
+// A stretch of one segment that a kernel moves, and the slot on the other side of that move.
+struct Arrangement {
+  const Segment* segment;
+  std::int64_t offset, bytes;
+  Address slot;  // Zero if it is the host's own memory.
+};
+
 // Where the CPU leaves what it writes: in the core's own cache, in the shared one, or in memory.
 enum class CopyStyle { kCached, kDemoted, kStreaming };
 
@@ -32,13 +39,18 @@ struct Chunk {
   std::int64_t part_bytes = 0;        // What one copy thread takes at a time.
   std::vector<Copy2D> copies;         // What CUDA copies.
   std::vector<Copy2D> device_copies;  // Between scratch memory and the real array, until issued.
-  std::vector<Part> parts;            // What the CPU copies.
+  std::vector<Arrangement> arrangements;  // Likewise.
+  bool is_by_kernel = false;
+  std::vector<Part> parts;  // What the CPU copies.
   std::atomic<std::size_t> unstaged_parts{0};
   Stream::Ticket ticket = 0;
+
+  bool has_device_work() const { return !device_copies.empty() || !arrangements.empty(); }
 };
 
-// Both fill the chunk with about the next `limit` bytes of its operation, and advance past them.
+// Each fills the chunk with about the next `limit` bytes of its operation, and advances past them.
 void cut_direct(Chunk& chunk, std::int64_t limit);
 void cut_staged(Chunk& chunk, std::int64_t limit);
+void cut_for_kernel(Chunk& chunk, std::int64_t limit, Address device_slot);
 
 }  // namespace asyncuda

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -77,30 +78,85 @@ void copy_run(char* dst, const char* src, std::size_t bytes, [[maybe_unused]] Co
   std::memcpy(dst, src, bytes);
 }
 
-// Rows of N to 2N bytes, as one or two fixed-size moves: a memcpy call per row costs far more.
+// Moves N to 2N bytes as one or two fixed-size moves: a memcpy call per run costs far more.
 template <std::int64_t N>
-void copy_narrow_rows(const Copy2D piece) {
-  Address dst = piece.dst, src = piece.src;
-  std::int64_t tail = piece.width - N;
-  for (std::int64_t row = 0; row < piece.rows;
-       ++row, dst += piece.dst_pitch, src += piece.src_pitch) {
+auto narrow_mover(std::int64_t width) {
+  return [tail = width - N](Address dst, Address src) {
     std::memcpy(bytes_at(dst), bytes_at(src), N);
-    if (tail) std::memcpy(bytes_at(dst + tail), bytes_at(src + tail), N);
-  }
+    if (N > 1 && tail) std::memcpy(bytes_at(dst + tail), bytes_at(src + tail), N);
+  };
 }
 
-void copy_rows(const Copy2D& piece, CopyStyle style) {
-  if (piece.width < 2) return copy_narrow_rows<1>(piece);
-  if (piece.width < 4) return copy_narrow_rows<2>(piece);
-  if (piece.width < 8) return copy_narrow_rows<4>(piece);
-  if (piece.width < 16) return copy_narrow_rows<8>(piece);
-  if (piece.width < 32) return copy_narrow_rows<16>(piece);
-  if (piece.width <= 64) return copy_narrow_rows<32>(piece);
-  for (std::int64_t row = 0; row < piece.rows; ++row) {
-    copy_run(bytes_at(piece.dst + row * piece.dst_pitch),
-             bytes_at(piece.src + row * piece.src_pitch), piece.width, style);
-  }
+// Calls `use` with the quickest function that moves a run of `width` bytes.
+template <class Use>
+void with_mover(std::int64_t width, CopyStyle style, Use use) {
+  if (width < 2) return use(narrow_mover<1>(width));
+  if (width < 4) return use(narrow_mover<2>(width));
+  if (width < 8) return use(narrow_mover<4>(width));
+  if (width < 16) return use(narrow_mover<8>(width));
+  if (width < 32) return use(narrow_mover<16>(width));
+  if (width <= 64) return use(narrow_mover<32>(width));
+  use([=](Address dst, Address src) { copy_run(bytes_at(dst), bytes_at(src), width, style); });
 }
+
+void copy_rows(const Copy2D& rows, CopyStyle style) {
+  with_mover(rows.width, style, [piece = rows](auto move) {
+    auto [dst, src, width, count, dst_pitch, src_pitch] = piece;
+    for (; count > 0; --count, dst += dst_pitch, src += src_pitch) move(dst, src);
+  });
+}
+
+// For memory in which few runs are evenly spaced, such as an image's reversed channels or indexed
+// rows. Its innermost axes make a block, whose runs' offsets are worked out only once.
+class Blocks {
+ public:
+  static bool suit(const Strided& memory) {
+    return memory.index || (memory.axes.size() > 1 && memory.axes[0].count < kFewRuns);
+  }
+
+  explicit Blocks(const Strided& memory) : memory_(memory) {
+    for (; axis_ + 1 < memory.axes.size() && runs_ * memory.axes[axis_].count <= kMostRuns;
+         ++axis_) {
+      auto [count, stride] = memory.axes[axis_];
+      for (std::int64_t i = runs_; i < runs_ * count; ++i)
+        offsets_[i] = offsets_[i - runs_] + stride;
+      runs_ *= count;
+    }
+  }
+
+  std::int64_t bytes() const { return runs_ * memory_.run; }
+
+  // Copies whole blocks from `offset` on, which starts one. Returns their bytes.
+  std::int64_t copy(std::int64_t offset, std::int64_t limit, Address slot, bool into_slot,
+                    CopyStyle style) const {
+    auto [count, stride] = memory_.axes[axis_];
+    std::int64_t first = offset / bytes() % count,
+                 blocks = std::min(count - first, limit / bytes());
+    const std::int64_t* index = axis_ + 1 == memory_.axes.size() ? memory_.index : nullptr;
+    Address base = memory_.address_at(offset) - (index ? index[first] : first) * stride;
+    // By value, or every store through a char pointer would make the compiler load them again.
+    with_mover(
+        memory_.run, style,
+        [=, stride = stride, run = memory_.run, runs = runs_, offsets = offsets_](auto move) {
+          Address at = slot;
+          for (std::int64_t block = first, end = first + blocks; block < end; ++block) {
+            if (index && block + kRowsAhead < end)
+              __builtin_prefetch(bytes_at(base + index[block + kRowsAhead] * stride));
+            Address start = base + (index ? index[block] : block) * stride;
+            for (std::int64_t i = 0; i < runs; ++i, at += run)
+              into_slot ? move(at, start + offsets[i]) : move(start + offsets[i], at);
+          }
+        });
+    return blocks * bytes();
+  }
+
+ private:
+  static constexpr std::int64_t kFewRuns = 32, kMostRuns = 256, kRowsAhead = 8;
+
+  const Strided& memory_;
+  std::size_t axis_ = 0;  // The one along which the blocks lie.
+  std::int64_t runs_ = 1, offsets_[kMostRuns] = {};
+};
 
 template <class Word, class Reverse>
 void swap_words(char* at, const char* end, std::int64_t period, Reverse reverse) {
@@ -146,10 +202,22 @@ void copy_part(const Part& part, bool into_slot, CopyStyle style) {
     offset = part.offset / segment.pitch * segment.row;
     bytes = rows * segment.row;
   }
+  const Strided& host = segment.other;
+  std::optional<Blocks> blocks;
+  if (Blocks::suit(host)) blocks.emplace(host);
   for (std::int64_t done = 0; done < bytes;) {
-    Copy2D piece =
-        into_slot ? next_copy(slot, done, segment.other, offset + done, bytes - done, Mover::kCpu)
-                  : next_copy(segment.other, offset + done, slot, done, bytes - done, Mover::kCpu);
+    std::int64_t left = bytes - done;
+    if (blocks) {
+      std::int64_t within = (offset + done) % blocks->bytes();
+      std::int64_t flat_bytes = std::min(left, slot.run - done % slot.run);
+      if (within == 0 && flat_bytes >= blocks->bytes()) {
+        done += blocks->copy(offset + done, flat_bytes, slot.address_at(done), into_slot, style);
+        continue;
+      }
+      left = std::min(left, blocks->bytes() - within);
+    }
+    Copy2D piece = into_slot ? next_copy(slot, done, host, offset + done, left, Mover::kCpu)
+                             : next_copy(host, offset + done, slot, done, left, Mover::kCpu);
     copy_rows(piece, style);
     done += piece.bytes();
   }

@@ -1,12 +1,11 @@
 #include "transfer/link.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace asyncuda {
 namespace {
 
-// Below this, staging costs less than asking the driver whether the memory is pinned.
-constexpr std::int64_t kSmallestDirect = 32 * 1024;
 constexpr std::size_t kMaxCopiesInFlight = 256;
 constexpr std::int64_t kChunksPerTransfer = 8, kTaper = 4;
 constexpr std::int64_t kPage = 4096;
@@ -14,6 +13,7 @@ constexpr std::int64_t kAwakeThreadsPerWake = 10;
 constexpr std::size_t kSlotsKeptForUrgent = 1;
 constexpr int kScratchChunksAhead = 4;
 constexpr std::int64_t kSlowBytesPerMicrosecond = 10'000;  // PCIe 3.
+constexpr std::int64_t kGatheredBytesPerMicrosecond = 8'000;
 constexpr auto kLinkLatency = Microseconds(50);
 constexpr auto kExpectUrgentFor = std::chrono::seconds(1);
 
@@ -28,8 +28,9 @@ Link::Link(StepKind direction, const Settings& settings, Driver& driver, EventPo
       finished_(finished),
       outbox_(outbox),
       stream_(driver, events, settings.link_streams[direction == StepKind::kUpload ? 0 : 2]),
-      device_stream_(driver, events,
-                     settings.link_streams[direction == StepKind::kUpload ? 1 : 3]) {
+      device_stream_(driver, events, settings.link_streams[direction == StepKind::kUpload ? 1 : 3]),
+      ways_(settings, driver),
+      probe_(settings.kernels, device_stream_) {
   bool upload = direction == StepKind::kUpload;
   for (std::int64_t i = 0; i < settings.slots; ++i) {
     free_slots_.push_back(settings.ring + (upload ? i : settings.slots + i) * settings.slot_bytes);
@@ -43,20 +44,22 @@ void Link::start(Operation* op) {
 }
 
 void Link::cancel(Operation* op) {
-  if (op->stopped() || (!op->has_segment() && op->unsent_chunks == 0)) return;
+  if (op->stopped() || !(op->has_segment() || op->unsent_chunks || op->unarranged_chunks)) return;
   unsorted_.remove(op);
+  probing_.erase(std::remove(probing_.begin(), probing_.end(), op), probing_.end());
   op->withdraw();
   requeue(op);
 }
 
 void Link::reprioritize(Operation* op) {
   want_slot_.reprioritize(op);
+  want_kernel_slot_.reprioritize(op);
   want_link_.reprioritize(op);
 }
 
 void Link::on_copied(Chunk* chunk) {
   Operation* op = chunk->op;
-  chunk->upload ? op->sendable.push_back(chunk) : recycle(chunk);
+  chunk->upload ? pass_on(chunk) : recycle(chunk);
   requeue(op);
 }
 
@@ -71,13 +74,7 @@ bool Link::poll() {
     moved = true;
     Operation* op = chunk->op;
     op->stamp(Operation::kCrossed, true);
-    if (!chunk->device_copies.empty() && !op->stopped()) {
-      copy_on_device(chunk);
-      continue;
-    }
-    bool must_empty_slot = !chunk->upload && chunk->slot && !op->stopped();
-    if (must_empty_slot && !workers_.copy(chunk)) continue;
-    recycle(chunk);
+    chunk->has_device_work() ? for_device_.push_back(chunk) : deliver(chunk);
     requeue(op);
   }
   expect_if_near();
@@ -85,72 +82,128 @@ bool Link::poll() {
     Chunk* chunk = on_device_.front();
     on_device_.pop_front();
     Operation* op = chunk->op;
-    chunk->upload ? recycle(chunk) : op->sendable.push_back(chunk);
+    if (chunk->is_by_kernel) probe_.note_room();
+    if (chunk->copies.empty()) op->stamp(Operation::kCrossed, true);
+    chunk->upload || chunk->copies.empty() ? deliver(chunk) : op->sendable.push_back(chunk);
     requeue(op);
     moved = true;
   }
   return moved;
 }
 
+// The device is done with it. A download may still have its slot to empty.
+void Link::deliver(Chunk* chunk) {
+  bool must_empty_slot = !chunk->upload && !chunk->parts.empty() && !chunk->op->stopped();
+  if (!must_empty_slot || workers_.copy(chunk)) recycle(chunk);
+}
+
+// The host is done with it, and it goes to the link or to the device, whichever it needs first.
+void Link::pass_on(Chunk* chunk) {
+  bool crosses_first = !chunk->has_device_work() || (chunk->upload && !chunk->copies.empty());
+  crosses_first ? chunk->op->sendable.push_back(chunk) : for_device_.push_back(chunk);
+}
+
 bool Link::issue() {
-  bool sent = send();  // First, so that the link is not idle while chunks are cut.
-  bool staged = stage();
-  return (staged && send()) || staged || sent;
-}
-
-// CUDA refuses a copy that is only partly pinned, or that spans two registrations.
-bool Link::is_pinned(const Strided& host) {
-  auto [low, high] = host.bounds();
-  unsigned type = 0;
-  Address start = 0;
-  std::size_t size = 0;
-  int attributes[] = {kPointerMemoryType, kPointerRangeStart, kPointerRangeSize};
-  void* values[] = {&type, &start, &size};
-  Status status = CUDA_CALL(driver_, cuPointerGetAttributes, 3, attributes, values, low);
-  return !status.failed() && type == kHostMemory && start <= low && high <= start + size;
-}
-
-void Link::sort_segments(Operation* op) {
-  op->step_bytes = 0;
-  for (Segment& segment : op->step().segments) {
-    segment.direct = segment.direct && segment.bytes >= kSmallestDirect && is_pinned(segment.other);
-    op->step_bytes += segment.bytes;
+  bool moved = work_on_device();
+  moved |= send();  // Early, so that the link is not idle while chunks are cut.
+  moved |= choose_ways();
+  if (stage()) {
+    send();
+    moved = true;
   }
+  return work_on_device() || moved;
+}
+
+Address Link::lend_slot() {
+  if (free_slots_.size() <= kSlotsKeptForUrgent + 1) return 0;
+  Address slot = free_slots_.back();
+  free_slots_.pop_back();
+  return slot;
+}
+
+bool Link::choose_ways() {
+  std::size_t waiting = unsorted_.size() + probing_.size();
+  while (Operation* op = unsorted_.pop()) {
+    op->step_bytes = 0;
+    for (const Segment& segment : op->step().segments) op->step_bytes += segment.bytes;
+    if (!ways_.wants_kernel(op->step(), must_pass(*op))) {
+      begin(op, false);
+    } else {
+      op->priority == kHigh ? probing_.push_front(op) : probing_.push_back(op);
+    }
+  }
+  while (!probing_.empty()) {
+    // It waits for an SM for only a part of the time that the copy threads would take.
+    Operation* op = probing_.front();
+    std::optional<bool> has_room = probe_.has_room(
+        settings_.sm_patience + Microseconds(op->step_bytes / kGatheredBytesPerMicrosecond));
+    if (!has_room) break;
+    probing_.pop_front();
+    begin(op, *has_room);
+  }
+  return probing_.size() < waiting;
+}
+
+bool Link::must_pass(const Operation& op) const {
+  return op.priority == kHigh && bytes_in_flight_ >= settings_.slot_bytes;
+}
+
+void Link::begin(Operation* op, bool may_use_kernel) {
+  ways_.choose(op->step(), must_pass(*op), may_use_kernel);
   op->uncut_bytes = op->step_bytes;
+  requeue(op);
+}
+
+// If the GPU fills up, chunks that wait for their kernels must leave slots for other copies.
+bool Link::has_slot_for_kernel() const {
+  return kernel_chunks_ < std::max<std::int64_t>(settings_.slots - kSlotsKeptForUrgent - 1, 1);
 }
 
 bool Link::stage() {
   bool moved = false;
-  while (Operation* op = unsorted_.pop()) {
-    sort_segments(op);
-    requeue(op);
-    moved = true;
-  }
+  if (!want_kernel_slot_.empty() && has_slot_for_kernel()) want_slot_.push(want_kernel_slot_.pop());
   while (!free_slots_.empty()) {
     Operation* op =
         free_slots_.size() > kSlotsKeptForUrgent ? want_slot_.pop() : want_slot_.pop(kHigh);
     if (!op) break;
-    Chunk* chunk = new_chunk(op);
-    chunk->slot = free_slots_.back();
-    free_slots_.pop_back();
-    std::int64_t bytes = staged_bytes(*op);
-    chunk->threads = threads_for(*op);
-    chunk->part_bytes =
-        std::clamp(bytes / std::max<std::int64_t>(chunk->threads, 1) / kPage * kPage,
-                   settings_.inline_bytes, settings_.part_bytes);
-    cut_staged(*chunk, bytes);
-    if (chunk->bytes <= settings_.inline_bytes) chunk->threads = 0;
-    // Waking the threads again would slow a big transfer, and spinning would double a small one's
-    // cost.
-    chunk->more_is_coming =
-        op->is_flat_out || (op->step_bytes >= settings_.bulk_bytes &&
-                            (op->uncut_bytes > 0 || op->is_prompt || !chunk->upload));
-    chunk->style = style_of(*chunk);
-    if (!chunk->upload || workers_.copy(chunk)) op->sendable.push_back(chunk);
+    if (op->segment().way != Way::kCopies && op->priority != kHigh && !has_slot_for_kernel()) {
+      want_kernel_slot_.push(op);
+      continue;
+    }
+    want_kernel_slot_.remove(op);
+    cut_into_slot(op);
     requeue(op);
     moved = true;
   }
   return moved;
+}
+
+void Link::cut_into_slot(Operation* op) {
+  Chunk* chunk = new_chunk(op);
+  chunk->slot = free_slots_.back();
+  free_slots_.pop_back();
+  const Segment& segment = op->segment();
+  std::int64_t bytes = segment.way == Way::kMapped ? settings_.slot_bytes : staged_bytes(*op);
+  chunk->threads = threads_for(*op);
+  chunk->part_bytes = std::clamp(bytes / std::max<std::int64_t>(chunk->threads, 1) / kPage * kPage,
+                                 settings_.inline_bytes, settings_.part_bytes);
+  chunk->is_by_kernel = segment.way != Way::kCopies;
+  if (chunk->is_by_kernel) {
+    cut_for_kernel(*chunk, bytes, settings_.device_ring + (chunk->slot - settings_.ring));
+    ++kernel_chunks_;
+    if (chunk->copies.empty()) --op->unsent_chunks;
+  } else {
+    cut_staged(*chunk, bytes);
+  }
+  op->unarranged_chunks += chunk->has_device_work();
+  if (chunk->bytes <= settings_.inline_bytes || chunk->parts.empty()) chunk->threads = 0;
+  // Waking the threads again would slow a big transfer, and spinning would double a small one's
+  // cost.
+  chunk->more_is_coming =
+      op->is_flat_out || (op->step_bytes >= settings_.bulk_bytes &&
+                          (op->uncut_bytes > 0 || op->is_prompt || !chunk->upload));
+  chunk->style = style_of(*chunk);
+  if (!chunk->upload || workers_.copy(chunk)) pass_on(chunk);
 }
 
 // Waking a thread costs about as much as copying `thread_bytes` does, but in a program that copies
@@ -195,11 +248,12 @@ bool Link::send() {
     if (op->sendable.empty()) {
       op->sendable.push_back(new_chunk(op));
       cut_direct(*op->sendable.back(), limit);
+      op->unarranged_chunks += op->sendable.back()->has_device_work();
     }
     Chunk* chunk = op->sendable.front();
     op->sendable.pop_front();
-    if (!chunk->upload && !chunk->device_copies.empty()) {
-      copy_on_device(chunk);
+    if (!chunk->upload && chunk->has_device_work()) {
+      for_device_.push_back(chunk);
     } else {
       send_chunk(chunk);
       batched += chunk->bytes;
@@ -225,19 +279,43 @@ void Link::send_chunk(Chunk* chunk) {
   copies_in_flight_ += chunk->copies.size();
 }
 
-void Link::copy_on_device(Chunk* chunk) {
-  for (const Copy2D& piece : chunk->device_copies) {
-    Status status = device_stream_.copy_on_device(piece);
-    if (status.failed()) chunk->op->fail(status);
+bool Link::work_on_device() {
+  if (for_device_.empty()) return false;
+  for (Chunk* chunk : for_device_) {
+    Operation* op = chunk->op;
+    if (chunk->copies.empty()) op->stamp(Operation::kIssued);
+    Status status = arrange_chunk(*chunk);
+    if (status.failed()) op->fail(status);
+    chunk->device_copies.clear();
+    chunk->arrangements.clear();
+    --op->unarranged_chunks;
+    chunk->ticket = device_stream_.mark();
+    on_device_.push_back(chunk);
+    if ((chunk->upload || chunk->copies.empty()) && !op->has_segment()) expect(chunk->bytes);
   }
-  chunk->device_copies.clear();
-  chunk->ticket = device_stream_.mark();
-  on_device_.push_back(chunk);
-  if (chunk->upload && !chunk->op->has_segment()) expect(chunk->bytes);
+  for_device_.clear();
+  return true;
+}
+
+Status Link::arrange_chunk(const Chunk& chunk) {
+  for (const Copy2D& piece : chunk.device_copies) {
+    Status status = device_stream_.copy_on_device(piece);
+    if (status.failed()) return status;
+  }
+  for (auto [segment, offset, bytes, slot] : chunk.arrangements) {
+    Strided flat = Strided::flat(slot, bytes);
+    Stretch array{segment->device, offset};
+    Stretch other = slot ? Stretch{flat, 0} : Stretch{segment->other, offset};
+    Status status = arrange(device_stream_, settings_.kernels, chunk.upload ? array : other,
+                            chunk.upload ? other : array, bytes, segment->way == Way::kMapped);
+    if (status.failed()) return status;
+  }
+  return {};
 }
 
 Clock::duration Link::time_to_spare() const {
-  return on_device_.empty() && !sent_.empty() ? pace_.time_to_spare() : Clock::duration::zero();
+  bool is_only_sending = on_device_.empty() && probing_.empty() && !sent_.empty();
+  return is_only_sending ? pace_.time_to_spare() : Clock::duration::zero();
 }
 
 // The loop sleeps through a long transfer, and is woken as its last chunk is about to arrive.
@@ -271,11 +349,13 @@ Chunk* Link::new_chunk(Operation* op) {
 
 void Link::recycle(Chunk* chunk) {
   --chunk->op->live_chunks;
+  kernel_chunks_ -= std::exchange(chunk->is_by_kernel, false);
   if (chunk->slot) free_slots_.push_back(chunk->slot);
   chunk->slot = 0;
   chunk->bytes = 0;
   chunk->copies.clear();
   chunk->device_copies.clear();
+  chunk->arrangements.clear();
   chunk->parts.clear();
   idle_chunks_.push_back(chunk);
 }
@@ -285,12 +365,18 @@ void Link::requeue(Operation* op) {
   bool more = op->has_segment() && !op->stopped();
   if (op->stopped()) {
     want_slot_.remove(op);
+    want_kernel_slot_.remove(op);
     want_link_.remove(op);
+    auto is_anothers = [op](Chunk* chunk) { return chunk->op != op; };
+    auto own = std::stable_partition(for_device_.begin(), for_device_.end(), is_anothers);
+    op->sendable.insert(op->sendable.end(), own, for_device_.end());
+    for_device_.erase(own, for_device_.end());
     for (Chunk* chunk : op->sendable) recycle(chunk);
     op->sendable.clear();
   }
-  if (more && !op->segment().direct) want_slot_.push(op);
-  bool may_cut = more && op->segment().direct &&
+  bool needs_slot = more && !(op->segment().direct && op->segment().way == Way::kCopies);
+  if (needs_slot) want_slot_.push(op);
+  bool may_cut = more && !needs_slot &&
                  (!op->segment().behind_scratch || op->live_chunks < kScratchChunksAhead);
   if (!op->sendable.empty() || may_cut) want_link_.push(op);
   if (!more && op->live_chunks == 0) {

@@ -11,10 +11,12 @@
 #include "base/fair_queue.h"
 #include "base/settings.h"
 #include "order/outbox.h"
+#include "streams/sm_probe.h"
 #include "streams/stream.h"
 #include "transfer/chunk.h"
 #include "transfer/copy_workers.h"
 #include "transfer/pace.h"
+#include "transfer/ways.h"
 
 namespace asyncuda {
 
@@ -28,12 +30,16 @@ class Link {
   void reprioritize(Operation* op);
   void on_copied(Chunk* chunk);
 
-  // Each returns whether anything moved. `poll` puts nothing on the link, but it does issue the
-  // device copy of a chunk that has arrived in scratch memory.
+  // Each returns whether anything moved. `poll` issues nothing.
   bool poll();
   bool issue();
 
-  bool in_flight() const { return !sent_.empty() || !on_device_.empty(); }
+  // A slot that staging can spare, or zero.
+  Address lend_slot();
+  bool is_ring_mapped() { return ways_.is_ring_mapped(); }
+  void return_slot(Address slot) { free_slots_.push_back(slot); }
+
+  bool in_flight() const { return !sent_.empty() || !on_device_.empty() || !probing_.empty(); }
   // How long the engine may sleep, with no risk of the link running dry.
   Clock::duration time_to_spare() const;
   void synchronize() {
@@ -42,15 +48,21 @@ class Link {
   }
 
  private:
-  bool is_pinned(const Strided& host);
-  void sort_segments(Operation* op);
+  bool choose_ways();
+  bool must_pass(const Operation& op) const;
+  void begin(Operation* op, bool may_use_kernel);
   bool stage();
+  void cut_into_slot(Operation* op);
+  bool has_slot_for_kernel() const;
   std::int64_t staged_bytes(const Operation& op) const;
   std::int64_t threads_for(const Operation& op) const;
   CopyStyle style_of(const Chunk& chunk) const;
   bool send();
   void send_chunk(Chunk* chunk);
-  void copy_on_device(Chunk* chunk);
+  void pass_on(Chunk* chunk);
+  void deliver(Chunk* chunk);
+  bool work_on_device();
+  Status arrange_chunk(const Chunk& chunk);
   void expect_if_near();
   void expect(std::int64_t bytes);
   Chunk* new_chunk(Operation* op);
@@ -66,16 +78,20 @@ class Link {
   Outbox& outbox_;
 
   Stream stream_, device_stream_;
-  std::deque<Chunk*> sent_, on_device_;
+  Ways ways_;
+  SmProbe probe_;
+  std::deque<Chunk*> sent_, for_device_, on_device_;
   std::vector<Address> free_slots_;
   std::vector<std::unique_ptr<Chunk>> chunks_;
   std::vector<Chunk*> idle_chunks_;
 
   FairQueue<&Operation::start_place> unsorted_;  // Not yet known to be pinned or pageable.
+  std::deque<Operation*> probing_;               // Waiting to hear whether a kernel would run.
   FairQueue<&Operation::slot_place> want_slot_;
+  FairQueue<&Operation::kernel_place> want_kernel_slot_;
   FairQueue<&Operation::link_place> want_link_;
   std::size_t transfers_ = 0, copies_in_flight_ = 0;
-  std::int64_t bytes_in_flight_ = 0;
+  std::int64_t bytes_in_flight_ = 0, kernel_chunks_ = 0;
   Clock::time_point expect_urgent_until_;
   Pace pace_;
   bool is_expected_ = false;  // Whether the loop was told of what is in flight.

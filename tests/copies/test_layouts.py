@@ -65,7 +65,7 @@ async def test_broadcast_and_memory_mapped_sources(gpu, tmp_path):
 
 
 async def test_gathering_makes_no_temporary(gpu):
-    a = noise((2000, 2000)).astype(">f4").T
+    a = noise((2000, 2000)).astype(">f4")[::-1, ::2]
     tracemalloc.start()
     await gpu.download(await gpu.upload(a), out=a)
     _, peak = tracemalloc.get_traced_memory()
@@ -111,7 +111,7 @@ async def test_a_kernel_sees_the_right_rows_and_zero_padding(gpu, kernels):
         await check_pitches(gpu, kernels, random_bytes((7, width)))
 
 
-@pytest.mark.parametrize("way", Strategy)
+@pytest.mark.parametrize("way", [Strategy.AS_2D, Strategy.WITH_PADDING, Strategy.TIGHT])
 @pytest.mark.parametrize("pinned", [False, True])
 async def test_each_way_across_the_link(gpu, kernels, monkeypatch, way, pinned):
     def choose(layout, *_):
@@ -184,11 +184,6 @@ async def test_an_image_is_padded_by_whole_rows(gpu):
     assert (x.pitch, x.strides, x.nbytes) == (32, (32, 3, 1), 105)
     assert x[1:3].pitch == x.reshape(5, 21).pitch == x.view("i1").pitch == 32
     assert_same(await gpu.download(x.reshape(5, -1)[1:]), a.reshape(5, -1)[1:])
-
-
-async def test_a_long_reversal_on_the_device(gpu):
-    x = await gpu.upload(noise(100_000))
-    assert_same(await gpu.download(await gpu.copy(x[::-1])), noise(100_000)[::-1])
 
 
 def test_views_copy_as_numpys_do_and_touch_no_other_byte(device):

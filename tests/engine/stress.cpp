@@ -58,6 +58,22 @@ int copy(Address dst, Address src, std::size_t size, Handle stream) {
   return enqueue(stream, [=] { std::memcpy(at(dst), at(src), size); });
 }
 
+// The arguments are two sides of equal size, the number of words, and their size.
+void arrange_on_cpu(const std::vector<std::int64_t>& fields) {
+  auto locate = [](const std::int64_t* side, std::int64_t word) {
+    std::int64_t address = side[0], rest = side[1] + word;
+    for (const std::int64_t* axis = side + 4; axis < side + 4 + 3 * side[3]; axis += 3) {
+      address += rest % axis[0] * axis[1];
+      rest /= axis[0];
+    }
+    return at(address);
+  };
+  for (std::int64_t word = 0; word < fields.end()[-2]; ++word) {
+    std::memcpy(locate(&fields[0], word), locate(&fields[fields.size() / 2 - 1], word),
+                fields.back());
+  }
+}
+
 EntryPoints fake_driver() {
   EntryPoints api{};
   api.cuCtxSetCurrent = [](Handle) { return 0; };
@@ -71,9 +87,13 @@ EntryPoints fake_driver() {
     }
     return 0;
   };
-  api.cuLaunchKernel = [](Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                          unsigned, Handle stream, void**,
-                          void**) { return enqueue(stream, [] {}); };
+  api.cuLaunchKernel = [](Handle kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                          unsigned, Handle stream, void**, void** extra) {
+    if (!kernel) return enqueue(stream, [] {});
+    auto first = static_cast<std::int64_t*>(extra[1]);
+    std::vector<std::int64_t> fields(first, first + *static_cast<std::size_t*>(extra[3]) / 8);
+    return enqueue(stream, [fields] { arrange_on_cpu(fields); });
+  };
   // A graph copies its first buffer to its second.
   api.cuGraphLaunch = [](Handle graph, Handle stream) {
     Address buffers = reinterpret_cast<Address>(graph);
@@ -155,13 +175,15 @@ class Client {
     segment.bytes = trip.source.size();
     segment.other = Strided::flat(host, segment.bytes);
     segment.device = {address_of(trip.device), row, {{segment.bytes / row, pitch}}, nullptr};
-    if (int way = random_() % 3; way == 0) {
+    if (int way = random_() % 4; way == 0) {
       segment.behind_scratch = segment.device;
       segment.device = Strided::flat(address_of(trip.scratch), segment.bytes);
     } else if (way == 1) {
       segment.direct = false, segment.row = row, segment.pitch = pitch;
       segment.bytes = trip.device.size();
       segment.device = Strided::flat(address_of(trip.device), segment.bytes);
+    } else if (way == 2) {
+      segment.by_kernel = std::make_shared<KernelOrder>(KernelOrder{segment.device, segment.other});
     }
     Step step{};
     step.kind = kind;
@@ -186,7 +208,7 @@ class Client {
 
 int main() {
   std::vector<FakeStream> streams(12);
-  std::vector<char> ring(2 * 4 * 16384);
+  std::vector<char> ring(2 * 4 * 16384), device_ring(ring.size());
   Settings settings{};
   settings.api = fake_driver();
   settings.wakeup_fd = eventfd(0, EFD_NONBLOCK);
@@ -196,6 +218,9 @@ int main() {
   for (int i = 0; i < kPriorities; ++i) settings.run_streams[i] = {&streams[9 + i]};
   settings.run_threads = 2;
   settings.ring = address_of(ring);
+  settings.device_ring = address_of(device_ring);
+  settings.kernels.arrange = &device_ring;
+  settings.sm_patience = Microseconds(200);
   settings.slots = 4, settings.slot_bytes = 16384,
   settings.part_bytes = settings.inline_bytes = 2048;
   settings.lone_chunk_bytes = settings.shared_chunk_bytes = 8192;

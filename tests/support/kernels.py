@@ -8,7 +8,7 @@ import numpy as np
 
 import asyncuda
 
-from .waiting import until
+from .waiting import in_task, until
 
 SOURCE = r"""
 #define EACH(i, n) \
@@ -114,6 +114,17 @@ class Kernels:
             yield op
         finally:
             release()
+
+    @asynccontextmanager
+    async def held_everywhere(self):
+        """Fill every SM of a GPU, from another task."""
+        flags = next(self._unused_flags)
+        await in_task(self._hold.launch, flags.ctypes.data, grid=4096, block=256)
+        await until(lambda: flags[0])
+        try:
+            yield
+        finally:
+            flags.fill(1)
 
     @asynccontextmanager
     async def stream_holder(self):

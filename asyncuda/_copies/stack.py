@@ -1,0 +1,222 @@
+"""`gpu.stack`: each sample goes from where it lies to its place in one device batch."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arrays.array import DeviceArray
+from .._engine import address
+from .._engine.steps import APART, packed_segments, zeros
+from .._interop.host_arrays import is_host_array
+from .._layout import views
+from .._layout.dtypes import scalar_as
+from .._layout.layout import Layout, view_layout
+from .._memory.device_pool import DevicePool
+from .._resources.host_memory import SLOW_TO_FREE
+from .._structures.left_behind import LeftBehind, looks_like_data
+from .._structures.samples import Column, SampleTree
+from .._structures.tree import name_the_leaf
+from .._util.checks import brief
+from .._util.units import KiB
+from .builder import CopyBuilder
+from .nested import Convert, Result, check_holds_arrays
+from .samples import STACK, Samples, sample_name, stackable
+from .steps import CopySteps, StepPlanner
+
+_MOST_FILL_SENT = 256 * KiB  # For one sample. With more, the device fills the batch itself.
+
+
+class Stack:
+    """One call."""
+
+    def __init__(
+        self, builder: CopyBuilder, planner: StepPlanner, warnings: LeftBehind, pad: object
+    ) -> None:
+        self._builder = builder
+        self._steps = builder.steps
+        self._planner = planner
+        self._warnings = warnings
+        self._pad = pad
+
+    def route(
+        self,
+        samples: Any,
+        skip: Collection[Any],
+        out: object,
+        convert: Convert | None,
+        pool: DevicePool,
+    ) -> Result:
+        """Add every copy to the builder."""
+        tree = SampleTree(_listed(samples), is_host_array, STACK, skip)
+        if out is None and convert is None:
+            check_holds_arrays(tree, f"{STACK}: sample 0")
+        columns = tree.columns()
+        self._check_pad_keys(columns)
+        found = list(map(stackable, columns))
+        outs = [None] * len(columns) if out is None else tree.counterparts(out, f"{STACK}: out")[0]
+        batches: list[Any] = []
+        lists: dict[int, object] = {}
+        for column, values, given in zip(columns, found, outs, strict=True):
+            if values is None:
+                self._warn_if_data(column)
+                lists[len(batches)] = column.values
+                batches.append(column.values)
+                continue
+            if out is not None and given is None:
+                raise TypeError(f"{STACK}: out{column.path} is None; pass an array there.")
+            batch = self._add(column, values, given)
+            batches.append(batch if given is None or convert else given)
+        tree.plan_rebuilding(self._warnings.leaf)
+        return Result(STACK, tree, batches, None, pool, convert, lists)
+
+    def _check_pad_keys(self, columns: list[Column]) -> None:
+        keys = list(dict.fromkeys(key for column in columns for key in column.keys))
+        for key in self._pad if isinstance(self._pad, Mapping) else ():
+            if key not in keys:
+                raise ValueError(
+                    f"{STACK}: pad has the key {brief(key)}, which the samples lack; theirs are "
+                    f"{brief(keys)}."
+                )
+
+    def _warn_if_data(self, column: Column) -> None:
+        examples = {type(value): value for value in column.values}
+        for value in () if column.is_skipped else examples.values():
+            if looks_like_data(value):
+                self._warnings.leaf(f"{STACK}: a sample's {column.path}", value)
+
+    def _add(self, column: Column, samples: Samples | NDArray[Any], out: object) -> DeviceArray:
+        pad = self._pad
+        if isinstance(pad, Mapping):
+            pad = next((pad[key] for key in column.keys if key in pad), None)
+        if isinstance(samples, Samples) and pad is None:
+            _check_same_shapes(column, samples)
+        try:
+            if not isinstance(samples, Samples):
+                return self._builder.upload(samples, out)
+            shapes = set(samples.shapes)
+            shape = tuple(map(max, zip(*shapes, strict=True)))
+            if pad is not None and out is not None:  # A batch of fixed size may be the larger.
+                out = self._builder.on_device(out, "out", may_write=True)
+                shape = (
+                    tuple(map(max, shape, out.shape[1:]))
+                    if len(out.shape) == len(shape) + 1
+                    else shape
+                )
+            # So that a wrong value shows with the first batch, and not only with a ragged one.
+            fill = None if pad is None or not shape else _fill_value(pad, samples.dtype)
+            batch = self._builder.device_target(out, (len(samples.shapes), *shape), samples.dtype)
+            if batch.size:
+                self._send(samples, batch, None if shapes == {shape} else fill, new=out is None)
+        except Exception as error:
+            name_the_leaf(error, STACK, column.place, may_skip=False)
+            raise
+        return batch
+
+    def _send(
+        self, samples: Samples, batch: DeviceArray, fill: NDArray[Any] | None, *, new: bool
+    ) -> None:
+        # Big samples are kept one by one, so that they are let go of on a thread.
+        is_small = batch.nbytes // len(batch) < SLOW_TO_FREE
+        if is_small and batch._layout.is_flat and self._send_flat(samples, batch, fill):
+            return
+        if new:
+            self._steps.zero_padding(batch)
+        if fill is not None:
+            self._fill(batch, fill)
+        arrays, layouts = samples.arrays(), dict[tuple[int, ...], Layout]()
+        self._steps.keep += arrays
+        for number, host in enumerate(arrays):
+            if host.shape not in layouts:
+                layouts[host.shape], _ = views.sliced(batch._layout, (0, *map(slice, host.shape)))
+            place = _part_of(batch, layouts[host.shape], number)
+            self._planner.across(self._steps, place, host, up=True)
+
+    def _send_flat(self, samples: Samples, batch: DeviceArray, fill: NDArray[Any] | None) -> bool:
+        """As one table, if each sample is the start of its place. Returns whether that is so."""
+        if samples.addresses is None:
+            return False
+        shapes, place_bytes = samples.shapes, batch.nbytes // len(batch)
+        # For each sample and then its fill: an address, its bytes, and its bytes on the device.
+        table = np.zeros((len(shapes), 2, 3), np.int64)
+        table[:, 0, 0], table[:, 0, 1] = samples.addresses, place_bytes
+        if fill is not None:
+            if {shape[1:] for shape in set(shapes)} != {batch.shape[2:]}:
+                return False
+            table[:, 0, 1] = np.array([shape[0] for shape in shapes]) * (
+                place_bytes // batch.shape[1]
+            )
+            table[:, 1, 1] = place_bytes - table[:, 0, 1]
+            longest = int(table[:, 1, 1].max())
+            if longest > _MOST_FILL_SENT:
+                return False
+            filler = np.full(longest // fill.itemsize, fill)
+            self._steps.keep.append(filler)
+            table[:, 1, 0] = address(filler)
+        table[..., 2] = table[..., 1]
+        slack = 0 if batch._live_block(STACK).size else APART
+        rows = table[table[..., 1] > 0].tobytes()
+        self._steps.up.append(packed_segments(batch._ptr, rows, batch.nbytes, slack))
+        self._steps.keep.append(samples.owners)
+        return True
+
+    def _fill(self, batch: DeviceArray, fill: NDArray[Any]) -> None:
+        """Only one sample's worth crosses the link, and the device repeats that."""
+        layout = batch._layout
+        if layout.is_flat and not any(fill.tobytes()):
+            self._steps.zero.append(zeros(batch._ptr, batch.nbytes))
+            return
+        first, rest = CopySteps(), batch[1:]
+        first.keep.append(fill)
+        self._planner.across(first, batch[0], np.broadcast_to(fill, batch.shape[1:]), up=True)
+        self._steps.add_first(first)
+        strides = (0, *batch.strides[1:])
+        repeated = view_layout(
+            layout.dtype, rest.shape, strides, layout.row_axis, layout.pitch, False
+        )
+        self._planner.within(self._steps, _part_of(batch, repeated, 0), rest, new=False)
+
+
+def _listed(samples: object) -> list[Any]:
+    if isinstance(samples, Mapping | str | bytes) or not isinstance(samples, Iterable):
+        raise TypeError(
+            f"{STACK} takes a list of samples, not a {type(samples).__name__}; for a batch that is "
+            "already stacked, use gpu.upload()."
+        )
+    listed = list(samples)
+    if not listed:
+        raise ValueError(
+            f"{STACK}: there is no sample 0 to take a dtype and a shape from, since the list is "
+            "empty; skip this batch, or use gpu.empty()."
+        )
+    return listed
+
+
+def _check_same_shapes(column: Column, samples: Samples) -> None:
+    shapes = samples.shapes
+    if shapes.count(shapes[0]) < len(shapes):
+        number = next(at for at, shape in enumerate(shapes) if shape != shapes[0])
+        way = f"pad={{{brief(column.keys[0])}: 0}}" if column.keys else "pad=0"
+        raise ValueError(
+            f"{sample_name(column, number)} has shape {shapes[number]}, but sample 0 has shape "
+            f"{shapes[0]}; to fill up the smaller ones, pass a value such as {way}."
+        )
+
+
+def _fill_value(pad: object, dtype: np.dtype[Any]) -> NDArray[Any]:
+    try:
+        fill = scalar_as(pad, dtype)
+        if not fill.ndim:
+            return fill
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(
+        f"pad is {brief(pad)}, which {dtype} cannot hold; pass a value that it can, or a dict of "
+        "values by key."
+    )
+
+
+def _part_of(batch: DeviceArray, layout: Layout, number: int) -> DeviceArray:
+    """Only to plan with: the operation's access is to the whole batch."""
+    return DeviceArray(batch._owner, batch._lease, layout, batch._ptr + number * batch.strides[0])
