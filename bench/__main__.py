@@ -4,7 +4,6 @@ import dataclasses
 import datetime
 import gc
 import json
-import os
 import platform
 import re
 import sys
@@ -30,7 +29,7 @@ def describe_machine(bench: Context) -> dict[str, Any]:
         "simulated": simulated,
         "gpu": "simulator" if simulated else asyncuda.devices()[bench.gpu.ordinal].name,
         "cpu": cpu[1] if cpu else platform.machine(),
-        "cores": len(os.sched_getaffinity(0)),
+        "cores": bench.cores,
         "python": platform.python_version(),
         "peers": {peer.name: peer.version for peer in bench.peers},
     }

@@ -1,5 +1,6 @@
 """What every row is given."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from .timing import LINK, OURS, Contestant
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
+MAPPED = "a kernel on mapped memory"
 SOURCE = r"""
 __global__ void twice(float* x, long n) {
     for (long i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)
@@ -26,6 +28,16 @@ __global__ void spin(double seconds, float* touched) {
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
     do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (now - start < seconds * 1e9);
     if (touched && threadIdx.x == 0 && blockIdx.x == 0) *touched += 1;
+}
+// Rows of 2^shift words. With no positions, they are taken in order.
+__global__ void gather(uint4* dst, const uint4* src, const long* dst_rows, const long* src_rows,
+                       long words, long shift) {
+#pragma unroll 4
+    for (long i = blockIdx.x * blockDim.x + threadIdx.x; i < words; i += gridDim.x * blockDim.x) {
+        long row = i >> shift, within = i - (row << shift);
+        dst[dst_rows ? (dst_rows[row] << shift) + within : i] =
+            src[src_rows ? (src_rows[row] << shift) + within : i];
+    }
 }
 """
 
@@ -47,15 +59,21 @@ class Context:
     peers: list[Peer]
     twice: asyncuda.Kernel
     spin: asyncuda.Kernel
+    gather: asyncuda.Kernel  # Only for peers.
 
     @classmethod
     async def make(cls, gpu: asyncuda.Device, link: Link | None, peers: list[Peer]) -> "Context":
         twice = await gpu.kernel(SOURCE, "twice", cpu=_twice_twin)
-        return cls(gpu, link, peers, twice, await gpu.kernel(SOURCE, "spin", cpu=_spin_twin))
+        spin = await gpu.kernel(SOURCE, "spin", cpu=_spin_twin)
+        return cls(gpu, link, peers, twice, spin, await gpu.kernel(SOURCE, "gather"))
 
     @property
     def torch(self) -> Torch | None:
         return next((peer for peer in self.peers if isinstance(peer, Torch)), None)
+
+    @property
+    def cores(self) -> int:
+        return len(os.sched_getaffinity(0))
 
     @property
     def full_grid(self) -> int:
@@ -96,6 +114,19 @@ class Context:
             )
         if not same:
             raise AssertionError(f"{who} delivered the wrong bytes")
+
+    async def check_all(self, expected: Array, who: str, result: Any) -> None:
+        """For a result that may be a tensor of any layout."""
+        if who != LINK:
+            await self.check(
+                expected, OURS, result.cpu().numpy() if hasattr(result, "cpu") else result
+            )
+
+    def finished(self, tensor: Any) -> Any:
+        """Wait for PyTorch's stream, as an operation's result does."""
+        assert self.torch
+        self.torch.torch.cuda.current_stream().synchronize()
+        return tensor
 
 
 def noise(nbytes: int) -> Array:

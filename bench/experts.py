@@ -1,6 +1,7 @@
 """PyTorch tuned by hand for one job: reused pinned buffers, and bare driver calls to poll."""
 
 import asyncio
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,26 +11,53 @@ from .peers import Array
 from .timing import Contestant
 
 RING, REUSED = "PyTorch, pinned ring", "PyTorch, reused buffers, polled"
-_SLOTS, _SLOT_ITEMS = 8, 1 << 20
+_SLOTS, _SLOT_BYTES = 8, 4 << 20
+_STREAMS = 3
 _DONE = driver.CUresult.CUDA_SUCCESS
 
 
-def ring_upload(torch: Any) -> Callable[[Array], Any]:
-    """A blocking upload of float32, which fills a ring of 8 x 4 MiB a chunk ahead of the link."""
-    slots = [(torch.empty(_SLOT_ITEMS).pin_memory(), torch.cuda.Event()) for _ in range(_SLOTS)]
+class Ring:
+    """Uploads by filling a ring of 8 x 4 MiB with PyTorch's threads, ahead of the link."""
 
-    def upload(a: Array) -> Any:
-        x = torch.empty(a.shape, device="cuda")
-        pieces = zip(torch.from_numpy(a).split(_SLOT_ITEMS), x.split(_SLOT_ITEMS), strict=True)
-        for number, (source, target) in enumerate(pieces):
-            slot, crossed = slots[number % _SLOTS]
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        slots = torch.empty((_SLOTS, _SLOT_BYTES // 4), pin_memory=True)
+        self._slots = itertools.cycle([(slot, torch.cuda.Event()) for slot in slots])
+
+    def start(self, a: Array, x: Any) -> None:
+        """Both are contiguous."""
+        torch = self._torch
+        flat = torch.from_numpy(a.reshape(-1).view("f4")), x.view(-1).view(torch.float32)
+        for source, target in zip(*(each.split(_SLOT_BYTES // 4) for each in flat), strict=True):
+            slot, crossed = next(self._slots)
             crossed.synchronize()
             target.copy_(slot[: len(source)].copy_(source), non_blocking=True)
             crossed.record()
-        crossed.synchronize()
+
+    def upload(self, a: Array) -> Any:
+        x = self._torch.empty_like(self._torch.from_numpy(a), device="cuda")
+        self.start(a, x)
+        self._torch.cuda.current_stream().synchronize()
         return x
 
-    return upload
+
+def pipeline(torch: Any, batches: list[Array], cycles: int) -> Callable[[], Array]:
+    """Each batch up, through a kernel of that length, and down. It gives the last result."""
+    ring, cuda, like = Ring(torch), torch.cuda, torch.from_numpy(batches[0])
+    sets = [(cuda.Stream(), like.cuda(), like.pin_memory()) for _ in range(_STREAMS)]
+
+    def run() -> Array:
+        for batch, (stream, x, result) in zip(batches, itertools.cycle(sets)):
+            stream.synchronize()
+            with cuda.stream(stream):
+                ring.start(batch, x)
+                cuda._sleep(cycles)
+                result.copy_(x, non_blocking=True)
+        cuda.synchronize()
+        last: Array = result.numpy()
+        return last
+
+    return run
 
 
 def _small_trip(torch: Any, a: Array) -> tuple[Callable[[], None], Array]:

@@ -8,8 +8,10 @@ import numpy as np
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
+import asyncuda
+
 _NON_BLOCKING = 1
-_BATCH = 128  # Faster than one call for all, whose copies start only when it has read them all.
+_GATHER_GRID = 32, 1, 1, 1024, 1, 1, 0  # More blocks do not make it faster.
 
 
 class Link:
@@ -20,9 +22,6 @@ class Link:
         ]
         attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
         self.multiprocessors = int(self.call("cuDeviceGetAttribute", attribute, ordinal))
-        # Through ctypes, since the bindings would convert thousands of addresses one by one.
-        entry_point = int(self.call("cuGetProcAddress", b"cuMemcpyBatchAsync", 13000, 1))
-        self._batch = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 8)(entry_point)
         self.host = int(self.call("cuMemHostAlloc", largest, 0))
         self.device = int(self.call("cuMemAlloc", largest))
 
@@ -45,6 +44,9 @@ class Link:
             self.call("cuMemcpyHtoDAsync", device, host, nbytes, self.streams[stream])
         else:
             self.call("cuMemcpyDtoHAsync", host, device, nbytes, self.streams[stream])
+
+    def is_busy(self) -> bool:
+        return bool(driver.cuStreamQuery(self.streams[0])[0])
 
     def finish(self, stream: int = 0) -> None:
         self.call("cuStreamSynchronize", self.streams[stream])
@@ -69,19 +71,30 @@ class Link:
         self.call("cuMemcpy2DAsync", request, self.streams[0])
         self.finish()
 
-    async def copy_blocks(
-        self, up: bool, on_device: NDArray[np.int64], on_host: NDArray[np.int64], size: int
-    ) -> None:
-        device, host = self.device + on_device, self.host + on_host
-        dst, src = (device, host) if up else (host, device)
-        sizes, first = np.full(_BATCH, size), np.zeros(1, np.int64)
-        in_stream_order = np.array([1, 0, 0, 0, 0, 0], np.uint32)
-        for at in range(0, len(dst), _BATCH):
-            pointers = [each.ctypes.data for each in (dst[at:], src[at:], sizes)]
-            options = in_stream_order.ctypes.data, first.ctypes.data, 1, int(self.streams[0])
-            if status := self._batch(*pointers, min(_BATCH, len(dst) - at), *options):
-                raise RuntimeError(f"cuMemcpyBatchAsync failed with {status}")
-        self.finish()
+    async def both_ways(self, nbytes: int, times: int) -> None:
+        for _ in range(times):
+            self.call("cuMemcpyHtoDAsync", self.device, self.host, nbytes, self.streams[0])
+            self.call(
+                "cuMemcpyDtoHAsync",
+                self.host + nbytes,
+                self.device + nbytes,
+                nbytes,
+                self.streams[1],
+            )
+        self.finish(0)
+        self.finish(1)
+
+    def launch(self, kernel: asyncuda.Kernel, *arguments: int, stream: int = 0) -> None:
+        """For the peers that read mapped memory. Each argument has 64 bits."""
+        values = arguments, (ctypes.c_int64,) * len(arguments)
+        self.call(
+            "cuLaunchKernel",
+            kernel._function.handle,
+            *_GATHER_GRID,
+            self.streams[stream],
+            values,
+            0,
+        )
 
     def read(self, address: int, nbytes: int) -> NDArray[np.uint8]:
         out = np.empty(nbytes, np.uint8)

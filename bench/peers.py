@@ -1,28 +1,17 @@
-"""PyTorch, CuPy and JAX, each as its experts would write it, used from asyncio in three ways."""
+"""PyTorch and CuPy as users write them: blocking the loop, through a thread, or polled."""
 
 import asyncio
-import itertools
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-import numpy as np
 from numpy.typing import NDArray
 
 from .timing import Contestant
 
 Array = NDArray[Any]
-_SETS = 3  # Of buffers, each with its stream.
-_SPIN = r"""
-extern "C" __global__ void spin(double seconds) {
-    unsigned long long start, now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
-    do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (now - start < seconds * 1e9);
-}
-"""
 
 
 @dataclass
@@ -42,14 +31,12 @@ class Methods:
 
     def contestants(self) -> dict[str, Contestant]:
         found: dict[str, Contestant] = {}
-        finishing: dict[str, Method] = {
-            who: partial(_finish, start) for who, start in self.non_blocking.items()
-        }
-        for who, method in {**self.blocking, **finishing}.items():
+        for who, method in self.blocking.items():
             found[f"{who}, blocking"] = partial(_block, method)
             found[f"{who}, to_thread"] = partial(asyncio.to_thread, method)
         for who, start in self.non_blocking.items():
             found[f"{who}, polled"] = partial(_poll, start)
+            found[f"{who}, to_thread"] = partial(asyncio.to_thread, _finish, start)
         return found
 
 
@@ -87,9 +74,6 @@ class Peer(Protocol):
 
     def trip(self, a: Array, *, kernel: bool) -> Methods:
         """Up, optionally doubled by a kernel, and down into an array that the caller may keep."""
-
-    def pipeline(self, batches: list[Array], kernel_seconds: float) -> Contestant | None:
-        """Each batch up, through a kernel of that length, and down. It gives the last result."""
 
 
 class Torch:
@@ -157,27 +141,6 @@ class Torch:
 
         return Methods({"PyTorch": plain}, {"PyTorch pinned": through_pinned})
 
-    def pipeline(self, batches: list[Array], kernel_seconds: float) -> Contestant:
-        torch, cuda = self.torch, self.torch.cuda
-        like = torch.from_numpy(batches[0])
-        sets = [
-            (cuda.Stream(), like.pin_memory(), like.cuda(), like.pin_memory()) for _ in range(_SETS)
-        ]
-        cycles = self.cycles_in(kernel_seconds)
-
-        def run() -> Any:
-            for batch, (stream, staged, x, result) in zip(batches, itertools.cycle(sets)):
-                stream.synchronize()
-                staged.copy_(torch.from_numpy(batch))
-                with cuda.stream(stream):
-                    x.copy_(staged, non_blocking=True)
-                    cuda._sleep(cycles)
-                    result.copy_(x, non_blocking=True)
-            cuda.synchronize()
-            return result.numpy()
-
-        return partial(_block, run)
-
 
 class CuPy:
     name = "CuPy"
@@ -227,69 +190,10 @@ class CuPy:
 
         return Methods({"CuPy": lambda: up().get()}, {"CuPy pinned": through_pinned})
 
-    def pipeline(self, batches: list[Array], kernel_seconds: float) -> Contestant:
-        cupy, pinned = self.cupy, partial(self.cupyx.empty_like_pinned, batches[0])
-        spin = cupy.RawKernel(_SPIN, "spin")
-        sets = [
-            (cupy.cuda.Stream(non_blocking=True), pinned(), cupy.asarray(batches[0]), pinned())
-            for _ in range(_SETS)
-        ]
-
-        def run() -> Any:
-            for batch, (stream, staged, x, result) in zip(batches, itertools.cycle(sets)):
-                stream.synchronize()
-                np.copyto(staged, batch)
-                with stream:
-                    x.set(staged)
-                    spin((1,), (1,), (np.float64(kernel_seconds),))
-                    x.get(out=result, blocking=False)
-            cupy.cuda.Device().synchronize()
-            return result
-
-        return partial(_block, run)
-
-
-class Jax:
-    name = "JAX"
-
-    def __init__(self) -> None:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        import jax
-
-        self.jax, self.version = jax, str(jax.__version__)
-        jax.devices("gpu")
-        self._double = jax.jit(lambda x: x * 2)
-
-    def address(self, array: Any) -> int:
-        return int(array.unsafe_buffer_pointer())
-
-    def upload(self, a: Array) -> Methods:
-        def start() -> Started:
-            x = self.jax.device_put(a)
-            return Started(x.block_until_ready, x.is_ready)
-
-        return Methods({}, {"JAX": start})
-
-    def download(self, a: Array, out: Array | None) -> Methods:
-        x = self.jax.device_put(a)
-        # It cannot fill an existing array. It also caches an array's host copy, hence the copy().
-        return Methods({"JAX": lambda: np.asarray(x.copy())} if out is None else {}, {})
-
-    def trip(self, a: Array, *, kernel: bool) -> Methods:
-        def start() -> Started:
-            x = self._double(a) if kernel else self.jax.device_put(a)
-            x.copy_to_host_async()
-            return Started(lambda: np.asarray(x), x.is_ready)
-
-        return Methods({}, {"JAX": start})
-
-    def pipeline(self, batches: list[Array], kernel_seconds: float) -> None:
-        """It has no streams or pinned buffers for a user to double-buffer with."""
-
 
 def installed_peers() -> list[Peer]:
     peers: list[Peer] = []
-    for peer in (Torch, CuPy, Jax):
+    for peer in (Torch, CuPy):
         try:
             peers.append(peer())
         except (ImportError, RuntimeError, AssertionError) as error:

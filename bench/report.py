@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from .results import number
+from .rows import GROUPS
 from .timing import LINK, OURS
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARKER = "<!-- python -m bench.report writes the rest. -->\n"
 _HIGHER_IS_BETTER = ("GB/s", "trips/s", "calls/s")
+_USUAL = "PyTorch, blocking"
 _PLOTTED = {
     "Upload 1 GiB of NumPy": ("upload", "1 GiB"),
-    "Download into an existing array": ("download", "existing"),
+    "Upload BGR images as RGB": ("relayout", "BGR to RGB, up"),
     "256 tasks, 4 KiB round trips": ("tasks", "256 tasks"),
 }
 
@@ -26,37 +28,44 @@ def _cell(figure: dict[str, Any]) -> str:
     return f"{number(figure['value'])} {figure['unit']}{cores}"
 
 
-def _best_of_each(figures: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Ours, the link's, and the best peer; and the best that leaves the loop free, if another."""
+def _peers_shown(figures: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The link, our own variants, the best peer and the usual code."""
     own = [each for each in figures if each["who"].startswith((OURS, LINK))]
     peers = sorted(
         (each for each in figures if each not in own),
         key=lambda each: -each["value"] if each["unit"] in _HIGHER_IS_BETTER else each["value"],
     )
     threaded = [each for each in peers if "to_thread" in each["who"]]
-    return own + [each for each in peers if each in peers[:1] + threaded[:1] or len(peers) <= 2]
+    usual = [each for each in peers if each["who"] == _USUAL] or threaded[:1]
+    shown = [each for each in peers if each in peers[:1] + usual or len(peers) <= 3]
+    return [each for each in own + shown if each["who"] != OURS]
 
 
-def _section(name: str, row: dict[str, Any]) -> list[str]:
-    lines = [
-        f"### `{name}`",
-        "",
-        f"{row['work']}.",
-        "",
-        "| Case | asyncuda | Beside it |",
-        "|---|---|---|",
-    ]
-    for case in dict.fromkeys(figure["case"] for figure in row["figures"]):
-        shown = _best_of_each([figure for figure in row["figures"] if figure["case"] == case])
-        ours = [_cell(figure) for figure in shown if figure["who"] == OURS]
-        others = [f"{figure['who']}: {_cell(figure)}" for figure in shown if figure["who"] != OURS]
-        lines.append(f"| {case} | {''.join(ours)} | {'<br>'.join(others)} |")
-    lines += ["", "| Target | Measured | |", "|---|---|---|"]
+def _verdict(verdict: dict[str, Any], case: str) -> str:
+    what = verdict["what"].removeprefix(f"{case}, ")
+    sign = "≥" if verdict["bound"] == "at least" else "≤"
+    text = f"{what}: {number(verdict['value'])} ({sign} {verdict['target']})"
+    return text if verdict["met"] else f"**{text}, missed**"
+
+
+def _lines(name: str, row: dict[str, Any]) -> list[str]:
+    """A line for each case. A verdict goes with the case that it names, or else with the row."""
+    cases = list(dict.fromkeys(figure["case"] for figure in row["figures"]))
+    verdicts: dict[str, list[str]] = {case: [] for case in ("", *cases)}
     for each in row["verdicts"]:
-        target = f"{each['what']}: {each['bound']} {each['target']}"
-        outcome = "met" if each["met"] else "**missed**"
-        lines.append(f"| {target} | {number(each['value'])} | {outcome} |")
-    return [*lines, ""]
+        case = max(
+            (case for case in cases if each["what"].startswith(f"{case}, ")), key=len, default=""
+        )
+        verdicts[case].append(_verdict(each, case))
+    lines = [f"| **`{name}`**: {row['work']} | | | {'<br>'.join(verdicts[''])} |"]
+    for case in cases:
+        figures = [figure for figure in row["figures"] if figure["case"] == case]
+        ours = [_cell(figure) for figure in figures if figure["who"] == OURS]
+        others = [f"{figure['who']}: {_cell(figure)}" for figure in _peers_shown(figures)]
+        lines.append(
+            f"| {case} | {''.join(ours)} | {'<br>'.join(others)} | {'<br>'.join(verdicts[case])} |"
+        )
+    return lines
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -66,11 +75,18 @@ def tables(results: dict[str, Any]) -> str:
         "",
         f"Measured on {machine['date']}: {machine['gpu']}, {machine['cores']} cores of "
         f"{machine['cpu']}, Python {machine['python']}, {peers}.",
-        "",
     ]
-    for name, row in results["rows"].items():
-        lines += _section(name, row)
-    return "\n".join(lines)
+    for title, rows in GROUPS.items():
+        lines += [
+            "",
+            f"### {title}",
+            "",
+            "| Case | asyncuda | Beside it | Measured (target) |",
+            "|---|---|---|---|",
+        ]
+        for name in (row.__name__ for row in rows if row.__name__ in results["rows"]):
+            lines += _lines(name, results["rows"][name])
+    return "\n".join([*lines, ""])
 
 
 def plot(results: dict[str, Any], path: Path) -> None:

@@ -11,7 +11,6 @@ from .results import Figure, Row
 
 OURS, LINK = "asyncuda", "link"
 Contestant = Callable[[], Awaitable[Any]]
-_BURST = 0.02  # A sample is the mean of runs back to back for at least this many seconds.
 _SETTLE = 0.002  # Seconds for the last contestant's threads to stop spinning.
 
 
@@ -61,8 +60,12 @@ async def race(
     *,
     rounds: int = 11,
     budget: float = 0.25,
+    burst: float = 0.02,
 ) -> Race:
-    """Warm each up and check its result, then time rounds. A slow one stops at `budget` seconds."""
+    """Warm each up and check its result, then time rounds. A slow one stops at `budget` seconds.
+
+    A sample is the mean of runs back to back for at least `burst` seconds.
+    """
     timings = Race({who: Timing() for who in contestants})
     for who, run in contestants.items():
         await check(who, await run())
@@ -73,7 +76,7 @@ async def race(
                 continue
             time.sleep(_SETTLE)
             cpu, start, runs = time.process_time(), time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - start) < _BURST or not runs:
+            while (elapsed := time.perf_counter() - start) < burst or not runs:
                 await run()
                 runs += 1
             timing.samples.append(elapsed / runs)

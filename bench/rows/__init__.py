@@ -6,6 +6,7 @@ from . import (
     allocation,
     bandwidth,
     footprint,
+    layouts,
     made,
     many,
     models,
@@ -19,31 +20,41 @@ from . import (
     weights,
 )
 
-ROWS: dict[str, Callable[[Context], Awaitable[Row]]] = {
-    "model": models.model,
-    "graph": models.graph,
-    "tensor": tensors.tensor,
-    "batch": tensors.batch,
-    "state": tensors.state,
-    "paced": paced.paced,
-    "pinned": bandwidth.pinned,
-    "upload": bandwidth.upload,
-    "download": bandwidth.download,
-    "made": made.made,
-    "sweep": bandwidth.sweep,
-    "latency": small.latency,
-    "tasks": small.tasks,
-    "queue": small.queue,
-    "stall": responsiveness.stall,
-    "busy": responsiveness.busy,
-    "turns": turns.turns,
-    "idle": footprint.idle,
-    "depad": padding.depad,
-    "alloc": allocation.alloc,
-    "overlap": scheduling.overlap,
-    "urgent": scheduling.urgent,
-    "scatter": many.scatter,
-    "weights": weights.weights,
-    "memory": footprint.memory,
-    "loader": tensors.loader,  # Last, since a DataLoader leaves PyTorch's other threads one core.
+Measure = Callable[[Context], Awaitable[Row]]
+GROUPS: dict[str, list[Measure]] = {
+    "Tensors and models": [
+        models.model,
+        models.graph,
+        tensors.tensor,
+        tensors.batch,
+        tensors.state,
+        tensors.loader,
+    ],
+    "CPU and small work": [
+        paced.paced,
+        bandwidth.pinned,
+        bandwidth.upload,
+        bandwidth.download,
+        made.made,
+        small.latency,
+        small.tasks,
+        scheduling.overlap,
+        scheduling.urgent,
+    ],
+    "Layouts": [layouts.relayout, layouts.shuffled, many.scatter, many.stack, padding.depad],
+    "The loop, memory and files": [
+        bandwidth.sweep,
+        responsiveness.stall,
+        responsiveness.busy,
+        turns.turns,
+        small.queue,
+        footprint.idle,
+        allocation.alloc,
+        footprint.memory,
+        weights.weights,
+    ],
 }
+ROWS = {row.__name__: row for rows in GROUPS.values() for row in rows}
+ROWS["loader"] = ROWS.pop(
+    "loader"
+)  # Last, since a DataLoader leaves PyTorch's other threads one core.

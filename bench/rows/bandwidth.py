@@ -11,7 +11,7 @@ import numpy as np
 import asyncuda
 
 from ..context import Context, GiB, KiB, MiB, noise, size_name
-from ..experts import RING, ring_upload
+from ..experts import RING, Ring
 from ..peers import Array, Methods
 from ..results import Row
 from ..timing import LINK, OURS, Contestant, race
@@ -49,7 +49,7 @@ async def upload(bench: Context) -> Row:
         **bench.rivals(methodcaller("upload", a)),
     }
     if bench.torch:
-        ring = ring_upload(bench.torch.torch)
+        ring = Ring(bench.torch.torch).upload
         contestants |= Methods({RING: partial(ring, a)}, {}).contestants()
     timings = await race(contestants, partial(bench.check, a))
     timings.report_speed(row, "1 GiB", a.nbytes)
@@ -58,6 +58,8 @@ async def upload(bench: Context) -> Row:
     if plain := timings.get("PyTorch, blocking"):
         cpu = timings[OURS].cpu_seconds / plain.cpu_seconds
         row.at_most("1 GiB, CPU time over plain PyTorch's", cpu, 1.3)
+    if bench.cores <= 4 and (speedup := timings.speedup(RING)):
+        row.at_least("1 GiB, on four cores, times the ring", speedup, 1.5)
 
     pieces, case = np.split(a, 32), "32 arrays of 32 MiB, each awaited"
 
@@ -81,22 +83,51 @@ async def upload(bench: Context) -> Row:
 
 
 async def download(bench: Context) -> Row:
-    row = Row("256 MiB into a new NumPy array that is then dropped, and into an existing one")
-    a = noise(bench.scaled(256 * MiB))
-    x = await bench.gpu.upload(a)
-    for case, out, target in (("new array", None, 0.90), ("existing", np.ones_like(a), 0.85)):
+    row, gpu = Row("To NumPy arrays"), bench.gpu
+    whole = noise(bench.scaled(GiB))
+    on_device, existing, quarter = await gpu.upload(whole), np.ones_like(whole), whole.size // 4
+    for case, size, out, target in (
+        ("256 MiB, new and then dropped", quarter, None, 0.90),
+        ("256 MiB, existing", quarter, existing[:quarter], 0.85),
+        ("1 GiB, existing", whole.size, existing, 0.85),
+    ):
+        a = whole[:size]
         contestants: dict[str, Contestant] = {
-            OURS: partial(bench.gpu.download, x, out=out),
+            OURS: partial(gpu.download, on_device[:size], out=out),
             **bench.bare(False, a.nbytes),
             **bench.rivals(methodcaller("download", a, out)),
         }
         await _let_the_pool_grow(contestants[OURS])
-        timings = await race(contestants, partial(bench.check, a))
+        timings = await race(contestants, partial(bench.check, a), budget=0.15)
         timings.report_speed(row, case, a.nbytes)
         if bench.link:
             row.at_least(f"{case}, share of the link", timings.share_of_link(), target)
             row.at_most(f"{case}, cores", timings[OURS].cores, 10)
+    await _kept_downloads(bench, row, whole[: 2 * quarter])
     return row
+
+
+async def _kept_downloads(bench: Context, row: Row, a: Array) -> None:
+    """On a new device, whose pinned pool is still empty."""
+    case, pageable, kept = "512 MiB, all kept", f"{OURS}, out=np.empty(...)", list[Array]()
+    async with bench.open_another() as gpu:
+        x = await gpu.upload(a)
+
+        async def keep(into_new: bool) -> Array:
+            kept.append(await gpu.download(x, out=np.empty_like(a) if into_new else None))
+            return kept[-1]
+
+        contestants: dict[str, Contestant] = {
+            OURS: partial(keep, False),
+            pageable: partial(keep, True),
+        }
+        timings = await race(contestants, partial(bench.check, a), rounds=5, budget=2, burst=0)
+    timings.report(row, case, "ms", lambda seconds: seconds * 1e3)
+    row.at_most(
+        f"{case}, time over that into a new pageable array",
+        timings[OURS].seconds / timings[pageable].seconds,
+        1,
+    )
 
 
 async def _let_the_pool_grow(download: Contestant) -> None:
@@ -118,12 +149,8 @@ async def sweep(bench: Context) -> Row:
             break
         a, case = data[: nbytes // 4], size_name(nbytes)
         rivals = bench.rivals(methodcaller("trip", a, kernel=False))
-        if nbytes >= 256 * MiB:  # Here the way of waiting no longer shows, and each run is long.
-            rivals = {
-                who: run
-                for who, run in rivals.items()
-                if "to_thread" in who or "PyTorch pinned" in who
-            }
+        if nbytes >= 256 * MiB:  # Only this peer comes close here, and each run is long.
+            rivals = {who: run for who, run in rivals.items() if "PyTorch pinned" in who}
         contestants: dict[str, Contestant] = {OURS: partial(ours, a, gpu.empty_like(a)), **rivals}
         await _let_the_pool_grow(contestants[OURS])
         timings = await race(contestants, partial(bench.check, a), rounds=3, budget=0.15)

@@ -61,7 +61,7 @@ async def depad(bench: Context) -> Row:
                         contestants[_DIRECT] = partial(
                             bench.link.between(host, x.ptr).copy_2d, up, len(a), width, x.pitch
                         )
-                    timings = await race(contestants, partial(bench.check, a))
+                    timings = await race(contestants, partial(bench.check, a), rounds=7)
                     case = f"{width} B {'up' if up else 'down'}{', GPU full' * filled}"
                     timings.report_speed(row, case, a.nbytes)
                     if bench.link and not filled:

@@ -3,79 +3,82 @@
 import asyncio
 import random
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..context import Context, GiB, KiB, MiB, noise
+from ..context import MAPPED, Context, GiB, KiB, MiB, noise
+from ..experts import pipeline
 from ..link import Link
 from ..peers import Array
 from ..results import Figure, Row
 from ..timing import LINK, OURS, Contestant, percentile, race
 
-_BATCHES, _DISTINCT, _DEPTH = 64, 16, 6
-_COPIES = f"{OURS}, both copies alone"
+_BATCHES, _DISTINCT, _KERNEL_SECONDS = 64, 16, 0.001
+_WAITS = 300
+_USUAL = "PyTorch, to_thread"  # It is so slow that four batches will do.
 
 
 async def overlap(bench: Context) -> Row:
-    row = Row("Up, a kernel and down, of equal length, over 64 pageable batches of 64 MiB")
+    row = Row("64 pageable batches of 64 MiB up, through a 1 ms kernel and down, by `gpu.map`")
     gpu, data = bench.gpu, noise(bench.scaled(_DISTINCT * 64 * MiB)).reshape(_DISTINCT, -1)
     batches = [data[n % _DISTINCT] for n in range(_BATCHES)]
-    x, y = await gpu.upload(batches[0]), await gpu.upload(batches[-1])
-
-    async def check(who: str, last: Any) -> None:
-        await bench.check(batches[-1], who, last)
-
-    async def uploads() -> Any:
-        return [await gpu.upload(batch, out=x) for batch in batches][-1]
-
-    async def downloads() -> Any:
-        for _ in batches:
-            last = await gpu.download(y)
-        return last
-
-    async def both_copies() -> Any:
-        return (await asyncio.gather(uploads(), downloads()))[1]
-
-    kernel_seconds = (await race({OURS: uploads}, check, rounds=2))[OURS].seconds / _BATCHES
 
     async def step(batch: Array) -> Array:
         x = await gpu.upload(batch)
-        # More blocks than fit beside another launch, so that kernels take turns as real ones do.
-        bench.spin.launch(kernel_seconds / 8, None, grid=8 * bench.full_grid, block=1024)
+        bench.spin.launch(_KERNEL_SECONDS, None, grid=1, block=1)
         return await gpu.download(x)
 
     async def ours() -> Array:
-        async with gpu.map(step, batches, depth=_DEPTH) as results:
+        async with gpu.map(step, batches) as results:
             async for result in results:
                 last = result
         return last
 
-    contestants: dict[str, Contestant] = {OURS: ours, _COPIES: both_copies}
-    for peer in bench.peers:
-        if pipeline := peer.pipeline(batches, kernel_seconds):
-            contestants[f"{peer.name}, double-buffered"] = pipeline
-    timings = await race(contestants, check, rounds=5, budget=0.6)
-    timings.report(row, "64 batches", "ms", lambda seconds: seconds * 1e3)
-    row.figures.append(Figure("64 batches", "kernels alone", kernel_seconds * _BATCHES * 1e3, "ms"))
-    slowest = max(kernel_seconds * _BATCHES, timings[_COPIES].seconds)
-    row.at_most("time over the slowest stage's", timings[OURS].seconds / slowest, 1.15)
-    if speedup := timings.speedup():
-        row.at_least("times the best double-buffered peer", speedup, 1.5)
+    contestants: dict[str, Contestant] = {OURS: ours}
+    floor = f"{LINK}, both ways at once"
+    if bench.link:
+        contestants[floor] = partial(bench.link.both_ways, data[0].nbytes, _BATCHES)
+    if peer := bench.torch:
+        torch, cycles = peer.torch, peer.cycles_in(_KERNEL_SECONDS)
+
+        def usual() -> Array:
+            for batch in batches[-4:]:
+                x = torch.from_numpy(batch).cuda()
+                torch.cuda._sleep(cycles)
+                last: Array = x.cpu().numpy()
+            return last
+
+        contestants["PyTorch, three streams and a ring"] = partial(
+            asyncio.to_thread, pipeline(torch, batches, cycles)
+        )
+        contestants[_USUAL] = partial(asyncio.to_thread, usual)
+    await ours()  # Results come from pinned memory only after a few have been dropped.
+    timings = await race(contestants, partial(bench.check, batches[-1]), rounds=5, budget=0.6)
+    for who, timing in timings.items():
+        count = 4 if who == _USUAL else _BATCHES
+        row.figures.append(Figure("a batch", who, timing.seconds / count * 1e3, "ms", timing.cores))
+    if bench.link:
+        row.at_most("time over the link's", timings[OURS].seconds / timings[floor].seconds, 1.1)
     return row
 
 
-def _plain_waits(link: Link, big: int, small: int) -> list[float]:
+def _waits_beside_bulk(
+    link: Link, big: int, count: int, start_small: Callable[[], None]
+) -> list[float]:
     """The small copy has a high-priority stream, and comes at any point of a big one."""
-    waits = []
-    for _ in range(40):
+    waits: list[float] = []
+    while len(waits) < count:
         link.start(True, big)
-        time.sleep(random.uniform(0, big / 60e9))
-        start = time.perf_counter()
-        link.start(True, small, stream=1)
-        link.finish(1)
-        waits.append(time.perf_counter() - start)
+        time.sleep(random.uniform(0.0005, 0.001))
+        while len(waits) < count and link.is_busy():
+            start = time.perf_counter()
+            start_small()
+            link.finish(1)
+            waits.append(time.perf_counter() - start)
+            time.sleep(0.001)
         link.finish()
     return waits
 
@@ -107,15 +110,22 @@ async def urgent(bench: Context) -> Row:
     await gpu.wait(x, y)
     link = bench.link and bench.link.between(big, x.ptr)
     bare: dict[str, Contestant] = {LINK: partial(link.copy, True, big.nbytes)} if link else {}
-    timings = await race({OURS: interrupted, **bare}, check, rounds=bench.scaled(40), budget=2)
+    timings = await race({OURS: interrupted, **bare}, check, rounds=bench.scaled(30), budget=2)
     timings.report_speed(row, "bulk", big.nbytes)
 
     all_waits = {OURS: waits}
     if link:
-        all_waits["plain CUDA streams"] = plain = _plain_waits(link, big.nbytes, small.nbytes)
-        ratio = percentile(plain, 0.99) / percentile(waits, 0.99)
-        row.at_least("plain streams' p99 over ours", ratio, 50)
-        row.at_least("bulk's share of the link", timings.share_of_link(), 0.90)
+        plain = partial(link.between(small, y.ptr).start, True, small.nbytes, stream=1)
+        words = y.ptr, small.ctypes.data, 0, 0, small.nbytes // 16, 0
+        mapped = partial(link.launch, bench.gather, *words, stream=1)
+        all_waits["a high-priority stream"] = _waits_beside_bulk(link, big.nbytes, 10, plain)
+        await gpu.upload(np.zeros_like(small), out=y)
+        all_waits[MAPPED] = _waits_beside_bulk(link, big.nbytes, _WAITS, mapped)
+        await bench.check(small, OURS, y)
+        ratio = percentile(waits, 0.99) / percentile(all_waits[MAPPED], 0.99)
+        row.at_most("p99 wait, over the kernel's", ratio, 2.5)
+        row.at_least("p99 wait, waits measured", len(waits), 150)
+        row.at_least("bulk, share of the link", timings.share_of_link(), 0.90)
     for case, share in (("median wait", 0.5), ("p99 wait", 0.99)):
         for who, each in all_waits.items():
             row.figures.append(Figure(case, who, percentile(each, share) * 1e6, "µs"))
