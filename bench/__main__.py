@@ -9,6 +9,7 @@ import re
 import sys
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,10 @@ async def measure(names: list[str], smoke: bool, path: Path) -> int:
             gc.freeze()  # Or every full collection would walk the peers' modules and models.
             start = time.perf_counter()
             try:
-                row = await ROWS[name](bench)
+                # Each thread keeps an OpenMP team, and leftover teams would halve PyTorch's speed.
+                with ThreadPoolExecutor() as threads:
+                    asyncio.get_running_loop().set_default_executor(threads)
+                    row = await ROWS[name](bench)
             except Exception:
                 print(f"\n{name} FAILED:\n{traceback.format_exc()}")
                 continue

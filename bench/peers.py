@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from .timing import Contestant
+from .timing import Contestant, blocking
 
 Array = NDArray[Any]
 
@@ -32,7 +32,7 @@ class Methods:
     def contestants(self) -> dict[str, Contestant]:
         found: dict[str, Contestant] = {}
         for who, method in self.blocking.items():
-            found[f"{who}, blocking"] = partial(_block, method)
+            found[f"{who}, blocking"] = blocking(method)
             found[f"{who}, to_thread"] = partial(asyncio.to_thread, method)
         for who, start in self.non_blocking.items():
             found[f"{who}, polled"] = partial(_poll, start)
@@ -42,10 +42,6 @@ class Methods:
 
 def _finish(start: Callable[[], Started]) -> Any:
     return start().finish()
-
-
-async def _block(method: Method) -> Any:
-    return method()
 
 
 async def _poll(start: Callable[[], Started]) -> Any:

@@ -85,6 +85,15 @@ async def race(
     return timings
 
 
+def blocking(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+    """A contestant that blocks the loop, which costs a peer the least."""
+
+    async def call(*args: Any) -> Any:
+        return function(*args)
+
+    return call
+
+
 def percentile(values: list[float], share: float) -> float:
     return sorted(values)[min(len(values) - 1, int(share * len(values)))]
 

@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <system_error>
+#include <utility>
+
+#include "transfer/small_upload.h"
 
 namespace asyncuda {
 namespace {
@@ -232,6 +235,10 @@ void Engine::settle() {
       Operation* op = finished_.front();
       finished_.pop_front();
       if (Operation* next = recordings_.release(op)) start_step(next);
+      if (op->slot) {
+        op->stamp(Operation::kCrossed);
+        uploads_.return_slot(std::exchange(op->slot, 0));
+      }
       ++op->step_index;
       op->segment_index = 0;
       if (op->has_step() && op->cancelled) op->withdraw();
@@ -248,8 +255,11 @@ void Engine::start_step(Operation* op) {
   if (early_read_.take(op)) return;
   switch (op->step().kind) {
     case StepKind::kUpload:
+      if (!op->slot && holds_ == 0 && graph_.lanes() == 1 && !in_flight())
+        stage_if_small(op, settings_, uploads_);
+      return op->slot ? pools_[op->priority]->start(op) : uploads_.start(op);
     case StepKind::kDownload:
-      return link_of(op)->start(op);
+      return downloads_.start(op);
     case StepKind::kLaunch:
       return pools_[op->priority]->start(op);
     case StepKind::kRun:
@@ -316,6 +326,7 @@ bool Engine::is_on_streams() const {
 }
 
 Link* Engine::link_of(Operation* op) {
+  if (op->slot) return nullptr;
   StepKind kind = op->step().kind;
   return kind == StepKind::kUpload     ? &uploads_
          : kind == StepKind::kDownload ? &downloads_

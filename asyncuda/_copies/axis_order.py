@@ -6,7 +6,6 @@ ones first, then the longest evenly spaced stretch, which becomes the rows of ea
 """
 
 import math
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,17 +17,17 @@ MAX_PITCH = 2**31 - 1
 
 
 class Side(NamedTuple):
-    """Runs of `run` bytes along `axes`: (count, stride), innermost first. The engine reads it."""
+    """Runs of `run` bytes along `axes`: (count, stride), innermost first."""
 
     address: int
     run: int
     axes: tuple[tuple[int, int], ...] = ()
-    rows: int = 0  # The address of int64 positions along the outermost axis, if it is indexed.
+    is_indexed: bool = False  # Whether positions pick the runs along the outermost axis.
 
-    def moved(self, by: int) -> Strided:
-        """This side, `by` bytes further on, as a plain tuple: that is much quicker to make."""
-        address, run, axes, rows = self
-        return address + by, run, axes, rows
+    def moved(self, by: int, positions: int = 0) -> Strided:
+        """This side for the engine, `by` bytes further on. `positions` is their address."""
+        address, run, axes, _ = self
+        return address + by, run, axes, positions
 
 
 class AxisOrder(NamedTuple):
@@ -46,26 +45,12 @@ class _Axis(NamedTuple):
 def order_axes(
     shape: tuple[int, ...],
     itemsize: int,
-    device: tuple[int, tuple[int, ...]],
-    other: tuple[int, tuple[int, ...]],
+    device_strides: tuple[int, ...],
+    other_strides: tuple[int, ...],
     *,
     other_is_host: bool,
 ) -> AxisOrder:
-    """Each side is an address and strides. Staging rearranges a host side, so it sets no limits."""
-    plan = _order(shape, itemsize, device[1], other[1], other_is_host)
-    return AxisOrder(
-        Side(*plan.device.moved(device[0])), Side(*plan.other.moved(other[0])), plan.copies
-    )
-
-
-@lru_cache(maxsize=1024)
-def _order(
-    shape: tuple[int, ...],
-    itemsize: int,
-    device_strides: tuple[int, ...],
-    other_strides: tuple[int, ...],
-    other_is_host: bool,
-) -> AxisOrder:
+    """Addresses are from the first items. Staging rearranges a host side, so it sets no limits."""
     device_address, other_address, axes = _ascending(shape, device_strides, other_strides)
 
     def continues(axis: _Axis, inner: _Axis) -> bool:
@@ -99,7 +84,6 @@ def _order(
     )
 
 
-@lru_cache(maxsize=1024)
 def order_by_first(
     shape: tuple[int, ...], itemsize: int, first: tuple[int, ...], second: tuple[int, ...]
 ) -> tuple[Side, Side]:
@@ -128,10 +112,10 @@ def _ascending(
     return leading_address, following_address, sorted(axes, key=lambda axis: axis.device)
 
 
-def along_rows(side: Side, count: int, stride: int, rows: int) -> Side:
-    """Repeat a side along one more axis: in order, or at the int64 positions at address `rows`."""
-    if rows:
-        return Side(side.address, side.run, (*side.axes, (count, stride)), rows)
+def along_rows(side: Side, count: int, stride: int, is_indexed: bool) -> Side:
+    """Repeat a side along one more axis."""
+    if is_indexed:
+        return Side(side.address, side.run, (*side.axes, (count, stride)), True)
     return _side(side.address, side.run, [*side.axes, (count, stride)])
 
 

@@ -1,21 +1,28 @@
 """`index=`: which rows of the source go to which rows of `out`."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._engine import address
 from .._errors import BufferOverflowError
+from .._layout.layout import Layout, array_layout
 from .._layout.region import Offsets
 from .._util.checks import brief
 
 _DENSE = 16
+_INT64 = np.dtype(np.int64)
+NewArray = Callable[[Layout], NDArray[Any]]  # Long indices cross sooner from pinned memory.
 
 
 class Rows:
-    def __init__(self, given: NDArray[Any], what: str) -> None:
-        self.positions = given.astype(np.int64, order="C")  # Our own copy, which the engine reads.
+    def __init__(self, given: NDArray[Any], what: str, new_array: NewArray) -> None:
+        self.positions = new_array(array_layout(_INT64, given.shape))  # The engine reads our copy.
+        self.positions[:] = given
+        self.address = address(self.positions)
         self._lowest, self.highest = (int(given.min()), int(given.max())) if given.size else (0, -1)
         if self._lowest < 0:
             raise ValueError(
@@ -44,7 +51,7 @@ class Rows:
 class Index:
     """The rows of `src` and of `out`. Either is None if that side is taken in order."""
 
-    def __init__(self, given: Any, name: str) -> None:
+    def __init__(self, given: Any, name: str, new_array: NewArray) -> None:
         if (
             not isinstance(given, tuple | list)
             or len(given) != 2
@@ -54,8 +61,8 @@ class Index:
                 f"{name}: index must be (src_rows, out_rows), of which one may be None, "
                 f"not {brief(given)}."
             )
-        self.src = _rows(given[0], f"{name}: src_rows")
-        self.out = _rows(given[1], f"{name}: out_rows")
+        self.src = _rows(given[0], f"{name}: src_rows", new_array)
+        self.out = _rows(given[1], f"{name}: out_rows", new_array)
         counts = [len(side.positions) for side in (self.src, self.out) if side]
         if counts[0] != counts[-1]:
             raise ValueError(f"{name}: index has {counts[0]} src_rows but {counts[1]} out_rows.")
@@ -82,7 +89,7 @@ class Index:
         return (self.count, *shape[1:])
 
 
-def _rows(given: Any, what: str) -> Rows | None:
+def _rows(given: Any, what: str, new_array: NewArray) -> Rows | None:
     if given is None:
         return None
     array = (
@@ -92,4 +99,4 @@ def _rows(given: Any, what: str) -> Rows | None:
     )
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(f"{what} must be a flat sequence of integers, not {brief(given)}.")
-    return Rows(array, what)
+    return Rows(array, what, new_array)

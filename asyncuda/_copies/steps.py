@@ -1,6 +1,5 @@
 """How a copy between two layouts travels: the engine's steps for it."""
 
-import math
 from typing import Any
 
 from numpy.typing import NDArray
@@ -13,9 +12,7 @@ from .._engine.steps import (
     DOWNLOAD,
     UPLOAD,
     ZERO,
-    KernelOrder,
     Segment,
-    Staging,
     Step,
     copy_step,
     segment,
@@ -29,19 +26,8 @@ from .._ordering.dependencies import OVERWRITE
 from .._resources.resources import Resources
 from .._scheduler.op import KERNEL
 from .._scheduler.scheduler import Scheduler
-from .._util.units import KiB
-from .axis_order import AxisOrder, Side, along_rows, order_axes, order_by_first
 from .row_index import Index, Rows
-from .strategy import (
-    checked_swap,
-    choose_plan,
-    rows_need_kernel,
-    suits_cuda,
-    within_needs_kernel,
-)
-
-_FAIR_BLOCK = 32 * KiB  # Rows this big lose little by being copied one at a time.
-_Rows = tuple[int, tuple[int, ...], Rows | None]  # An address, strides, and the rows to take.
+from .strategy import CopyPlan, Picked, choose_plan, choose_plan_within, choose_rows_plan
 
 
 class CopySteps:
@@ -138,17 +124,11 @@ class StepPlanner:
                 chosen = choose_plan(*case, is_pinned, False, self._has_kernels)
         if new and not chosen.carries_padding:
             steps.zero_padding(device)
-        device_side, host_side = chosen.device.moved(device._ptr), chosen.host.moved(start)
         if scratch is None:
-            order = chosen.by_kernel
-            by_kernel = order and (order[0].moved(device._ptr), order[1].moved(start), 0)
-            link.append(
-                segment(
-                    device_side, host_side, chosen.nbytes, APART, chosen.staging, None, by_kernel
-                )
-            )
+            link.append(self._segment(steps, chosen, device._ptr, start))
         else:
             steps.add_scratch(scratch)
+            device_side, host_side = chosen.device.moved(device._ptr), chosen.other.moved(start)
             link.append(
                 segment(scratch._ptr, host_side, chosen.nbytes, APART, chosen.staging, device_side)
             )
@@ -163,52 +143,67 @@ class StepPlanner:
         up: bool,
         new: bool = False,
     ) -> None:
-        device_rows, host_rows = (index.out, index.src) if up else (index.src, index.out)
-        sides = (device._ptr, device.strides, device_rows), (address(host), host.strides, host_rows)
-        if planned := _plan_rows(steps, device, index, *sides, other_is_host=True, new=new):
-            row, device_side, host_side, nbytes = planned
-            period, words = checked_swap(host.dtype, self._slot_bytes)
-            # Rows that are scattered only on the host are quicker to gather than to copy singly.
-            is_fair = device_rows is not None or nbytes // index.count >= _FAIR_BLOCK
-            direct = is_fair and not words and suits_cuda(row.other, row.device.run)
-            staging, by_kernel = Staging(direct, period, words), None
-            in_order = order_by_first(
-                device.shape[1:], host.itemsize, host.strides[1:], device.strides[1:]
-            )[::-1]
-            may_gather = device_rows is None and not self._pinned.holds(address(host))
-            if rows_need_kernel(
-                row, in_order[1], index.count, nbytes // index.count, may_gather=may_gather
-            ):
-                by_kernel = self._rows_by_kernel(steps, index, in_order, *sides)
-            rows = segment(device_side, host_side, nbytes, APART, staging, None, by_kernel)
-            (steps.up if up else steps.down).append(rows)
+        if not _begin_rows(steps, device, index, new=new):
+            return
+        rows = (index.out, index.src) if up else (index.src, index.out)
+        picked, start = Picked(index.count, rows[0] is not None, rows[1] is not None), address(host)
+        plan = choose_rows_plan(
+            host.dtype,
+            device._layout,
+            host.strides,
+            picked,
+            self._slot_bytes,
+            self._pinned.holds(start),
+            self._has_kernels,
+        )
+        (steps.up if up else steps.down).append(
+            self._segment(steps, plan, device._ptr, start, *rows)
+        )
+
+    def within(self, steps: CopySteps, src: DeviceArray, out: DeviceArray, *, new: bool) -> None:
+        """Add a copy on the device. If `out` is `new`, zero its padding."""
+        if src.nbytes:
+            if new:
+                steps.zero_padding(out)
+            plan = choose_plan_within(out._layout, src._layout, None, self._has_kernels)
+            steps.within.append(self._segment(steps, plan, out._ptr, src._ptr))
 
     def indexed_within(
         self, steps: CopySteps, src: DeviceArray, out: DeviceArray, index: Index, *, new: bool
     ) -> None:
-        sides = (out._ptr, out.strides, index.out), (src._ptr, src.strides, index.src)
-        if planned := _plan_rows(steps, out, index, *sides, other_is_host=False, new=new):
-            row, out_side, src_side, nbytes = planned
-            by_kernel = None
-            if within_needs_kernel(row, index.count, False):
-                in_order = order_by_first(
-                    out.shape[1:], out.dtype.itemsize, out.strides[1:], src.strides[1:]
-                )
-                by_kernel = self._rows_by_kernel(steps, index, in_order, *sides)
-            steps.within.append(segment(out_side, src_side, nbytes, by_kernel=by_kernel))
+        if _begin_rows(steps, out, index, new=new):
+            picked = Picked(index.count, index.out is not None, index.src is not None)
+            plan = choose_plan_within(out._layout, src._layout, picked, self._has_kernels)
+            steps.within.append(
+                self._segment(steps, plan, out._ptr, src._ptr, index.out, index.src)
+            )
 
-    def _rows_by_kernel(
-        self, steps: CopySteps, index: Index, row: tuple[Side, Side], device: _Rows, other: _Rows
-    ) -> KernelOrder | None:
-        """None if there is no kernel, or no room on the device for the rows' positions."""
-        if not (
-            self._has_kernels and all(self._send_rows(steps, each[2]) for each in (device, other))
+    def _segment(
+        self,
+        steps: CopySteps,
+        plan: CopyPlan,
+        device: int,
+        other: int,
+        device_rows: Rows | None = None,
+        other_rows: Rows | None = None,
+    ) -> Segment:
+        """The plan at these addresses. It loses its kernel if the rows' positions find no room."""
+        other_positions = other_rows.address if other_rows else 0
+        by_kernel = None
+        if (
+            plan.by_kernel
+            and self._send_rows(steps, device_rows)
+            and self._send_rows(steps, other_rows)
         ):
-            return None
-        on_device = steps.rows_on_device
-        device_side = along_rows(row[0], index.count, device[1][0], on_device[device[2]])
-        other_side = along_rows(row[1], index.count, other[1][0], _positions_at(other[2]))
-        return device_side.moved(device[0]), other_side.moved(other[0]), on_device[other[2]]
+            sent = steps.rows_on_device
+            by_kernel = (
+                plan.by_kernel[0].moved(device, sent[device_rows]),
+                plan.by_kernel[1].moved(other, other_positions),
+                sent[other_rows],
+            )
+        device_side = plan.device.moved(device, device_rows.address if device_rows else 0)
+        other_side = plan.other.moved(other, other_positions)
+        return segment(device_side, other_side, plan.nbytes, APART, plan.staging, None, by_kernel)
 
     def _send_rows(self, steps: CopySteps, rows: Rows | None) -> bool:
         """Upload the positions once, however many arrays share them."""
@@ -221,7 +216,7 @@ class StepPlanner:
         if array is None:
             return False
         steps.add_scratch(array)
-        steps.indices.append(segment(array._ptr, address(positions), positions.nbytes))
+        steps.indices.append(segment(array._ptr, rows.address, positions.nbytes))
         steps.rows_on_device[rows] = array._ptr
         return True
 
@@ -233,21 +228,6 @@ class StepPlanner:
         writer = self._scheduler.ops.get(device._live_block("A copy").writer)
         return writer is None or writer._kind != KERNEL
 
-    def within(self, steps: CopySteps, src: DeviceArray, out: DeviceArray, *, new: bool) -> None:
-        """Add a copy on the device. If `out` is `new`, zero its padding."""
-        if not src.nbytes:
-            return
-        if new:
-            steps.zero_padding(out)
-        shape, itemsize, by_kernel = src.shape, src.dtype.itemsize, None
-        sides = (out._ptr, out.strides), (src._ptr, src.strides)
-        plan = order_axes(shape, itemsize, *sides, other_is_host=False)
-        is_padded = src._layout.padded or out._layout.padded
-        if self._has_kernels and within_needs_kernel(plan, 1, is_padded):
-            out_side, src_side = order_by_first(shape, itemsize, out.strides, src.strides)
-            by_kernel = out_side.moved(out._ptr), src_side.moved(src._ptr), 0
-        steps.within.append(segment(plan.device, plan.other, src.nbytes, by_kernel=by_kernel))
-
 
 def _slack(array: DeviceArray, up: bool) -> int:
     """The bytes after it that a copy may also touch, so that neighbours can go as one copy."""
@@ -258,30 +238,11 @@ def _slack(array: DeviceArray, up: bool) -> int:
     return layout.block_bytes - layout.nbytes if fills_its_block and not up else 0
 
 
-def _plan_rows(
-    steps: CopySteps,
-    device: DeviceArray,
-    index: Index,
-    *sides: _Rows,
-    other_is_host: bool,
-    new: bool,
-) -> tuple[AxisOrder, Side, Side, int] | None:
-    """One row's axis order, then both sides and the bytes of all rows. None if nothing moves."""
-    shape, itemsize = device.shape[1:], device.dtype.itemsize
-    nbytes = index.count * math.prod(shape) * itemsize
-    if not nbytes:
-        return None
+def _begin_rows(steps: CopySteps, device: DeviceArray, index: Index, *, new: bool) -> bool:
+    """Returns whether anything moves."""
+    if not (index.count and device.size):
+        return False
     steps.keep.append(index)
     if new:
         steps.zero_padding(device)
-    inner = [(start, strides[1:]) for start, strides, _ in sides]
-    row = order_axes(shape, itemsize, inner[0], inner[1], other_is_host=other_is_host)
-    first, second = (
-        along_rows(side, index.count, strides[0], _positions_at(rows))
-        for side, (_, strides, rows) in zip(row[:2], sides, strict=True)
-    )
-    return row, first, second, nbytes
-
-
-def _positions_at(rows: Rows | None) -> int:
-    return address(rows.positions) if rows else 0
+    return True

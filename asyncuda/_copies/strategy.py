@@ -12,6 +12,8 @@ also has a way without it, which the engine takes if the GPU is full.
 """
 
 import enum
+import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +22,7 @@ from .._engine.steps import Staging, Words
 from .._layout.layout import Layout, new_layout
 from .._util.memo import memoized
 from .._util.units import KiB
-from .axis_order import AxisOrder, Side, order_axes, order_by_first, plan_swap
+from .axis_order import AxisOrder, Side, along_rows, order_axes, order_by_first, plan_swap
 
 _SMALL = 256 * KiB  # Below this, a second step costs more than a slow copy.
 # With rows this wide, a 2D copy across the link is about as fast as a flat one.
@@ -32,6 +34,7 @@ _MOST_PADDING = 1.34  # Padding may cross the link if pitch / row bytes is at mo
 _FEW_COPIES, _FEW_RUNS = 12, 16_384
 _FAIR_COPY = 512 * KiB  # The link carries this much in the time that a few driver calls take.
 _FAIR_BLOCK = 64 * KiB  # The same for indexed rows, which share a call.
+_FAIR_STAGED_BLOCK = 32 * KiB  # Pinned rows this big are not worth gathering.
 _FEW_ROWS = 32
 
 
@@ -46,12 +49,26 @@ class CopyPlan(NamedTuple):
     """A segment for the engine, with its addresses counted from the arrays' first elements."""
 
     device: Side
-    host: Side
+    other: Side  # The host's side, or the source on the device.
     nbytes: int  # The bytes that cross the link, including any padding.
-    staging: Staging
+    staging: Staging | None
     carries_padding: bool = False
     scratch: Layout | None = None  # If set, it crosses tight, to or from such an array.
-    by_kernel: tuple[Side, Side] | None = None  # The device's side and the host's, in its order.
+    by_kernel: tuple[Side, Side] | None = None  # Both sides again, in the order that suits it.
+
+
+class Picked(NamedTuple):
+    """How many rows `index=` moves, and on which sides it gives their positions."""
+
+    rows: int
+    on_device: bool
+    on_other: bool
+
+    def along(self, row: tuple[Side, Side], strides: tuple[int, int]) -> tuple[Side, Side]:
+        return (
+            along_rows(row[0], self.rows, strides[0], self.on_device),
+            along_rows(row[1], self.rows, strides[1], self.on_other),
+        )
 
 
 @memoized
@@ -67,12 +84,10 @@ def choose_plan(
     has_kernels: bool,
 ) -> CopyPlan:
     period, words = checked_swap(host_dtype, slot_bytes)
-    sides = (0, layout.strides), (0, host_strides)
-    order = order_axes(layout.shape, layout.dtype.itemsize, *sides, other_is_host=True)
+    shape, itemsize = layout.shape, layout.dtype.itemsize
+    order = order_axes(shape, itemsize, layout.strides, host_strides, other_is_host=True)
     can_stage_rows = layout.padded and layout.pitch <= slot_bytes and layout.pitch % period == 0
-    by_kernel = order_by_first(layout.shape, layout.dtype.itemsize, host_strides, layout.strides)[
-        ::-1
-    ]
+    by_kernel = order_by_first(shape, itemsize, host_strides, layout.strides)[::-1]
     if has_kernels and _needs_kernel(layout, order, by_kernel[1], up):
         strategy = Strategy.BY_KERNEL
     else:
@@ -107,16 +122,54 @@ def _needs_kernel(layout: Layout, order: AxisOrder, host_in_order: Side, up: boo
 
 def _is_shuffled(host: Side, host_in_order: Side, nbytes: int) -> bool:
     """Whether the copy threads would take many short runs, and not as they lie in memory."""
-    is_in_order = host[1:3] == host_in_order[1:3]
-    return not is_in_order and host.run < _WIDE_ROW_UP and nbytes > _FEW_RUNS * host.run
+    if (
+        host.run >= _WIDE_ROW_UP
+        or nbytes <= _FEW_RUNS * host.run
+        or host[1:3] == host_in_order[1:3]
+    ):
+        return False
+    if host.run < host_in_order.run:
+        return True
+    (count, stride), (_, nearest) = host.axes[0], host_in_order.axes[0]
+    return abs(stride) != nearest or count * host.run < _WIDE_ROW_UP
 
 
-def rows_need_kernel(
-    row: AxisOrder, host_in_order: Side, count: int, row_bytes: int, *, may_gather: bool
+@memoized
+def choose_rows_plan(
+    host_dtype: np.dtype[Any],
+    layout: Layout,
+    host_strides: tuple[int, ...],
+    rows: Picked,
+    slot_bytes: int,
+    is_pinned: bool,
+    has_kernels: bool,
+) -> CopyPlan:
+    """For `index=` across the link."""
+    period, words = checked_swap(host_dtype, slot_bytes)
+    inner = layout.shape[1:], layout.dtype.itemsize
+    row = order_axes(*inner, layout.strides[1:], host_strides[1:], other_is_host=True)
+    in_order = order_by_first(*inner, host_strides[1:], layout.strides[1:])[::-1]
+    row_bytes = math.prod(inner[0]) * inner[1]
+    # Rows that are scattered only on the host are quicker to gather than to copy singly.
+    is_fair = rows.on_device or row_bytes >= _FAIR_STAGED_BLOCK
+    staging = Staging(
+        is_fair and not words and suits_cuda(row.other, row.device.run), period, words
+    )
+    may_gather = not (rows.on_device or is_pinned)
+    needs_kernel = has_kernels and _rows_need_kernel(
+        row, in_order[1], rows.rows, row_bytes, may_gather
+    )
+    strides = layout.strides[0], host_strides[0]
+    by_kernel = rows.along(in_order, strides) if needs_kernel else None
+    return CopyPlan(
+        *rows.along(row[:2], strides), rows.rows * row_bytes, staging, by_kernel=by_kernel
+    )
+
+
+def _rows_need_kernel(
+    row: AxisOrder, host_in_order: Side, count: int, row_bytes: int, may_gather: bool
 ) -> bool:
-    """For `index=` across the link. With `may_gather`, the copy threads gather or scatter them."""
-    copies = count * row.copies
-    is_fine = copies >= _FEW_ROWS and row_bytes < _FAIR_BLOCK * row.copies
+    is_fine = count * row.copies >= _FEW_ROWS and row_bytes < _FAIR_BLOCK * row.copies
     is_narrow = row.device.axes and count * row_bytes > _FEW_RUNS * row.device.run
     return bool(
         (is_fine and (row.copies > 1 or not may_gather))
@@ -125,10 +178,27 @@ def rows_need_kernel(
     )
 
 
-def within_needs_kernel(order: AxisOrder, count: int, is_padded: bool) -> bool:
-    """For `count` copies of this order on the device. Pad and depad stay one 2D copy."""
-    is_narrow = (order.device.axes or order.other.axes) and not is_padded
-    is_narrow = is_narrow and min(order.device.run, order.other.run) < _FAIR_ROW
+@lru_cache(maxsize=4096)
+def choose_plan_within(
+    out: Layout, src: Layout, rows: Picked | None, has_kernels: bool
+) -> CopyPlan:
+    """For a copy on the device."""
+    first = 0 if rows is None else 1
+    inner = out.shape[first:], out.dtype.itemsize, out.strides[first:], src.strides[first:]
+    order, by_kernel = order_axes(*inner, other_is_host=False), order_by_first(*inner)
+    sides, count = order[:2], 1
+    if rows is not None:
+        strides, count = (out.strides[0], src.strides[0]), rows.rows
+        sides, by_kernel = rows.along(sides, strides), rows.along(by_kernel, strides)
+    needs_kernel = has_kernels and _within_needs_kernel(order, count, out.padded or src.padded)
+    nbytes = count * math.prod(inner[0]) * inner[1]
+    return CopyPlan(*sides, nbytes, None, by_kernel=by_kernel if needs_kernel else None)
+
+
+def _within_needs_kernel(order: AxisOrder, count: int, is_padded: bool) -> bool:
+    """Pad and depad stay one 2D copy."""
+    has_gaps = (order.device.axes or order.other.axes) and not is_padded
+    is_narrow = has_gaps and min(order.device.run, order.other.run) < _FAIR_ROW
     return bool(is_narrow) or count * order.copies > (1 if count == 1 else _FEW_COPIES)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._arrays.array import DeviceArray
 from .._engine import flat_address
-from .._engine.steps import DOWNLOAD, UPLOAD, flat_copy_step
+from .._engine.steps import COPY, DOWNLOAD, UPLOAD, flat_copy_step
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array
 from .._interop.pytorch import is_cuda_tensor, is_flat, is_tensor_type
@@ -28,7 +28,7 @@ from .._structures.tree import checked_skip, name_the_leaf
 from .._util.checks import brief
 from .big_sources import releaser
 from .builder import CopyBuilder
-from .download_buffers import Results
+from .download_buffers import SMALLEST_LENT, Results
 from .nested import Convert, Direction, NestedCopy, Result
 from .row_index import Index
 from .samples import STACK
@@ -38,7 +38,7 @@ from .steps import CopySteps, StepPlanner
 Padding = tuple[int | None, int]  # row_align and row_axis.
 _TIGHT = (None, -1)
 _UNMARKED = TorchMark()
-_UPLOAD, _DOWNLOAD = Direction.UP.value, Direction.DOWN.value
+_UPLOAD, _DOWNLOAD, _COPY = Direction.UP.value, Direction.DOWN.value, Direction.WITHIN.value
 
 
 class Transfers:
@@ -71,7 +71,7 @@ class Transfers:
         skip: Any,
     ) -> Op[Any]:
         scheduler = self._scheduler
-        lane = scheduler.enter()
+        lane = scheduler.enter(type(out) is DeviceArray and out._layout.nbytes < SMALLEST_LENT)
         if skip != () or convert is not None:
             skip = _checked(_UPLOAD, skip, convert)
         if type(src) is not np.ndarray and _is_plain_cpu_tensor(src):
@@ -104,7 +104,7 @@ class Transfers:
         self, src: Any, out: Any, index: object, convert: Convert | None, skip: Any
     ) -> Op[Any]:
         scheduler, mark = self._scheduler, _UNMARKED
-        lane = scheduler.enter()
+        lane = scheduler.enter(type(src) is DeviceArray and src._layout.nbytes < SMALLEST_LENT)
         if skip != () or convert is not None:
             skip = _checked(_DOWNLOAD, skip, convert)
         if type(src) is not DeviceArray and out is None and index is None and _is_flat_tensor(src):
@@ -143,8 +143,18 @@ class Transfers:
         return self._copy_any(lane, Direction.DOWN, src, out, _TIGHT, index, convert, skip)
 
     def copy(self, src: Any, out: Any, padding: Padding, index: object, skip: Any) -> Op[Any]:
-        lane = self._scheduler.enter()
-        skip = _checked(Direction.WITHIN.value, skip, None)
+        scheduler = self._scheduler
+        lane = scheduler.enter()
+        if skip != ():
+            skip = _checked(_COPY, skip, None)
+        if index is None and padding == _TIGHT and _are_plain_and_apart(src, out, scheduler):
+            layout = src._layout
+            read = (src._block_on(scheduler, _COPY), src._region, READ)
+            if out is None:
+                out = self._pool.new_array(array_layout(layout.dtype, layout.shape))
+            written = (out._block_on(scheduler, _COPY, True), out._region, OVERWRITE)
+            steps = (flat_copy_step(COPY, out._ptr, src._ptr, layout.nbytes),)
+            return scheduler.submit(lane, _COPY, BORROWING, steps, (read, written), out)
         return self._copy_any(lane, Direction.WITHIN, src, out, padding, index, None, skip)
 
     def stack(
@@ -202,7 +212,9 @@ class Transfers:
         skip: Collection[Any],
     ) -> Op[Any]:
         name = direction.value
-        builder = self.new_builder(None if index is None else Index(index, name), padding)
+        builder = self.new_builder(
+            None if index is None else Index(index, name, self._results.new), padding
+        )
         nested = NestedCopy(direction, src, skip, builder, self._foreign, self._warnings)
         result = nested.route(out, convert, self._pool)
         return self._submit_built(
@@ -240,6 +252,18 @@ def _checked(name: str, skip: object, convert: object) -> Collection[Any]:
     if convert is not None and not callable(convert):
         raise TypeError(f"{name}: convert must be a function, not {brief(convert)}.")
     return checked_skip(skip, name)
+
+
+def _are_plain_and_apart(src: object, out: object, owner: Scheduler) -> bool:
+    if type(src) is not DeviceArray or src._owner is not owner or not src._layout.is_flat:
+        return False
+    return out is None or (
+        type(out) is DeviceArray
+        and out._layout.is_flat
+        and out._layout.dtype is src._layout.dtype
+        and out._layout.shape == src._layout.shape
+        and abs(out._ptr - src._ptr) >= src._layout.nbytes
+    )
 
 
 def _is_plain_cpu_tensor(value: Any) -> bool:

@@ -6,6 +6,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Literal
 
+from .._copies.copy_kernels import load_copy_kernels
 from .._errors import DeviceLostError
 from .._interop.streams import consumer_streams
 from .._loop.backends import LateLoop, Loop, running_loop
@@ -118,7 +119,9 @@ def _prepare(
     backend: Backend = device._backend if isinstance(device, Simulator) else Gpu(device)
     wakeups, teardown = Wakeups(loop), Teardown()
     find_streams = partial(consumer_streams, backend.ordinal)
-    acquire = partial(Resources, backend, limits, teardown, wakeups.wakeup_fd, find_streams)
+    acquire = partial(
+        Resources, backend, limits, teardown, wakeups.wakeup_fd, find_streams, load_copy_kernels
+    )
     return wakeups, Closer(wakeups, backend, teardown), acquire
 
 

@@ -63,11 +63,14 @@ class Engine:
         """Time the operations that are submitted while it is on. Traces nest."""
     def stop(self, abandon: bool, /) -> None:
         """End `run` when all work is over, or, if `abandon`, when the copy workers have stopped."""
-    def stay_awake(self, for_waiter: bool, /) -> bool:
+    def stay_awake(self, for_waiter: bool, /) -> int:
         """Whether a completion is near. On an idle loop, it waits up to 100 µs for it.
 
-        For a waiter, work that was submitted a moment ago counts as near too.
+        For a waiter, work that was submitted a moment ago counts as near too. The answer is 2
+        if the loop is idle and a completion has arrived, and otherwise 0 or 1.
         """
+    def unreaped(self) -> int:
+        """How many reports `reap` would give."""
     def reap(
         self,
         gone: list[int],

@@ -61,7 +61,7 @@ class Kernel:
         cannot be stopped: its waiter leaves, and its arrays are kept until it ends.
         """
         scheduler, function = self._scheduler, self._function
-        lane = scheduler.enter()
+        lane = scheduler.enter(True)
         shape: tuple[int, ...]
         if (
             type(grid) is int

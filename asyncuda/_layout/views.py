@@ -3,6 +3,7 @@
 import copy
 import math
 import operator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,21 @@ from .layout import Layout, checked_dtype, checked_shape, tight_strides, view_la
 
 def sliced(layout: Layout, key: Any) -> tuple[Layout, int]:
     """The layout that basic indexing gives, and its offset in bytes."""
+    if type(key) is int and layout.shape and 0 <= key < layout.shape[0]:
+        return _first_rows(layout, None), key * layout.strides[0]
+    if type(key) is slice and layout.shape and key.step is None:
+        taken = range(layout.shape[0])[key]
+        return _first_rows(layout, len(taken)), taken.start * layout.strides[0] if taken else 0
+    return _sliced(layout, key)
+
+
+@lru_cache(maxsize=4096)
+def _first_rows(layout: Layout, count: int | None) -> Layout:
+    """Any `count` rows have the same layout as these. With None, it is that of one row."""
+    return _sliced(layout, 0 if count is None else slice(count))[0]
+
+
+def _sliced(layout: Layout, key: Any) -> tuple[Layout, int]:
     shape: list[int] = []
     strides: list[int] = []
     offset = axis = row_axis = 0

@@ -1,7 +1,7 @@
 """What differs between a GPU and the simulator, apart from the driver itself."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from .._cuda.driver import REAL_DRIVER, Driver
 from .._engine import Engine
@@ -27,6 +27,9 @@ class Backend(Protocol):
     ) -> tuple[bytes, object]:
         """Have `run` stand in for a launch: gives bytes to append to it, and an object to keep."""
 
+    def set_copy_twin(self, function: int, twin: Callable[[bytes], Any]) -> None:
+        """Have `twin`, given the arguments, stand in for a kernel that the engine launches."""
+
 
 class Gpu:
     is_simulated = False
@@ -48,3 +51,6 @@ class Gpu:
         self, run: Callable[[], object], touches: list[tuple[Region, bool]]
     ) -> tuple[bytes, object]:
         return b"", None
+
+    def set_copy_twin(self, function: int, twin: Callable[[bytes], Any]) -> None:
+        """A GPU runs the kernel itself."""

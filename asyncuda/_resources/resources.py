@@ -65,7 +65,7 @@ class Resources:
         teardown: Teardown,
         wakeup_fd: WakeupFd,
         find_streams: FindStreams,
-        load_copy_kernels: "Callable[[Resources], CopyKernels]" = lambda _: NO_COPY_KERNELS,
+        load_copy_kernels: "Callable[[Resources], CopyKernels]",
     ) -> None:
         self.backend = backend
         self.driver = driver = backend.driver

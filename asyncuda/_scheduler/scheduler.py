@@ -29,6 +29,7 @@ from .trace import Tracer
 
 _T = TypeVar("_T")
 _MOST_AT_ONCE = 512  # Completions handled before other tasks get a turn.
+_MOST_UNREAPED = 256
 _PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
 
 
@@ -75,15 +76,18 @@ class Scheduler:
         )
         wakeups.stay_awake = self.spin_wait.needs_signal
 
-    def enter(self) -> Lane:
-        """Begin a user's call: check that it may be made, and return its task's lane."""
+    def enter(self, is_small: bool = False) -> Lane:
+        """Begin a user's call: check that it may be made, and return its task's lane.
+
+        A small call needs no memory back, and so leaves completions to be handled in bulk.
+        """
         task = self.loop.current_task() or self  # Callbacks, which have no task, share a lane.
         if self.guard.depth and not self.guard.settle():
             raise RuntimeError(
                 "The device was called from a finalizer that ran in the middle of another call; "
                 "have the finalizer hand its work to the loop, as call_soon_threadsafe() does."
             )
-        if self._engine.reap(self._gone, self._stopped, self._timed):
+        if self._engine.unreaped() > is_small * _MOST_UNREAPED:
             self.reap()
         if self.stop_reason is not None:
             raise self.stop_reason.error()
@@ -281,6 +285,7 @@ class Scheduler:
         self._spent.append(op)
         if op._waiters:
             op._wake()
+            self.spin_wait.has_woken = True
         op._done = True
 
     def _recount(self) -> None:

@@ -6,6 +6,9 @@ from typing import Any
 from .._engine import Engine
 from .._loop.backends import Loop, Waiter
 
+_ARRIVED = 2
+_MOST_WITHOUT_A_TURN = 3
+
 
 class SpinWait:
     """One waiter at a time looks for completions itself, between turns of the loop.
@@ -22,6 +25,7 @@ class SpinWait:
         runs: Callable[[], int],
     ) -> None:
         self.can_spin = is_enabled
+        self.has_woken = False  # The scheduler sets it whenever it wakes a waiter.
         self._loop = loop
         self._stay_awake = engine.stay_awake
         self._reap = reap
@@ -34,11 +38,17 @@ class SpinWait:
             is_near = not self._runs()
             while is_near and not waiter.done():
                 yield from self._loop.checkpoint()
-                is_near = not waiter.done() and self._stay_awake(True)
-                self._reap()
+                self.has_woken, nearness = False, _ARRIVED
+                # A completion that wakes no one, such as the task's kernel, is worth no turn.
+                for _ in range(_MOST_WITHOUT_A_TURN):
+                    if nearness != _ARRIVED or self.has_woken or waiter.done():
+                        break
+                    nearness = self._stay_awake(True)
+                    self._reap()
+                is_near = bool(nearness)
         finally:
             self.can_spin = True
 
     def needs_signal(self) -> bool:
         """Whether the wake-up descriptor must stay readable, to keep the loop turning."""
-        return self.can_spin and not self._runs() and self._stay_awake(False)
+        return self.can_spin and not self._runs() and bool(self._stay_awake(False))

@@ -289,6 +289,17 @@ class SimulatedDriver:
             self.issuer.copy(to, of, size, 1, stream)
 
     @_call
+    def cuMemcpyByKernel(self, twin: Any, stream: int) -> None:
+        """The launch of a built-in kernel, under a name that makes it fail as a copy does."""
+        move, needs, touches = twin
+        self.issuer.copy_by_kernel(move, needs, touches, stream)
+
+    @_call
+    def cuProbeByKernel(self, stream: int) -> None:
+        """Such a launch that moves nothing."""
+        self.issuer.copy_by_kernel(bool, [], [], stream)
+
+    @_call
     def cuMemsetD8Async(self, address: int, value: int, size: int, stream: int) -> None:
         self.issuer.fill(address, value, size, stream)
 

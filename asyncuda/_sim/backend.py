@@ -7,6 +7,7 @@ from .._engine import Engine
 from .._layout.region import Region
 from .api import SimulatedDriver
 from .streams import Touch
+from .work import CopyTwin
 
 
 class SimulatedBackend:
@@ -42,6 +43,9 @@ class SimulatedBackend:
 
     def stage_twin(self, run: Callable[[], object], touches: list[Touch]) -> tuple[bytes, object]:
         return self._api.issuer.stage(run, touches)
+
+    def set_copy_twin(self, function: int, twin: CopyTwin) -> None:
+        self._api.issuer.copy_twins[function] = twin
 
     def admit(self, region: Region) -> object:
         """Count a CPU tensor as device memory, for as long as the result is kept."""

@@ -106,11 +106,17 @@ class EntryPoints:
         if not result[0]:
             for index, kind in enumerate((c_uint, _Word, c_size_t)):
                 kind.from_address(values[index]).value = result[1 + index]
+            _Word.from_address(values[3]).value = address if result[1] else 0
         return result
 
     def cuLaunchKernel(self, function: int, *rest: Any) -> Any:
         *shape, stream, _, extra = rest
         packed = ctypes.string_at(extra[1], c_size_t.from_address(extra[3]).value) if extra else b""
+        if plan := self._driver.issuer.copy_twins.get(function):
+            twin = plan(packed)
+            if twin[1]:
+                return self._driver.cuMemcpyByKernel(twin, stream)
+            return self._driver.cuProbeByKernel(stream)
         return self._driver.cuLaunchKernel(function, tuple(shape), stream, packed)
 
 

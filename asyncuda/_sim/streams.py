@@ -21,6 +21,7 @@ class Work:
     run: Callable[[], object]
     touches: list[Touch]
     is_kernel: bool = False
+    needs_sm: bool = False  # A built-in kernel, which counts as a copy in all else.
 
     def conflicts_with(self, touches: list[Touch]) -> bool:
         return any(
@@ -55,6 +56,7 @@ class Streams:
         self.changed = threading.Condition()
         self.fault: Fault | None = None
         self.pauses = 0
+        self.is_full = False  # As if someone's kernel held every SM.
         self.streams: dict[int, Stream] = {}
         self._legacy = Stream(0)
         self.events: dict[int, tuple[Stream, int] | None] = {}
@@ -147,6 +149,7 @@ class Streams:
             if stream.queued
             and not stream.running
             and not (self.pauses and stream.queued[0].is_kernel)
+            and not (self.is_full and stream.queued[0].needs_sm)
         ]
 
     def _run(self) -> None:

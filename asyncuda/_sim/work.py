@@ -25,6 +25,8 @@ _DEFAULT_SHARED = 48 * 1024
 _MAX_PITCH = 2**31 - 1
 _TOKEN_BYTES = 8
 _SAMPLED_BYTES = 4096
+# From a built-in kernel's arguments: what to run, the bytes that it needs, and what it touches.
+CopyTwin = Callable[[bytes], tuple[Callable[[], object], list[Region], list[Touch]]]
 
 
 @dataclass
@@ -50,6 +52,7 @@ class Side:
 class Issuer:
     def __init__(self, memory: Memory, streams: Streams) -> None:
         self.faulty_launches = 0
+        self.copy_twins: dict[int, CopyTwin] = {}
         self._memory = memory
         self._streams = streams
         # Weak, since a launch that is withdrawn never comes for its twin.
@@ -70,6 +73,21 @@ class Issuer:
             to[...] = of
 
         self._streams.enqueue(stream, Work("a copy", run, [(target, True), (source, False)]))
+
+    def copy_by_kernel(
+        self, move: Callable[[], object], needs: list[Region], touches: list[Touch], stream: int
+    ) -> None:
+        def run() -> None:
+            memory = self._memory
+            if all(
+                memory.is_on_device(at) or memory.pinned.holds(at.start, at.stop) for at in needs
+            ):
+                move()
+            else:
+                explanation = "A built-in kernel was given memory that is not mapped."
+                self._streams.lose(status_codes.ILLEGAL_ADDRESS, explanation)
+
+        self._streams.enqueue(stream, Work("a copy by kernel", run, touches, needs_sm=True))
 
     def fill(self, address: int, value: int, size: int, stream: int) -> None:
         region = self._checked_region(Side(address, size, False), size, 1)

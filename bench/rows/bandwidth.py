@@ -1,6 +1,5 @@
 """Big copies, beside the link."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from operator import methodcaller
@@ -12,9 +11,9 @@ import asyncuda
 
 from ..context import Context, GiB, KiB, MiB, noise, size_name
 from ..experts import RING, Ring
-from ..peers import Array, Methods
+from ..peers import Array
 from ..results import Row
-from ..timing import LINK, OURS, Contestant, race
+from ..timing import LINK, OURS, Contestant, blocking, race
 
 
 async def pinned(bench: Context) -> Row:
@@ -46,11 +45,16 @@ async def upload(bench: Context) -> Row:
     contestants: dict[str, Contestant] = {
         OURS: partial(bench.gpu.upload, a),
         **bench.bare(True, a.nbytes),
-        **bench.rivals(methodcaller("upload", a)),
+        # A thread would bring a second OpenMP team, which slows the ring. `busy` has those peers.
+        **{
+            who: run
+            for who, run in bench.rivals(methodcaller("upload", a)).items()
+            if "thread" not in who
+        },
     }
     if bench.torch:
-        ring = Ring(bench.torch.torch).upload
-        contestants |= Methods({RING: partial(ring, a)}, {}).contestants()
+        ring = blocking(Ring(bench.torch.torch).upload)
+        contestants[RING] = partial(ring, a)
     timings = await race(contestants, partial(bench.check, a))
     timings.report_speed(row, "1 GiB", a.nbytes)
     if bench.link:
@@ -72,9 +76,7 @@ async def upload(bench: Context) -> Row:
     if link := bench.link:
         contestants[LINK] = partial(one_by_one, lambda piece: link.copy(True, piece.nbytes))
     if bench.torch:
-        contestants[f"{RING}, to_thread"] = partial(
-            one_by_one, lambda piece: asyncio.to_thread(ring, piece)
-        )
+        contestants[RING] = partial(one_by_one, ring)
     timings = await race(contestants, partial(bench.check, pieces[-1]))
     timings.report_speed(row, case, a.nbytes)
     if bench.link:

@@ -14,11 +14,11 @@ from ..experts import pipeline
 from ..link import Link
 from ..peers import Array
 from ..results import Figure, Row
-from ..timing import LINK, OURS, Contestant, percentile, race
+from ..timing import LINK, OURS, Contestant, blocking, percentile, race
 
 _BATCHES, _DISTINCT, _KERNEL_SECONDS = 64, 16, 0.001
 _WAITS = 300
-_USUAL = "PyTorch, to_thread"  # It is so slow that four batches will do.
+_USUAL = "PyTorch, blocking"  # It is so slow that four batches will do.
 
 
 async def overlap(bench: Context) -> Row:
@@ -51,10 +51,10 @@ async def overlap(bench: Context) -> Row:
                 last: Array = x.cpu().numpy()
             return last
 
-        contestants["PyTorch, three streams and a ring"] = partial(
-            asyncio.to_thread, pipeline(torch, batches, cycles)
+        contestants["PyTorch, three streams and a ring"] = blocking(
+            pipeline(torch, batches, cycles)
         )
-        contestants[_USUAL] = partial(asyncio.to_thread, usual)
+        contestants[_USUAL] = blocking(usual)
     await ours()  # Results come from pinned memory only after a few have been dropped.
     timings = await race(contestants, partial(bench.check, batches[-1]), rounds=5, budget=0.6)
     for who, timing in timings.items():

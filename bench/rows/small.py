@@ -74,7 +74,7 @@ async def tasks(bench: Context) -> Row:
     crowds: dict[str, Contestant] = {
         who: partial(_together, [trips[who] for trips in each_task], count)
         for who in each_task[0]
-        if "blocking" not in who
+        if who in (OURS, "PyTorch, to_thread", "PyTorch pinned, polled", "CuPy pinned, polled")
     }
     if bench.torch:
         polled = trips_with_one_poller(bench.torch.torch, _DATA, few)

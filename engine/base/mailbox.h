@@ -47,7 +47,8 @@ class Mailbox {
     return was_empty;
   }
 
-  bool has_mail() const { return has_mail_.load(std::memory_order_relaxed); }
+  std::size_t count() const { return count_.load(std::memory_order_relaxed); }
+  bool has_mail() const { return count() > 0; }
 
   // Replaces `taken` with what has arrived.
   void take(std::vector<Message>& taken) {
@@ -55,7 +56,7 @@ class Mailbox {
     if (!has_mail()) return;
     auto lock = lock_eagerly(mutex_);
     taken.swap(messages_);
-    has_mail_.store(false, std::memory_order_relaxed);
+    count_.store(0, std::memory_order_relaxed);
   }
 
   void sleep() {
@@ -74,7 +75,8 @@ class Mailbox {
     auto lock = lock_eagerly(mutex_);
     bool was_empty = messages_.empty();
     append();
-    has_mail_.store(true, std::memory_order_relaxed);  // A hint; the mutex orders the messages.
+    count_.store(messages_.size(),
+                 std::memory_order_relaxed);  // A hint; the mutex orders the messages.
     lock.unlock();
     if (was_empty) arrived_.notify_one();
     return was_empty;
@@ -83,7 +85,7 @@ class Mailbox {
   std::mutex mutex_;
   std::condition_variable arrived_;
   std::vector<Message> messages_;
-  std::atomic<bool> has_mail_{false};
+  std::atomic<std::size_t> count_{0};
 };
 
 }  // namespace asyncuda

@@ -63,6 +63,10 @@ struct Segment {
   std::shared_ptr<const KernelOrder> by_kernel;  // If set, a kernel would be quicker.
   Way way = Way::kCopies;                        // Chosen by the link, when the copy starts.
 
+  bool is_plain() const {
+    return device.axes.empty() && other.axes.empty() && !pitch && swap.fields.empty() &&
+           !behind_scratch;
+  }
   // Staging may cut the segment only at multiples of this.
   std::int64_t grain() const { return pitch ? pitch : swap.period; }
 };
@@ -150,6 +154,7 @@ struct Operation {
   QueuePlace start_place, slot_place, kernel_place, link_place;
   StreamPool* pool = nullptr;  // The one it last waited in.
   Stream* stream = nullptr;    // While it has work on a compute stream.
+  Address slot = 0;            // Set if it is an upload that goes on a kernel stream.
   int recording = -1;          // The one that its replay holds.
   std::list<Chunk*> sendable;
   int unsent_chunks = 0, live_chunks = 0;

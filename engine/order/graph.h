@@ -58,6 +58,7 @@ class Graph {
   }
   void mark_changed(const Operation* op) { changed_.push_back(op->lane_id); }
 
+  std::size_t lanes() const { return lanes_.size(); }
   bool idle() const { return lanes_.empty(); }
   std::vector<Completion> completions;
 

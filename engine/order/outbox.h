@@ -20,6 +20,7 @@ class Outbox {
     if (!batch.empty() && completions_.post_all(batch)) eventfd_write(settings_.wakeup_fd, 1);
   }
   void take(std::vector<Completion>& taken) { completions_.take(taken); }
+  std::size_t count() const { return completions_.count(); }
   bool has_completions() const { return completions_.has_mail(); }
 
   // Says that a completion is near, so that the loop keeps turning and running its other tasks.

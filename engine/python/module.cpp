@@ -23,6 +23,8 @@ struct EngineObject {
   pid_t owner;
   Clock::time_point last_asked, last_submitted, last_reaped;
   int prompt_calls;  // How many in a row, up to `kFlatOut`.
+  Id last_lane;
+  int calls_in_lane;  // Likewise.
 };
 
 PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
@@ -33,7 +35,8 @@ PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
     self->engine = engine.release();
     self->owner = getpid();
     self->last_asked = self->last_submitted = self->last_reaped = {};
-    self->prompt_calls = 0;
+    self->prompt_calls = self->calls_in_lane = 0;
+    self->last_lane = 0;
     return &self->ob_base;
   });
 }
@@ -59,6 +62,9 @@ PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t co
     self->last_submitted = Clock::now();
     op->is_prompt = self->last_submitted - self->last_reaped < kPrompt;
     self->prompt_calls = op->is_prompt ? std::min(self->prompt_calls + 1, kFlatOut) : 0;
+    self->calls_in_lane =
+        op->lane_id == self->last_lane ? std::min(self->calls_in_lane + 1, kFlatOut) : 0;
+    self->last_lane = op->lane_id;
     op->is_flat_out = self->prompt_calls == kFlatOut;
     self->engine->submit(std::move(op));
     Py_RETURN_NONE;
@@ -130,21 +136,32 @@ PyObject* engine_reap(EngineObject* self, PyObject* const* lists, Py_ssize_t cou
   });
 }
 
+PyObject* engine_unreaped(EngineObject* self, PyObject*) {
+  return PyLong_FromSize_t(self->engine->outbox().count());
+}
+
 PyObject* engine_stay_awake(EngineObject* self, PyObject* for_waiter) {
+  enum { kFar, kNear, kNearAndIdle };
   const Outbox& outbox = self->engine->outbox();
   auto is_near = [&] {
     return outbox.is_expecting() ||
            (for_waiter == Py_True && Clock::now() - self->last_submitted < kEngineWaking);
   };
-  if (!is_near()) Py_RETURN_FALSE;
-  // A loop that asks again this soon is idle. Wait without the GIL, or other threads would starve.
-  if (!outbox.has_completions() && Clock::now() - self->last_asked < kIdleTurn) {
+  if (!is_near()) return PyLong_FromLong(kFar);
+  // A loop that comes round this soon is idle. Wait without the GIL, or other threads would starve.
+  Clock::time_point since = self->last_asked;
+  if (for_waiter == Py_True && self->calls_in_lane == kFlatOut)
+    since = std::max(since, self->last_submitted);
+  bool is_idle = Clock::now() - since < kIdleTurn;
+  if (is_idle && !outbox.has_completions()) {
     PyThreadState* state = PyEval_SaveThread();
     outbox.spin_for_next(kLongestSpin);
     PyEval_RestoreThread(state);
   }
   self->last_asked = Clock::now();
-  return PyBool_FromLong(is_near());
+  return PyLong_FromLong(!is_near()                            ? kFar
+                         : is_idle && outbox.has_completions() ? kNearAndIdle
+                                                               : kNear);
 }
 
 PyObject* address_of(PyObject* object, bool only_if_flat) {
@@ -190,6 +207,7 @@ PyMethodDef engine_methods[] = {
     {"trace", method(engine_switch<&Engine::trace>), METH_O, nullptr},
     {"stop", method(engine_switch<&Engine::stop>), METH_O, nullptr},
     {"stay_awake", method(engine_stay_awake), METH_O, nullptr},
+    {"unreaped", method(engine_unreaped), METH_NOARGS, nullptr},
     {"reap", method(engine_reap), METH_FASTCALL, nullptr},
     {}};
 PyType_Slot engine_slots[] = {{Py_tp_new, slot(engine_new)},

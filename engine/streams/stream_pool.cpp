@@ -13,7 +13,7 @@ constexpr std::size_t kMaxKernels = 32;
 constexpr int kMaxCopies = 128;
 constexpr std::int64_t kLargestArranged = 64 << 20;
 
-// Issues the next stretch of a copy or a fill.
+// Issues the next stretch of a copy, a fill or a small upload.
 Status issue_segments(Stream& stream, const CopyKernels& kernels, Operation& op) {
   Status status;
   for (int i = 0; i < kMaxCopies && op.has_segment() && !status.failed(); ++i) {
@@ -21,6 +21,9 @@ Status issue_segments(Stream& stream, const CopyKernels& kernels, Operation& op)
     std::int64_t left = segment.bytes - op.offset;
     if (op.step().kind == StepKind::kZero) {
       status = stream.zero(segment.device.base, left);
+      op.consume(left);
+    } else if (op.slot) {
+      status = stream.copy(StepKind::kUpload, Copy2D{segment.device.base, op.slot, left, 1, 0, 0});
       op.consume(left);
     } else if (const KernelOrder* order = segment.by_kernel.get()) {
       std::int64_t bytes = std::min(left, kLargestArranged);
@@ -142,7 +145,7 @@ void StreamPool::issue_on(Leased& leased, Operation* op) {
                                 : issue_segments(stream, kernels_, *op);
   if (status.failed()) op->fail(status);
   if (status.failed() && is_kernel) return finished_.push_back(op);
-  op->stream = &stream;
+  if (!op->stopped()) op->stream = &stream;  // Or work that needs it could be chained behind it.
   leased.issued.push_back({op, stream.mark()});
 }
 

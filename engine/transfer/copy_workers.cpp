@@ -47,8 +47,11 @@ bool CopyWorkers::copy(Chunk* chunk) {
   }
   std::size_t queued = urgent_.size() + ordinary_.size();
   queued_.store(queued, std::memory_order_relaxed);
-  if (chunk->more_is_coming)
-    spin_until_.store(Clock::now() + settings_.worker_spin, std::memory_order_relaxed);
+  if (chunk->more_is_coming) {
+    Crew& crew = crews_[chunk->upload];
+    crew.size.store(chunk->threads, std::memory_order_relaxed);
+    crew.until.store(Clock::now() + settings_.worker_spin, std::memory_order_relaxed);
+  }
   // The shares that are waiting may be of many small transfers, each of which asks for few threads.
   std::size_t wanted = std::max<std::size_t>(chunk->threads, queued / kSharesPerThread);
   std::size_t sleepers = sleepers_, awake = threads_.size() - sleepers;
@@ -74,13 +77,19 @@ void CopyWorkers::work() {
   }
 }
 
+bool CopyWorkers::should_spin() const {
+  std::size_t wanted = 0;
+  Clock::time_point now = Clock::now();
+  for (const Crew& crew : crews_) {
+    if (now < crew.until.load(std::memory_order_relaxed))
+      wanted += crew.size.load(std::memory_order_relaxed);
+  }
+  return settings_.copy_threads - sleepers_.load(std::memory_order_relaxed) <= wanted;
+}
+
 bool CopyWorkers::take(Share& share) {
-  auto has_spun_enough = [this] {
-    return Clock::now() >= spin_until_.load(std::memory_order_relaxed);
-  };
   while (true) {
-    while (queued_.load(std::memory_order_relaxed) == 0 && !has_spun_enough())
-      relax(settings_.crowded);
+    while (queued_.load(std::memory_order_relaxed) == 0 && should_spin()) relax(settings_.crowded);
     auto lock = lock_eagerly(mutex_);
     if (stopping_) return false;
     auto& line = urgent_.empty() ? ordinary_ : urgent_;
@@ -90,7 +99,7 @@ bool CopyWorkers::take(Share& share) {
       queued_.store(urgent_.size() + ordinary_.size(), std::memory_order_relaxed);
       return true;
     }
-    if (has_spun_enough()) {
+    if (!should_spin()) {
       ++sleepers_;
       wanted_.wait(lock, [this] { return wakes_ > 0 || stopping_; });
       if (stopping_) return false;

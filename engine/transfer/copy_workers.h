@@ -37,6 +37,7 @@ class CopyWorkers {
 
   void work();
   bool take(Share& share);
+  bool should_spin() const;
   void run(const Share& share) const;
 
   const Settings& settings_;
@@ -48,7 +49,10 @@ class CopyWorkers {
   std::deque<Share> urgent_, ordinary_;
   std::atomic<std::size_t> sleepers_{0};  // Changed under the mutex; a hint outside it.
   std::size_t wakes_ = 0;  // Sleepers that were told to wake, and already count as awake.
-  std::atomic<Clock::time_point> spin_until_{};  // Only a hint.
+  struct Crew {  // Only hints: how many may spin for a direction's next chunk, and until when.
+    std::atomic<std::size_t> size{0};
+    std::atomic<Clock::time_point> until{};
+  } crews_[2];
   bool stopping_ = false;
   std::atomic<std::size_t> queued_{0};  // A hint for spinners; the mutex orders the shares.
 };

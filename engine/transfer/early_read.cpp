@@ -15,11 +15,9 @@ bool EarlyRead::suits(Operation* op) const {
                             (before->step().kind == StepKind::kLaunch || before->step().replay);
   if (!ends_on_its_stream || op->step().segments.size() != 1) return false;
   const Segment& segment = op->segment();
-  bool is_plain = segment.device.axes.empty() && segment.other.axes.empty() && !segment.pitch &&
-                  segment.swap.fields.empty() && !segment.behind_scratch;
   // Only the pool's memory, since only its unmapping can be held back. Reading what that kernel
   // writes also keeps the memory in use for as long as the kernel runs.
-  return is_plain && segment.bytes <= settings_.inline_bytes &&
+  return segment.is_plain() && segment.bytes <= settings_.inline_bytes &&
          segment.device.base - settings_.pool_start < static_cast<Address>(settings_.pool_bytes) &&
          std::count(op->needs.begin(), op->needs.end(), before->id);
 }

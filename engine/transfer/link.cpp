@@ -11,7 +11,9 @@ constexpr std::int64_t kChunksPerTransfer = 8, kTaper = 4;
 constexpr std::int64_t kPage = 4096;
 constexpr std::int64_t kAwakeThreadsPerWake = 10;
 constexpr std::size_t kSlotsKeptForUrgent = 1;
-constexpr int kScratchChunksAhead = 4;
+constexpr std::int64_t kFewReady = 2,
+                       kManyReady = 5;  // Chunks that are staged, and not yet across.
+constexpr int kScratchChunksAhead = 4, kMappedChunksAhead = 2;
 constexpr std::int64_t kSlowBytesPerMicrosecond = 10'000;  // PCIe 3.
 constexpr std::int64_t kGatheredBytesPerMicrosecond = 8'000;
 constexpr auto kLinkLatency = Microseconds(50);
@@ -30,7 +32,8 @@ Link::Link(StepKind direction, const Settings& settings, Driver& driver, EventPo
       stream_(driver, events, settings.link_streams[direction == StepKind::kUpload ? 0 : 2]),
       device_stream_(driver, events, settings.link_streams[direction == StepKind::kUpload ? 1 : 3]),
       ways_(settings, driver),
-      probe_(settings.kernels, device_stream_) {
+      probe_(settings.kernels, device_stream_),
+      crew_(direction == StepKind::kUpload ? settings.copy_threads : settings.download_threads) {
   bool upload = direction == StepKind::kUpload;
   for (std::int64_t i = 0; i < settings.slots; ++i) {
     free_slots_.push_back(settings.ring + (upload ? i : settings.slots + i) * settings.slot_bytes);
@@ -183,7 +186,10 @@ void Link::cut_into_slot(Operation* op) {
   chunk->slot = free_slots_.back();
   free_slots_.pop_back();
   const Segment& segment = op->segment();
-  std::int64_t bytes = segment.way == Way::kMapped ? settings_.slot_bytes : staged_bytes(*op);
+  std::int64_t bytes = segment.way != Way::kMapped ? staged_bytes(*op)
+                       : segment.direct            ? chunk_bytes()
+                                                   : settings_.slot_bytes;
+  if (chunk->upload && !segment.direct) fit_crew(*op);
   chunk->threads = threads_for(*op);
   chunk->part_bytes = std::clamp(bytes / std::max<std::int64_t>(chunk->threads, 1) / kPage * kPage,
                                  settings_.inline_bytes, settings_.part_bytes);
@@ -213,9 +219,18 @@ std::int64_t Link::threads_for(const Operation& op) const {
   std::int64_t worth = op.step_bytes / settings_.thread_bytes;
   if (op.is_flat_out) worth = op.step_bytes * kAwakeThreadsPerWake / settings_.thread_bytes;
   if (worth < 2 && transfers_ == 1) return 0;
-  bool upload = direction_ == StepKind::kUpload;
-  return std::clamp<std::int64_t>(worth, 1,
-                                  upload ? settings_.copy_threads : settings_.download_threads);
+  return std::clamp<std::int64_t>(worth, 1, crew_);
+}
+
+// Uses the fewest threads that keep ahead of the link. An upload's end needs them all, since it is
+// written in a slower way.
+void Link::fit_crew(const Operation& op) {
+  std::int64_t ready = sent_.size() + op.sendable.size();
+  if (op.uncut_bytes < settings_.tail_bytes || ready <= kFewReady) {
+    crew_ = std::min(crew_ + 2, settings_.copy_threads);
+  } else if (ready >= kManyReady) {
+    crew_ = std::max<std::int64_t>(crew_ - 1, 1);
+  }
 }
 
 // The size of the next staged chunk. Even a middling array gets several, so that staging overlaps
@@ -375,7 +390,9 @@ void Link::requeue(Operation* op) {
     op->sendable.clear();
   }
   bool needs_slot = more && !(op->segment().direct && op->segment().way == Way::kCopies);
-  if (needs_slot) want_slot_.push(op);
+  bool is_ahead =
+      needs_slot && op->segment().way == Way::kMapped && op->live_chunks >= kMappedChunksAhead;
+  if (needs_slot && !is_ahead) want_slot_.push(op);
   bool may_cut = more && !needs_slot &&
                  (!op->segment().behind_scratch || op->live_chunks < kScratchChunksAhead);
   if (!op->sendable.empty() || may_cut) want_link_.push(op);

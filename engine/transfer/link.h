@@ -39,6 +39,7 @@ class Link {
   bool is_ring_mapped() { return ways_.is_ring_mapped(); }
   void return_slot(Address slot) { free_slots_.push_back(slot); }
 
+  bool is_idle() const { return transfers_ == 0; }
   bool in_flight() const { return !sent_.empty() || !on_device_.empty() || !probing_.empty(); }
   // How long the engine may sleep, with no risk of the link running dry.
   Clock::duration time_to_spare() const;
@@ -56,6 +57,7 @@ class Link {
   bool has_slot_for_kernel() const;
   std::int64_t staged_bytes(const Operation& op) const;
   std::int64_t threads_for(const Operation& op) const;
+  void fit_crew(const Operation& op);
   CopyStyle style_of(const Chunk& chunk) const;
   bool send();
   void send_chunk(Chunk* chunk);
@@ -80,6 +82,7 @@ class Link {
   Stream stream_, device_stream_;
   Ways ways_;
   SmProbe probe_;
+  std::int64_t crew_;  // The most copy threads that a chunk asks for.
   std::deque<Chunk*> sent_, for_device_, on_device_;
   std::vector<Address> free_slots_;
   std::vector<std::unique_ptr<Chunk>> chunks_;

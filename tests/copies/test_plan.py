@@ -36,11 +36,16 @@ def test_a_plan_moves_the_view_and_no_other_byte(data, shape, dtype, other_is_ho
     expected = target.copy()
     expected[to_key] = view
 
-    sides = [(each.ctypes.data, each.strides) for each in (target[to_key], view)]
-    plan = order_axes(shape, target.itemsize, *sides, other_is_host=other_is_host)
+    plan = order_axes(
+        shape, target.itemsize, target[to_key].strides, view.strides, other_is_host=other_is_host
+    )
 
-    moved = source.reshape(-1).view("u1")[offsets_of(plan.other, source.ctypes.data)]
-    target.reshape(-1).view("u1")[offsets_of(plan.device, target.ctypes.data)] = moved
+    moved = source.reshape(-1).view("u1")[
+        offsets_of(plan.other, source.ctypes.data - view.ctypes.data)
+    ]
+    target.reshape(-1).view("u1")[
+        offsets_of(plan.device, target.ctypes.data - target[to_key].ctypes.data)
+    ] = moved
     assert target.tobytes() == expected.tobytes()
 
 
@@ -58,7 +63,7 @@ def test_a_plan_moves_the_view_and_no_other_byte(data, shape, dtype, other_is_ho
 def test_it_takes_the_fewest_copies(key, copies):
     view = np.empty((100, 3, 6, 8), "f4")[key]
     tight = np.empty(view.shape, "f4")
-    plan = order_axes(view.shape, 4, (0, tight.strides), (0, view.strides), other_is_host=False)
+    plan = order_axes(view.shape, 4, tight.strides, view.strides, other_is_host=False)
     assert plan.copies == copies
 
 
