@@ -1,6 +1,8 @@
 """Await GPU copies and kernel launches, without blocking the loop and without races."""
 
 from ._arrays.array import DeviceArray
+from ._blocking.device import BlockingDevice
+from ._blocking.open import open_blocking
 from ._cuda.driver import devices
 from ._device.device import Device
 from ._device.open import open
@@ -23,9 +25,12 @@ from ._scheduler.op import Op
 from ._sim import Simulator
 from ._structures.kinds import register_structure
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AbortedError",
     "AsyncudaError",
+    "BlockingDevice",
     "BufferOverflowError",
     "ClosedError",
     "CompileError",
@@ -42,6 +47,7 @@ __all__ = [
     "current_stream",
     "devices",
     "open",
+    "open_blocking",
     "register_structure",
     "to_torch",
 ]

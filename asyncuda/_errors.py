@@ -54,6 +54,14 @@ class ClosedError(AsyncudaError):
     """The device was closed."""
 
 
+def of_another_device(what: str, where: str = "") -> ValueError:
+    """The one error for an array that a device cannot use, since it lies on another."""
+    return ValueError(
+        f"{what} belongs to another Device{where}. Copy it by way of the host, as in "
+        "`await gpu.upload(await other.download(x))`, where `other` is the device that it is on."
+    )
+
+
 def code_name(code: int) -> str:
     try:
         return str(CUresult(code).name)

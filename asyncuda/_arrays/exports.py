@@ -209,7 +209,8 @@ def _check_is_ready(block: Block, region: Region | None) -> None:
     if not block.was_awaited(region):
         raise BufferError(
             "This array has work that has not been awaited, so another library could see it half "
-            "done; `await gpu.wait(x)` first, or pass it to gpu.run() as an argument."
+            "done; `await gpu.wait(x)` first (on a blocking device, `gpu.wait(x).result()`), or "
+            "pass it to gpu.run() as an argument."
         )
 
 

@@ -19,6 +19,7 @@ from .._scheduler.scheduler import Scheduler
 
 _PATIENCE = 0.5  # Seconds that an interrupted close still gives running kernels.
 _TEST_PATIENCE = 30.0
+_READER_PATIENCE = 0.1  # A pipeline's source may be blocked for ever.
 
 
 class _Handle:
@@ -87,6 +88,13 @@ class Closer:
             self._over.wait(_TEST_PATIENCE)
         self._detach()
         self._report(None)
+
+    def join_threads(self) -> None:
+        """After closing, wait for those that have nothing left to wait for themselves."""
+        if self._released and not self._teardown._exported:
+            self.driver_thread.join()
+        for worker in list(self._wakeups.workers):
+            worker.join(_READER_PATIENCE)
 
     def _start(self) -> None:
         if self._started:
@@ -165,7 +173,7 @@ def _warn_unclosed(wakeups_ref: "weakref.ref[Wakeups]") -> None:
         wakeups.post(wakeups.on_device_dropped)
     warnings.warn(
         "An asyncuda device was dropped without being closed; use `async with asyncuda.open()`, "
-        "or `await gpu.aclose()`.",
+        "`await gpu.aclose()`, `with asyncuda.open_blocking()` or `gpu.close()`.",
         ResourceWarning,
         stacklevel=3,
     )

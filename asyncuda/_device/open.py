@@ -75,10 +75,10 @@ class Opening:
         self._limits = limits
 
     def __await__(self) -> Generator[Any, Any, Device]:
-        return self._open().__await__()
+        return self._open(None).__await__()
 
     async def __aenter__(self) -> Device:
-        self._opened = await self._open()
+        self._opened = await self._open(None)
         return self._opened
 
     async def __aexit__(
@@ -90,8 +90,8 @@ class Opening:
         if not isinstance(error, GeneratorExit):  # There is no loop left to wait on.
             await self._opened._closer.close(error)
 
-    async def _open(self) -> Device:
-        wakeups, closer, acquire = _prepare(self._device, self._limits, running_loop())
+    async def _open(self, loop: Loop | None) -> Device:
+        wakeups, closer, acquire = _prepare(self._device, self._limits, loop or running_loop())
         try:
             resources = await wakeups.run(closer.driver_thread.submit, acquire)
             return _assemble(wakeups, resources, closer)

@@ -10,6 +10,7 @@ from .._copies.nested import Convert
 from .._engine.steps import Recordings
 from .._interop.foreign import Foreign
 from .._layout.layout import Layout
+from .._scheduler.op import Op
 from .._structures.tree import Tree
 from .._util.checks import whole_number
 from .examples import Examples
@@ -34,7 +35,7 @@ class Capturer:
         at_close = partial(_destroy_all, self._all_held)
         resources.driver_thread.submit(partial(resources.teardown.at_release, at_close))
 
-    async def capture(
+    def capture(
         self,
         fn: Callable[..., Any],
         args: tuple[Any, ...],
@@ -42,7 +43,7 @@ class Capturer:
         reads: object,
         writes: object,
         convert: Convert | None,
-    ) -> Graph:
+    ) -> Op[Graph]:
         services = self._services
         scheduler, resources = services.scheduler, services.resources
         lane = scheduler.enter()
@@ -61,7 +62,11 @@ class Capturer:
         lease = scheduler.wakeups.wakeup_fd.lease(held.release, scheduler.wakeups.calls, True)
         accesses, caller = builder.steps.accesses + uses.accesses, Caller(resources)
         permit = Permit(accesses)
-        structure, outputs, recordings = await services.jobs.submit(
+
+        def graph_of(recorded: tuple[Tree, list[Layout], Recordings | None]) -> Graph:
+            return Graph(name, Captured(examples, *recorded, call, caller, held, lease), services)
+
+        return services.jobs.submit(
             lane,
             f"gpu.capture({name})",
             partial(self._record_all, call, name, buffers, held, permit),
@@ -71,9 +76,8 @@ class Capturer:
             first=[*builder.mark.steps, *builder.steps.in_order()],
             needs=needs,
             keep=(lease, builder),
+            finish=graph_of,
         )
-        captured = Captured(examples, structure, outputs, recordings, call, caller, held, lease)
-        return Graph(name, captured, services)
 
     def _record_all(
         self, call: Call, name: str, buffers: list[list[DeviceArray]], held: Held, permit: Permit

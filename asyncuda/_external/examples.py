@@ -1,5 +1,6 @@
 """The arguments that a function was captured with, which every call of its graph must match."""
 
+from concurrent.futures import Future
 from typing import Any
 
 from .._arrays.array import DeviceArray
@@ -26,7 +27,7 @@ class Examples:
         self._count = len(args)
         self.tree = tree = Tree(args, DeviceArray, self._is_array, f"{name}: examples")
         for place, other in tree.others:
-            if isinstance(other, Op) or (looks_like_data(other) and not callable(other)):
+            if isinstance(other, Op | Future) or (looks_like_data(other) and not callable(other)):
                 raise TypeError(
                     f"{name}: examples{place.path} is a {type(other).__name__}, whose data would "
                     "be frozen into the graph; pass arrays, or see asyncuda.register_structure()."

@@ -120,8 +120,12 @@ class Jobs:
         needs: Sequence[int] = (),
         keep: object = None,
         followed_stream: int = 0,
+        finish: Callable[[Any], Any] = lambda result: result,
     ) -> Op[Any]:
-        """Queue the steps in `first`, and then a call of `function` on a stream."""
+        """Queue the steps in `first`, and then a call of `function` on a stream.
+
+        The operation gives what `finish` makes of the function's result.
+        """
         resources = self._resources
         while self._threads < resources.run_threads:  # Most programs never need them.
             resources.lasting_streams.were_shown = True
@@ -129,7 +133,8 @@ class Jobs:
             resources.start_thread("run", serve)
             self._threads += 1
         job = Job(function, caller, permit, resources)
-        hooks = Hooks(None, partial(self._release, permit, caller.streams), lambda: job.result, job)
+        release = partial(self._release, permit, caller.streams)
+        hooks = Hooks(None, release, lambda: finish(job.result), job)
         steps, after = [*first, run_step()], self._in_place.unpins_before(first)
         return self._scheduler.submit(
             lane, name, RUNNING, steps, accesses, None, keep, after, hooks, needs, followed_stream

@@ -32,6 +32,10 @@ def current_stream() -> Stream:
     return stream
 
 
+def is_inside_run() -> bool:
+    return getattr(_thread, "stream", None) is not None
+
+
 @contextmanager
 def on_stream(backend: Backend, handle: int) -> Iterator[None]:
     with ExitStack() as stack:

@@ -51,6 +51,12 @@ def enter_stream(stack: ExitStack, ordinal: int, stream: Any) -> None:
             stack.enter_context(cuda.ExternalStream(stream.handle, ordinal))
 
 
+def use_stream(stack: ExitStack, ordinal: int, stream: Any) -> None:
+    """Make current one of CuPy's own streams, which `current_stream` gave on another thread."""
+    stack.enter_context(_cuda().Device(ordinal))
+    stack.enter_context(stream)
+
+
 def private_memory(on_free: list[Callable[[], object]]) -> AbstractContextManager[object]:
     """Give what is allocated inside to a graph, which goes on using it after it is dropped."""
     cuda = _cuda()

@@ -10,6 +10,7 @@ from .._arrays import dlpack
 from .._arrays.array import DeviceArray
 from .._arrays.dlpack import Description, offers
 from .._engine.steps import Step, stream_fence
+from .._errors import of_another_device
 from .._layout.layout import checked_dtype, may_overlap_itself, tight_strides, view_layout
 from .._layout.region import Region, Scattered
 from .._ordering.access_log import AccessLog
@@ -23,6 +24,7 @@ from .._scheduler.op import Op
 from .._scheduler.scheduler import Scheduler
 from .._util.checks import brief
 from . import cupy, pytorch
+from .host_arrays import check_not_future
 from .streams import TorchMark, consumer_streams, fences_on
 
 _ON_HOST = (dlpack.CPU, dlpack.CUDA_HOST)
@@ -172,6 +174,21 @@ class Foreign:
         )
         return DeviceArray(self._scheduler, _Loan(block), layout, address)
 
+    def asarray(self, value: object) -> DeviceArray:
+        self._scheduler.enter()
+        self.check_not_elsewhere(value, "gpu.asarray(): the array")
+        return self.array(value, "gpu.asarray(): the array", may_write=True)
+
+    def check_not_elsewhere(self, value: Any, what: str) -> None:
+        """Raise if it is an array of another device."""
+        if type(value) is DeviceArray:
+            if value._owner is not self._scheduler:
+                raise of_another_device(what)
+        elif offers(value, "__dlpack_device__"):
+            kind, ordinal = value.__dlpack_device__()
+            if kind in _ON_GPU:
+                self._check_device(kind, ordinal, what)
+
     def scattered(self, region: Scattered, keep: object, mark: TorchMark) -> Block:
         """One block for many of PyTorch's tensors, none of which is a view of our own memory."""
         if not (mark.stream or self._is_simulated):
@@ -201,6 +218,7 @@ class Foreign:
         if not self.is_array(value):
             if isinstance(value, Op):
                 raise TypeError(f"{what} is an operation; await it to get its array.")
+            check_not_future(value, what)
             raise TypeError(
                 f"{what} must be a DeviceArray, or another library's device array, not "
                 f"{type(value).__name__}; for host memory, use `await gpu.upload(...)`."
@@ -227,14 +245,12 @@ class Foreign:
     def _check_device(self, kind: int, ordinal: int, what: str) -> None:
         if self._is_simulated:
             if kind not in _ON_HOST:
-                raise ValueError(f"{what} is on a real GPU, but this device is the simulator.")
+                raise of_another_device(what, f": it is on GPU {ordinal}, and this is a simulator")
         elif kind not in _ON_GPU:
             raise ValueError(f"{what} is on DLPack device type {int(kind)}, which is not CUDA.")
         elif ordinal != self._resources.ordinal:
-            raise ValueError(
-                f"{what} is on GPU {ordinal}, but this device is GPU {self._resources.ordinal}; "
-                f"move it, or use asyncuda.open({ordinal})."
-            )
+            here = self._resources.ordinal
+            raise of_another_device(what, f": it is on GPU {ordinal}, and this is GPU {here}")
 
     def wait(self, things: tuple[Any, ...]) -> Op[None]:
         name, scheduler = "gpu.wait()", self._scheduler

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,7 @@ def as_host_array(value: Any, what: str, *, may_write: bool = False) -> NDArray[
         return array
     if hasattr(type(value), "__dlpack_device__") or hasattr(value, "__cuda_array_interface__"):
         raise TypeError(f"{what} is in device memory; use gpu.copy() between device arrays.")
+    check_not_future(value, what)
     try:
         return np.asarray(memoryview(value))
     except TypeError:
@@ -62,6 +64,11 @@ def as_host_array(value: Any, what: str, *, may_write: bool = False) -> NDArray[
             f"{what} must be a NumPy array, a CPU tensor or a buffer, not {type(value).__name__}; "
             "convert it with numpy.asarray()."
         ) from None
+
+
+def check_not_future(value: object, what: str) -> None:
+    if isinstance(value, Future):
+        raise TypeError(f"{what} is a future; pass its result().")
 
 
 def check_writable(host: NDArray[Any]) -> None:

@@ -193,6 +193,10 @@ class ThreadState(NamedTuple):
         for kind, dtype in self.autocast:
             stack.enter_context(torch.autocast(kind, dtype))
 
+    def use_stream(self, stack: ExitStack) -> None:
+        if self.stream is not None:
+            stack.enter_context(sys.modules["torch"].cuda.stream(self.stream))
+
 
 def _with_cuda() -> Any:
     torch = sys.modules.get("torch")

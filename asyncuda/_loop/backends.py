@@ -7,14 +7,17 @@ import asyncio
 import contextvars
 import os
 import sys
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from asyncio import _get_running_loop, current_task
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import anyio
+
+_T = TypeVar("_T")
 
 
 class Waiter(Protocol):
@@ -50,6 +53,27 @@ class Loop(ABC):
     @abstractmethod
     def unwatch(self, fd: int) -> None: ...
 
+    def is_current(self) -> bool:
+        """Whether this thread may call the device now. In a forked child, it raises."""
+        self.check_not_forked()
+        try:
+            self.current_task()
+        except RuntimeError:
+            return False
+        return True
+
+    def check_not_forked(self) -> None:
+        if self._forked:
+            raise self._misuse()
+
+    def in_turn(self, call: Callable[[], _T]) -> _T:
+        """Make the call with the device to itself. Only a shared loop has to arrange that."""
+        return call()
+
+    def on_own_thread(self, call: Callable[[], object]) -> None:
+        """For what touches the loop's tasks, which a thread that is taking a turn must not do."""
+        call()
+
     async def wait_despite_cancellation(
         self, waiters: dict[Waiter, None], is_over: Callable[[], bool]
     ) -> None:
@@ -72,11 +96,12 @@ class Loop(ABC):
             )
         return RuntimeError(
             "This device belongs to the event loop that opened it, and was used from another loop "
-            "or thread. Open a device in each loop, or hand the call to the owning one."
+            "or thread. Open a device in each loop, or hand the call to the owning one. For "
+            "threads, use asyncuda.open_blocking(), or on Dask, asyncuda.dask.blocking_device()."
         )
 
 
-class _AsyncioLoop(Loop):
+class AsyncioLoop(Loop):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()
         self._loop = loop
@@ -172,20 +197,36 @@ class _TrioLoop(Loop):
 
 
 class LateLoop(Loop):
-    """Becomes the first loop that uses it. For a device that is opened before any is running."""
+    """For a device that is opened before any loop is running, as a test's is.
+
+    It joins the first loop that uses it, and moves on to any later loop of that same thread.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._loop: Loop | None = None
+        self._thread: threading.Thread | None = None
         self._watched: tuple[int, Callable[[], None]] | None = None
 
     def current_task(self) -> object:
-        if self._loop is None:
-            self._loop = running_loop()
-            self.waiter = self._loop.waiter
-            if self._watched is not None:
-                self._loop.watch(*self._watched)
+        if self._loop is None or not self._loop.is_current():
+            self._join_running_loop()
+        assert self._loop is not None
         return self._loop.current_task()
+
+    def is_current(self) -> bool:
+        self.check_not_forked()
+        return self._loop is not None and self._loop.is_current()  # Asking joins no loop.
+
+    def _join_running_loop(self) -> None:
+        if self._thread not in (None, threading.current_thread()):
+            raise self._misuse()
+        loop = running_loop()
+        if self._watched is not None:
+            if self._loop is not None:
+                self._loop.unwatch(self._watched[0])
+            loop.watch(*self._watched)
+        self._loop, self._thread, self.waiter = loop, threading.current_thread(), loop.waiter
 
     def checkpoint(self) -> Generator[Any, Any, None]:
         return (self._loop or running_loop()).checkpoint()
@@ -208,7 +249,7 @@ def running_loop() -> Loop:
             pass
         else:
             return _TrioLoop()
-    return _AsyncioLoop(asyncio.get_running_loop())
+    return AsyncioLoop(asyncio.get_running_loop())
 
 
 _loops: weakref.WeakSet[Loop] = weakref.WeakSet()

@@ -1,12 +1,15 @@
 """The way from other threads back to the loop."""
 
+import select
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from .._engine import WakeupFd
 from .._errors import ClosedError
 from .backends import Loop, Waiter, wake
+from .worker import Worker
 
 _T = TypeVar("_T")
 Submit = Callable[[Callable[[], None]], object]
@@ -20,6 +23,8 @@ class Wakeups:
         self.listeners: list[Callable[[], None]] = []  # Run at every wake-up.
         self.stay_awake: Callable[[], bool] = bool  # While true, the descriptor stays readable.
         self.on_device_dropped: Callable[[], object] = bool
+        self.on_close: list[Callable[[], object]] = []
+        self.workers = WeakSet[Worker]()  # The pipelines' threads, which end by themselves.
         self._waiters: set[Waiter] = set()
         self._listening: set[object] = set()
         self.closed = False
@@ -61,6 +66,17 @@ class Wakeups:
         result: _T = outcome.pop("result")
         return result
 
+    def block_loop_until(self, is_over: Callable[[], bool]) -> None:
+        """For code on the loop that cannot await. `is_over` must take the completions itself."""
+        poller = select.poll()
+        poller.register(self.wakeup_fd.fd, select.POLLIN)
+        try:
+            while not is_over():
+                poller.poll()
+                self.wakeup_fd.clear()
+        finally:
+            self.wakeup_fd.signal()  # The loop has yet to hear what was cleared.
+
     def close(self) -> None:
         """Stop listening. The descriptor stays open, since the engine may still signal it."""
         if not self.closed:
@@ -69,6 +85,8 @@ class Wakeups:
             self.listeners.clear()
             for waiter in self._waiters:
                 wake(waiter)
+            while self.on_close:
+                self.on_close.pop(0)()
 
     def _on_signal(self) -> None:
         try:

@@ -41,8 +41,12 @@ class Worker:
         """End the thread after the jobs submitted so far."""
         self._jobs.put(None)
 
-    def join(self) -> None:
-        self._thread.join()
+    def join(self, timeout: float | None = None) -> None:
+        if not self.is_this_thread():
+            self._thread.join(timeout)
+
+    def is_this_thread(self) -> bool:
+        return self._thread.ident == threading.get_ident()
 
     def _run(self) -> None:
         while (job := self._jobs.get()) is not None:

@@ -136,9 +136,13 @@ class DevicePool:
 
     def split(self, pack: DeviceArray, layouts: list[Layout], arrays: list[DeviceArray]) -> None:
         """Cut an idle array into adjacent `arrays`, each freed by itself. Safe to repeat."""
-        whole = pack._live_block("Unpacking")
-        if self._scheduler.guard.settle() and whole in self._blocks:
-            self._scheduler.guard.protect(self._split)(whole, layouts, arrays)
+        whole, guard = pack._live_block("Unpacking"), self._scheduler.guard
+
+        def split_once() -> None:
+            if guard.settle() and whole in self._blocks:
+                guard.protect(self._split)(whole, layouts, arrays)
+
+        self._scheduler.loop.in_turn(split_once)  # A blocking caller makes its result itself.
 
     def _split(self, whole: Block, layouts: list[Layout], arrays: list[DeviceArray]) -> None:
         owner, address, usage = self._scheduler, whole.address, whole.usage
@@ -161,6 +165,13 @@ class DevicePool:
     def live_bytes(self) -> int:
         self.collect()
         return self.in_use - self._draining_bytes
+
+    def in_use_once_collected(self) -> int:
+        """`in_use`, less the dropped arrays that are idle. It only reads, so any thread may ask."""
+        in_use = self.in_use
+        dropped = self._blocks.intersection([*self._dropped, *self._unfenced])
+        idle = (each for each in dropped if not (each.uses or _is_exported(each)))
+        return max(0, in_use - sum(block.size for block in idle))
 
     def _new_block(self, address: int, size: int) -> Block:
         block = Block(address, size)
@@ -375,3 +386,8 @@ class DevicePool:
             f"{self.held - live:,} are cached, and device_limit is {self.limit:,}. "
             + ("It can never fit." if size > self.limit else advice)
         )
+
+
+def _is_exported(block: Block) -> bool:
+    export_state = block.export_state
+    return export_state is not None and bool(export_state.tokens)

@@ -97,6 +97,12 @@ class PinnedPool:
     def in_use(self) -> int:
         return self._in_use + (self.cache.in_use() if self.cache else 0)
 
+    def in_use_once_collected(self) -> int:
+        """`in_use`, less the arrays that were dropped. It only reads, so any thread may ask."""
+        in_use = self.in_use
+        dropped = (loan for loan in self._returned.copy() if loan in loan.arena.loans)
+        return max(0, in_use - sum(map(_size, dropped)))
+
     def check_size(self, nbytes: int, name: str, way_out: str) -> None:
         if nbytes > self.limit:
             raise OutOfMemoryError(

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NoReturn
 
 import anyio
@@ -30,7 +31,7 @@ class _Item:
         self.number = number
         self.usage = usage
         self.scope = anyio.CancelScope()
-        self.inner: set[_Pipeline] = set()  # The pipelines that it is running.
+        self.inner: set[Pipeline] = set()  # The pipelines that it is running.
         self.inputs: list[MemoryUsage] = []  # Of the items of other pipelines that it was fed.
         self.done = False
         self.result: Any = None
@@ -46,7 +47,7 @@ class _Item:
 _current_item = ContextVar[weakref.ref[_Item] | None]("asyncuda.item", default=None)
 
 
-class _Pipeline:
+class Pipeline:
     def __init__(
         self, scheduler: Scheduler, fn: Callable[[Any], Any], depth: int, name: str, eager: bool
     ) -> None:
@@ -54,22 +55,26 @@ class _Pipeline:
         self._scheduler = scheduler
         self._fn = fn
         self._name = name
+        self._label = getattr(fn, "__name__", name)
         self._eager = eager
         self._depth = depth
         self._items: deque[_Item] = deque()  # Pulled, and not yet delivered.
         self._delivered: list[MemoryUsage] = []  # The consumer's loop variable still holds it.
         self._pulled, self._allowed = 0, depth
         self._ended = self._taking = False
-        self._feeding = anyio.CancelScope()
         self._waiters: list[Waiter] = []
         self._unstarted = 0
-        self.upstream: _Pipeline | None = None  # Its source, if that is another pipeline.
+        self.upstream: Pipeline | None = None  # Its source, if that is another pipeline.
         self._unwanted: deque[_Item] = deque()  # Given up, and not yet cancelled.
         self._being_read: _Item | None = None
 
+    def adapt(self, wrap: Callable[[Callable[[Any], Any]], Callable[[Any], Any]]) -> None:
+        """Wrap `fn` for a consumer on another thread. The loop runs on, so nothing is held back."""
+        self._fn, self._eager = wrap(self._fn), False
+
     @contextmanager
     def running(self, source: Source, tasks: TaskGroup) -> Iterator[None]:
-        self._tasks, outer = tasks, _current_item.get()
+        self._tasks, self._feeding, outer = tasks, anyio.CancelScope(), _current_item.get()
         siblings = set() if outer is None or (item := outer()) is None else item.inner
         siblings.add(self)
         self._scheduler.on_stop.append(self._on_stop)
@@ -84,7 +89,7 @@ class _Pipeline:
 
     async def _feed(self, source: Source) -> None:
         outer_usage = self._scheduler.usage.get()
-        label = getattr(self._fn, "__name__", self._name)
+        label = self._label
         try:
             with self._feeding:
                 for number in itertools.count():
@@ -129,6 +134,9 @@ class _Pipeline:
 
     def _on_stop(self, failure: Failure) -> None:
         """The device is closed or lost, so a read that is under way might never be answered."""
+        self._scheduler.loop.on_own_thread(partial(self._end_read, failure))
+
+    def _end_read(self, failure: Failure) -> None:
         if self._being_read is not None and not self._ended:
             self._fail_source(self._being_read, failure.error())
             self._stop(after=self._being_read.number)
@@ -190,7 +198,7 @@ class _Pipeline:
         while self._cancel_some():
             await anyio.lowlevel.cancel_shielded_checkpoint()
 
-    def __aiter__(self) -> "_Pipeline":
+    def __aiter__(self) -> "Pipeline":
         return self
 
     async def __anext__(self) -> Any:
@@ -295,6 +303,12 @@ class _Pipeline:
         self._waiters.clear()
 
 
+class Relay:
+    """An iterator that hands a pipeline's results to a thread."""
+
+    _line: Pipeline
+
+
 def pipeline(
     scheduler: Scheduler,
     fn: Any,
@@ -304,25 +318,26 @@ def pipeline(
     handle: object,
     *,
     eager: bool = False,
-) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
+) -> "PipelineBlock":
     scheduler.enter()
     if not callable(fn):
-        raise TypeError(f"{name}: fn must be an async function, not {brief(fn)}.")
+        raise TypeError(f"{name}: fn must be a function, not {brief(fn)}.")
     depth = whole_number(depth, f"{name}: depth", 1)
     items = open_source(source, scheduler.wakeups, name)
-    line = _Pipeline(scheduler, fn, depth, name, eager)
-    line.upstream = source if isinstance(source, _Pipeline) else None
-    return _Block(_running(line, items), name, handle)
+    line = Pipeline(scheduler, fn, depth, name, eager)
+    upstream = source._line if isinstance(source, Relay) else source
+    if isinstance(upstream, Pipeline) and upstream._scheduler is scheduler:
+        line.upstream = upstream
+    return PipelineBlock(line, items, name, handle)
 
 
-class _Block(AbstractAsyncContextManager[AsyncIterator[Any]]):
+class PipelineBlock(AbstractAsyncContextManager[AsyncIterator[Any]]):
     """Says what to do when it is iterated without being entered."""
 
-    def __init__(
-        self, running: AbstractAsyncContextManager[AsyncIterator[Any]], name: str, handle: object
-    ) -> None:
+    def __init__(self, line: Pipeline, source: Source, name: str, handle: object) -> None:
+        self.line = line
         self._handle = handle  # Keeps the device open.
-        self._running = running
+        self._running = _running(line, source)
         self._name = name
 
     async def __aenter__(self) -> AsyncIterator[Any]:
@@ -339,7 +354,7 @@ class _Block(AbstractAsyncContextManager[AsyncIterator[Any]]):
 
 
 @asynccontextmanager
-async def _running(line: _Pipeline, source: Source) -> AsyncIterator[AsyncIterator[Any]]:
+async def _running(line: Pipeline, source: Source) -> AsyncIterator[AsyncIterator[Any]]:
     try:
         async with anyio.create_task_group() as tasks:
             try:

@@ -81,7 +81,9 @@ class _BlockingSource:
         self._closing_error: Exception | None = None
 
     async def read(self) -> Any:
-        self._worker = self._worker or Worker("asyncuda-reader")
+        if self._worker is None:
+            self._worker = Worker("asyncuda-reader")
+            self._wakeups.workers.add(self._worker)
         return await self._wakeups.run(self._worker.submit, partial(self._context.run, self._next))
 
     def _next(self) -> Any:

@@ -1,0 +1,1 @@
+"""`open_blocking`: a device for threads, with no event loop in sight."""

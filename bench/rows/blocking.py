@@ -1,0 +1,109 @@
+"""The blocking face: a training script's loader, a big upload, and what a small call costs."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import asyncuda
+
+from ..context import SOURCE, Context, GiB, KiB, _twice_twin, noise, size_name
+from ..results import Figure, Row
+from ..timing import OURS, Contestant, race
+from .tensors import _STEP, _Batches
+
+_BLOCKING, _AWAITED = f"{OURS}, blocking", f"{OURS}, awaited"
+
+
+async def blocking(bench: Context) -> Row:
+    row = Row("Through `open_blocking`, beside the same calls awaited")
+    with asyncuda.open_blocking("sim" if bench.gpu.simulated else bench.gpu.ordinal) as gpu:
+        await _big_upload(bench, gpu, row)
+        await _small_calls(bench, gpu, row)
+        if bench.torch:  # Last, since a DataLoader leaves PyTorch's other threads one core.
+            _loader(bench.torch, gpu, row)
+    return row
+
+
+async def _big_upload(bench: Context, gpu: asyncuda.BlockingDevice, row: Row) -> None:
+    a = noise(bench.scaled(GiB))
+    here, there = gpu.empty_like(a), bench.gpu.empty_like(a)
+
+    async def blocked() -> Any:
+        return gpu.upload(a, out=here).result()
+
+    async def check(who: str, x: Any) -> None:
+        await bench.check(a, who, gpu.download(x).result() if who == _BLOCKING else x)
+
+    contestants: dict[str, Contestant] = {
+        _BLOCKING: blocked,
+        _AWAITED: partial(bench.gpu.upload, a, out=there),
+    }
+    timings = await race(contestants, check, budget=1)
+    timings.report_speed(row, f"{size_name(a.nbytes)} up", a.nbytes)
+    ratio = timings[_AWAITED].seconds / timings[_BLOCKING].seconds
+    row.at_least("a big upload's speed over the awaited one's", ratio, 0.95)
+
+
+async def _small_calls(bench: Context, gpu: asyncuda.BlockingDevice, row: Row) -> None:
+    a, twice = noise(4 * KiB), gpu.kernel(SOURCE, "twice", cpu=_twice_twin)
+    here, there = gpu.empty_like(a), bench.gpu.empty_like(a)
+    out = np.empty_like(a)
+
+    async def trip_blocked() -> Any:
+        gpu.upload(a, out=here)
+        twice.launch(here, a.size, grid=1, block=1024)
+        return gpu.download(here, out=out).result()
+
+    async def trip_awaited() -> Any:
+        bench.gpu.upload(a, out=there)
+        bench.twice.launch(there, a.size, grid=1, block=1024)
+        return await bench.gpu.download(there, out=out)
+
+    async def down_blocked() -> Any:
+        return gpu.download(here, out=out).result()
+
+    cases: dict[str, dict[str, Contestant]] = {
+        "4 KiB up, kernel, down": {_BLOCKING: trip_blocked, _AWAITED: trip_awaited},
+        "4 KiB down": {
+            _BLOCKING: down_blocked,
+            _AWAITED: partial(bench.gpu.download, there, out=out),
+        },
+    }
+    for case, contestants in cases.items():
+        timings = await race(contestants, partial(bench.check, 2 * a))
+        timings.report(row, case, "µs", lambda seconds: seconds * 1e6)
+
+
+def _loader(peer: Any, gpu: asyncuda.BlockingDevice, row: Row) -> None:
+    """The work of the `loader` row."""
+    torch, cycles = peer.torch, peer.cycles_in(_STEP)
+    load = partial(torch.utils.data.DataLoader, _Batches(torch), batch_size=None, num_workers=10)
+    ends: list[tuple[float, float]] = []
+
+    def step(images: Any) -> None:
+        torch.cuda._sleep(cycles)
+        if images[-1, -1, -1, -1].item() != len(ends):
+            raise AssertionError(f"batch {len(ends)} is wrong")
+        ends.append((time.perf_counter(), time.process_time()))
+
+    def ours() -> None:
+        with gpu.prefetch(load(), convert=asyncuda.to_torch) as batches:
+            for images in batches:
+                step(images)
+
+    def pinned() -> None:
+        for images in load(pin_memory=True):
+            step(images.to("cuda", non_blocking=True))
+
+    contestants: dict[str, Callable[[], None]] = {_BLOCKING: ours, "PyTorch, pin_memory": pinned}
+    for who, run in contestants.items():
+        ends.clear()
+        run()
+        (start, cpu), (stop, last_cpu) = ends[11], ends[-2]  # The workers start and stop outside.
+        seconds, cores = (stop - start) / (len(ends) - 13), (last_cpu - cpu) / (stop - start)
+        row.figures.append(Figure("a 77 MB batch", who, seconds * 1e3, "ms", cores))
+        if who == _BLOCKING:
+            row.at_most("a batch's time over the 25 ms step's", seconds / _STEP, 1.25)
