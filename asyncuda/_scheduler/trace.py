@@ -10,6 +10,7 @@ from typing import Any
 from .._engine.completions import Timed
 from .._engine.steps import DOWNLOAD, LAUNCH, REPLAY, RUN, UPLOAD, Step, bytes_copied, kind_of
 from .._loop.backends import Loop
+from .nvtx import Ranges, ranges_if_profiled
 from .op import INTERNAL, Op
 from .trace_formats import Span, to_perfetto, to_svg
 
@@ -45,9 +46,11 @@ class Tracer:
         self._loop = loop
         self._time_operations = time_operations
         self._refresh = refresh
+        self._ranges: Ranges | None = None
 
     @contextmanager
     def recording(self) -> Iterator[Trace]:
+        self._ranges = self._ranges or ranges_if_profiled()
         trace = Trace(self._refresh)
         self.traces.append(trace)
         self._time_operations(True)
@@ -68,11 +71,16 @@ class Tracer:
         copied = map(bytes_copied, steps)
         name = op._name.removesuffix(".launch()").removeprefix("gpu.").removesuffix("()")
         kind = "kernel" if "kernel" in kinds else next(iter(kinds), "other")
-        span = Span(name, kind, lane, str(label), max(copied, default=0), time.monotonic_ns())
+        nbytes = max(copied, default=0)
+        span = Span(name, kind, lane, str(label), nbytes, time.monotonic_ns())
         self.untimed[op._id] = span
+        if self._ranges is not None:
+            self._ranges.start(op._id, name, kind, nbytes)
         for trace in self.traces:
             trace._spans.append(span)
 
     def timed(self, timed: Timed) -> None:
         if span := self.untimed.pop(timed.id, None):
             _, span.started, span.issued, span.crossed, span.ended = timed
+        if self._ranges is not None:
+            self._ranges.end(timed.id)

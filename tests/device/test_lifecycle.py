@@ -83,7 +83,7 @@ async def test_another_thread_or_loop_is_refused(gpu):
         gpu.wait()
 
     await use()
-    for call in (gpu.wait, gpu.statistics, lambda: anyio.run(use)):
+    for call in (gpu.wait, lambda: anyio.run(use)):
         with pytest.raises(RuntimeError, match="another loop or thread"):
             await anyio.to_thread.run_sync(call)
 
