@@ -5,6 +5,9 @@
     async def task(a):
         return await asyncuda.dask.device().upload(a)
 
+    def plain_task(a):
+        return asyncuda.dask.blocking_device().upload(a).result()
+
 Importing this makes a worker's `DeviceArray` serializable. It arrives on another worker as a
 `DeviceArray` on that worker's device, and where there is no device, as a NumPy array.
 """
@@ -18,12 +21,10 @@ import logging
 import os
 import socket
 import sys
-import time
 import traceback
-from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from dask.sizeof import sizeof
@@ -34,28 +35,27 @@ from numpy.typing import NDArray
 
 import asyncuda
 
-__all__ = ["DevicePlugin", "device"]
+from ._loop.shared import BorrowedLoop
 
-_T = TypeVar("_T")
+__all__ = ["DevicePlugin", "blocking_device", "device"]
 
 
 @dataclass
 class _WorkerDevice:
     gpu: asyncuda.Device
+    blocking: asyncuda.BlockingDevice  # The same device, for threads.
     loop: asyncio.AbstractEventLoop
     number: int
     claim: socket.socket
     settings: dict[str, Any]  # The arguments that `gpu` was opened with.
 
-    def call(self, function: Callable[[], _T]) -> _T:
-        """Run `function` on the device's loop. Dask serializes both there and in threads."""
-        if asyncio._get_running_loop() is self.loop:
-            return function()
-
-        async def on_loop() -> _T:
-            return function()
-
-        return asyncio.run_coroutine_threadsafe(on_loop(), self.loop).result()
+    def download(self, array: asyncuda.DeviceArray) -> NDArray[Any]:
+        """Block until it is down. Dask serializes in threads, but small messages on its loop."""
+        if asyncio._get_running_loop() is not self.loop:
+            return self.blocking.download(array).result()  # type: ignore[no-any-return]
+        op = self.gpu.download(array)
+        self.gpu._scheduler.wakeups.block_loop_until(op.done)
+        return op.result()
 
     def is_usable(self) -> bool:
         try:
@@ -131,12 +131,18 @@ class DevicePlugin(WorkerPlugin):
         number, claim = _claim_a_number()
         try:
             settings = await self._settings(number)
-            gpu = await asyncuda.open(**settings)
+            loop = BorrowedLoop()
+            gpu = await asyncuda.open(**settings)._open(loop)
         except BaseException:
             claim.close()
             raise
         _worker_devices[worker] = _WorkerDevice(
-            gpu, asyncio.get_running_loop(), number, claim, settings
+            gpu,
+            asyncuda.BlockingDevice(gpu, loop),
+            asyncio.get_running_loop(),
+            number,
+            claim,
+            settings,
         )
 
 
@@ -193,12 +199,21 @@ def _claim_a_number() -> tuple[int, socket.socket]:
 
 def device() -> asyncuda.Device:
     """This worker's device. Call it in an `async def` task, which runs on the worker's loop."""
+    return _this_workers().gpu
+
+
+def blocking_device() -> asyncuda.BlockingDevice:
+    """The same device, with the same arrays, for a plain `def` task."""
+    return _this_workers().blocking
+
+
+def _this_workers() -> _WorkerDevice:
     entry = _worker_devices.get(get_worker())
     if entry is None:
         raise RuntimeError(
             "This worker has no device; call client.register_plugin(asyncuda.dask.DevicePlugin())."
         )
-    return entry.gpu
+    return entry
 
 
 def _take_apart(array: asyncuda.DeviceArray) -> tuple[Any, ...]:
@@ -209,13 +224,9 @@ def _take_apart(array: asyncuda.DeviceArray) -> tuple[Any, ...]:
     )
     if entry is None:
         raise TypeError(f"{array!r} is not on a worker's device; download it, and send that.")
-    download = entry.call(lambda: entry.gpu.download(array))
-    # Dask's serializers cannot await. It runs them on its loop only for messages under 10 MiB.
-    while not entry.call(download.done):
-        time.sleep(0.0001)
     layout = array._layout
     padding = (layout.pitch, layout.row_axis) if layout.padded else (None, -1)
-    return _put_together, (entry.call(download.result), *padding)
+    return _put_together, (entry.download(array), *padding)
 
 
 def _put_together(host: NDArray[Any], row_align: int | None, row_axis: int) -> object:
@@ -223,13 +234,9 @@ def _put_together(host: NDArray[Any], row_align: int | None, row_axis: int) -> o
     if not entries:
         return host
     entry = next((each for each in entries if each.loop is asyncio._get_running_loop()), entries[0])
-
-    def upload() -> asyncuda.DeviceArray:
-        array = entry.gpu.empty_like(host, row_align=row_align, row_axis=row_axis)
-        entry.gpu.upload(host, out=array)  # Whoever uses the array follows this.
-        return array
-
-    return entry.call(upload)
+    array = entry.blocking.empty_like(host, row_align=row_align, row_axis=row_axis)
+    entry.blocking.upload(host, out=array)  # Whoever uses the array follows this.
+    return array
 
 
 def _size(array: asyncuda.DeviceArray) -> int:

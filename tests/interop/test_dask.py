@@ -72,7 +72,7 @@ async def main():
     dask.config.set({f"distributed.worker.memory.{each}": False for each in ("spill", "pause")})
     async with (
         Scheduler(**local) as scheduler,
-        Worker(scheduler.address, nthreads=1, memory_limit=200 * MiB, **local) as worker,
+        Worker(scheduler.address, nthreads=4, memory_limit=200 * MiB, **local) as worker,
         Client(scheduler.address, asynchronous=True) as client,
     ):
         await client.register_plugin(DevicePlugin())
@@ -131,6 +131,39 @@ def test_registering_again_replaces_a_device_that_is_unused_or_closed(device):
         await asyncio.gather(client.register_plugin(plugin), client.register_plugin(plugin))
         await wait(x := client.submit(upload))
         assert_same(await device_of(worker).download(worker.data[x.key]), noise(8))
+    """
+    run_with_one_worker(device, check)
+
+
+def test_plain_tasks_share_the_device_and_its_arrays_with_async_ones(device):
+    check = """
+    from support.blocking import BlockingKernels
+
+    def add(x, value):
+        gpu = asyncuda.dask.blocking_device()
+        with pytest.raises(RuntimeError, match="blocking_device"):
+            asyncuda.dask.device().wait()
+        with gpu.prefetch([np.zeros(2)] * 3) as batches:
+            assert len(list(batches)) == 3
+        y = gpu.allocate(x.shape, x.dtype)
+        BlockingKernels(gpu).add(x, y, value)  # Whoever uses y follows it, serializers too.
+        return y
+
+    async def download(y):
+        with pytest.raises(RuntimeError, match="own event loop"):
+            asyncuda.dask.blocking_device().trim()
+        return await asyncuda.dask.device().download(y)
+
+    async def check(client, worker):
+        added = client.map(add, [client.submit(upload)] * 8, range(8))
+        for value, result in enumerate(await client.gather(client.map(download, added))):
+            assert_same(result, noise(8) + value)
+        assert_same(await device_of(worker).download(await added[3]), noise(8) + 3)
+
+        blocking = asyncuda.dask._worker_devices[worker].blocking
+        await client.unregister_worker_plugin("asyncuda")
+        with pytest.raises(asyncuda.ClosedError):
+            await asyncio.to_thread(blocking.wait)
     """
     run_with_one_worker(device, check)
 
