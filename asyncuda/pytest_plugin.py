@@ -1,4 +1,4 @@
-"""The `gpu` and `sim` fixtures and the `gpu` marker. pytest loads this by itself."""
+"""The `gpu`, `module_gpu` and `sim` fixtures, and the `gpu` marker. pytest loads this by itself."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Generator, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -111,8 +111,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if not item.get_closest_marker("gpu") or item.config.stash[_CHOICE].ordinal is not None:
         return
     # A project may have a `gpu` or a `sim` of its own too, so ours are known by what they request.
-    uses_ours = {"asyncuda_device", "_asyncuda_sim"}.intersection(getattr(item, "fixturenames", ()))
-    if uses_ours or not _project_has_marker(item.config):
+    ours = {"asyncuda_device", "_asyncuda_sim", "_asyncuda_contexts"}
+    if ours.intersection(getattr(item, "fixturenames", ())) or not _project_has_marker(item.config):
         _check_not_required(item.config)
         pytest.skip("needs a real GPU")
 
@@ -124,9 +124,28 @@ def _check_not_required(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    yield
-    if _DEVICE in item.stash:
-        scheduler, give_up = item.stash[_DEVICE]._scheduler, time.monotonic() + _PATIENCE
+    nodes = item.listchain() if "module_gpu" in getattr(item, "fixturenames", ()) else [item]
+    devices = [node.stash[_DEVICE] for node in nodes if _DEVICE in node.stash]
+    for device in devices:
+        _check_not_lost(item.config, None if device.simulated else device.ordinal)
+    try:
+        yield
+    except BaseException as error:
+        # The test has failed already, and on a shared device its errors must not fail the next.
+        for other in _unseen_errors(devices):
+            error.add_note(f"Also, unseen by the test: {other!r}")
+        raise
+    if errors := _unseen_errors(devices):
+        errors[0].add_note("The test never saw this error.")
+        for other in errors[1:]:
+            errors[0].add_note(f"Also, unseen by the test: {other!r}")
+        raise errors[0]
+
+
+def _unseen_errors(devices: list[Device]) -> list[Exception]:
+    errors = []
+    for device in devices:
+        scheduler, give_up = device._scheduler, time.monotonic() + _PATIENCE
         # Operations with waiters belong to tasks that are still running, in a fixture perhaps.
         while scheduler.ops and time.monotonic() < give_up:
             if any(op._waiters for op in scheduler.ops.values()):
@@ -135,10 +154,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
             if not any(scheduler.in_flight):
                 break
             time.sleep(0.001)
-        for failure in scheduler.errors.unseen():
-            error = failure.error()
-            error.add_note("The test never saw this error.")
-            raise error
+        errors += [failure.error() for failure in scheduler.errors.unseen()]
+    return errors
 
 
 @pytest.fixture
@@ -179,20 +196,44 @@ def gpu(
     request: pytest.FixtureRequest, asyncuda_device: int | Simulator, _asyncuda_contexts: set[int]
 ) -> Iterator[Device]:
     """An open device, which joins the first event loop that uses it."""
+    with _opened(request, asyncuda_device, _asyncuda_contexts) as device:
+        yield device
+
+
+@pytest.fixture(scope="module")
+def module_gpu(request: pytest.FixtureRequest, _asyncuda_contexts: set[int]) -> Iterator[Device]:
+    """One device for all of a module's tests and fixtures. It moves to each one's event loop."""
+    ordinal = request.config.stash[_CHOICE].ordinal
+    if ordinal is None:
+        _check_not_required(request.config)
+    with _opened(
+        request, Simulator() if ordinal is None else ordinal, _asyncuda_contexts
+    ) as device:
+        yield device
+
+
+@contextmanager
+def _opened(
+    request: pytest.FixtureRequest, chosen: int | Simulator, contexts: set[int]
+) -> Iterator[Device]:
     # Synchronous, because no async fixture works under both pytest-asyncio and anyio's plugin.
-    culprits = request.config.stash[_CHOICE].culprits
-    if isinstance(asyncuda_device, int):
-        if asyncuda_device in culprits:
-            cause = REAL_DRIVER.faults[asyncuda_device]
-            pytest.fail(f"{culprits[asyncuda_device]} lost the GPU: {cause}", pytrace=False)
-        if asyncuda_device not in _asyncuda_contexts:
-            REAL_DRIVER.find(asyncuda_device)
-            REAL_DRIVER.retain_context(asyncuda_device)
-            _asyncuda_contexts.add(asyncuda_device)
-    device = request.node.stash[_DEVICE] = open_without_loop(asyncuda_device)
+    if isinstance(chosen, int):
+        _check_not_lost(request.config, chosen)
+        if chosen not in contexts:
+            REAL_DRIVER.find(chosen)
+            REAL_DRIVER.retain_context(chosen)
+            contexts.add(chosen)
+    device = request.node.stash[_DEVICE] = open_without_loop(chosen)
     yield device
     del request.node.stash[_DEVICE]
     device._closer.close_without_loop()
+
+
+def _check_not_lost(config: pytest.Config, ordinal: int | None) -> None:
+    culprits = config.stash[_CHOICE].culprits
+    if ordinal is not None and ordinal in culprits:
+        cause = REAL_DRIVER.faults[ordinal]
+        pytest.fail(f"{culprits[ordinal]} lost the GPU: {cause}", pytrace=False)
 
 
 @pytest.hookimpl(wrapper=True)

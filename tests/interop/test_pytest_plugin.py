@@ -50,6 +50,48 @@ def test_the_fixture_works_under_each_async_plugin(run, mark, fixture, options, 
     result.stdout.fnmatch_lines(["asyncuda: the gpu fixture is the simulator"])
 
 
+@pytest.mark.parametrize(
+    ("mark", "fixture", "count"),
+    [
+        ("asyncio", "__import__('pytest_asyncio').fixture(scope='module', loop_scope='module')", 1),
+        ("anyio", "pytest.fixture(scope='module')", 2),  # On asyncio and on trio.
+    ],
+)
+def test_a_module_shares_one_device_and_what_is_loaded_on_it(run, mark, fixture, count):
+    result = run(
+        f"""
+        pytestmark = pytest.mark.{mark}
+        devices, loads = set(), []
+
+        @{fixture}
+        async def model(module_gpu{", anyio_backend" * (mark == "anyio")}):
+            loads.append(1)
+            weights = await module_gpu.upload(np.arange(3))
+            yield weights
+            await module_gpu.download(weights)
+
+        async def test_before_it_is_loaded(module_gpu):
+            devices.add(module_gpu)
+            await module_gpu.upload(np.arange(3))
+
+        async def test_that_leaves_errors_unseen(module_gpu):
+            module_gpu.run(lambda: 1 / 0)
+            module_gpu.run(lambda: [][0])
+
+        async def test_that_fails_and_leaves_one_too(module_gpu):
+            module_gpu.run(lambda: 1 / 0)
+            assert False
+
+        @pytest.mark.parametrize("_", range(3))
+        async def test_with_the_model(module_gpu, model, _):
+            assert list(await module_gpu.download(model)) == [0, 1, 2]
+            assert devices == {{module_gpu}} and len(loads) <= {count}
+        """
+    )
+    result.assert_outcomes(passed=4 * count, failed=2 * count)
+    result.stdout.fnmatch_lines(["*never saw this error*", "*unseen by the test: IndexError*"])
+
+
 def test_an_unseen_error_fails_the_test(run):
     result = run(
         """
