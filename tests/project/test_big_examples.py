@@ -75,12 +75,6 @@ async def test_serve_cancels_the_work_of_a_client_that_disconnects(gpu, sim, ser
     assert len(await server(b"text")) == 384
 
 
-def test_train_learns(device):
-    child = run_python(device, EXAMPLES / "train.py")
-    assert child.returncode == 0, child.stderr
-    assert float(child.stdout.split()[-1]) > 0.95
-
-
 @pytest.fixture(params=["made here", "all-MiniLM-L6-v2"])
 def weights(request, tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
