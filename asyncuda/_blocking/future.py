@@ -201,7 +201,8 @@ class Future(concurrent.futures.Future[_T]):
 
     def _finish_if_unwatched(self) -> None:
         """Those who watch it are told by the loop, where Ctrl-C cannot come in between."""
-        if self._op.done():
+        self._op._owner.refresh()
+        if self._op._done:
             with self._lock:
                 if not (self._waiters or self._callbacks):
                     self._state = FINISHED

@@ -1,6 +1,7 @@
 """How a thread waits: for something that the loop will finish, or for a coroutine on that loop."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -99,6 +100,9 @@ class _Call(Generic[_T]):
     def start(self, loop: SharedLoop) -> None:
         if loop.is_ending():
             return self._end(None)
+        if sniffio := sys.modules.get("sniffio"):
+            # This is a copy of the caller's context, which may tell anyio that it is under trio.
+            sniffio.current_async_library_cvar.set(None)
         self._task = asyncio.create_task(self._run(), name="asyncuda call")
         self._task.add_done_callback(self._end)
 

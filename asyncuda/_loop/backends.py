@@ -216,7 +216,7 @@ class LateLoop(Loop):
 
     def is_current(self) -> bool:
         self.check_not_forked()
-        return self._loop is not None and self._loop.is_current()  # Asking joins no loop.
+        return self._loop is not None and super().is_current()  # Asking must not pick its thread.
 
     def _join_running_loop(self) -> None:
         if self._thread not in (None, threading.current_thread()):

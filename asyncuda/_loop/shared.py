@@ -171,6 +171,9 @@ class BorrowedLoop(SharedLoop):
             finally:
                 self._arriving.event = None
 
+    def has_ended(self) -> bool:
+        return not self._loop.is_running()
+
     def _once_still(self, arrived: threading.Event, call: Callable[[], _T]) -> _T:
         while not (self.has_ended() or arrived.wait(RECHECK)):
             pass

@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import anyio
 import numpy as np
 import pytest
 from support import Gate, MiB, assert_same, noise, only_simulated
@@ -214,6 +215,15 @@ def test_a_coroutine_can_await_it(gpu):
         return await asyncio.wrap_future(gpu.download(x))
 
     assert_same(asyncio.run(main()), noise(4))
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_it_is_not_disturbed_by_the_callers_own_loop(device, backend):
+    async def main():
+        with asyncuda.open_blocking(device) as gpu, gpu.prefetch([noise(4)]) as batches:
+            return gpu.download(next(batches)).result()
+
+    assert_same(anyio.run(main, backend=backend), noise(4))
 
 
 def test_a_callback_may_start_work_but_not_wait(gpu, kernels, caplog):
