@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ async def blocking(bench: Context) -> Row:
     with asyncuda.open_blocking("sim" if bench.gpu.simulated else bench.gpu.ordinal) as gpu:
         await _big_upload(bench, gpu, row)
         await _small_calls(bench, gpu, row)
+        _many_threads(bench, gpu, row)
         if bench.torch:  # Last, since a DataLoader leaves PyTorch's other threads one core.
             _loader(bench.torch, gpu, row)
     return row
@@ -75,6 +77,28 @@ async def _small_calls(bench: Context, gpu: asyncuda.BlockingDevice, row: Row) -
     for case, contestants in cases.items():
         timings = await race(contestants, partial(bench.check, 2 * a))
         timings.report(row, case, "µs", lambda seconds: seconds * 1e6)
+
+
+def _many_threads(bench: Context, gpu: asyncuda.BlockingDevice, row: Row) -> None:
+    a, calls = noise(4 * KiB), bench.scaled(4096)
+    x = gpu.upload(a).result()
+
+    def download(count: int) -> Any:
+        out = np.empty_like(a)
+        for _ in range(count):
+            gpu.download(x, out=out).result()
+        return out
+
+    for threads in (1, 2, 8):
+        each = max(1, calls // threads)
+        with ThreadPoolExecutor(threads) as pool:
+            cpu, start = time.process_time(), time.perf_counter()
+            outs = list(pool.map(download, [each] * threads))
+            wall, cpu = time.perf_counter() - start, time.process_time() - cpu
+        if not all(np.array_equal(out, a) for out in outs):
+            raise AssertionError("a thread got the wrong bytes")
+        case, rate = f"4 KiB down, {threads} at once", each * threads / wall
+        row.figures.append(Figure(case, _BLOCKING, rate, "a second", cpu / wall))
 
 
 def _loader(peer: Any, gpu: asyncuda.BlockingDevice, row: Row) -> None:
