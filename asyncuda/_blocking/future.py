@@ -23,7 +23,7 @@ class Futures:
     """Starts a device's operations from any thread, and finishes their futures."""
 
     def __init__(
-        self, loop: SharedLoop, scheduler: Scheduler, is_near: Callable[[], bool] | None
+        self, loop: SharedLoop, scheduler: Scheduler, is_near: Callable[[], object] | None
     ) -> None:
         """With `is_near`, which waits a moment for a completion, a lone waiter spins for it."""
         self.loop = loop
