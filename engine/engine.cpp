@@ -226,6 +226,7 @@ void Engine::settle() {
       Operation* op = finished_.front();
       finished_.pop_front();
       if (Operation* next = recordings_.release(op)) start_step(next);
+      if (!op->stopped()) count_moved(op->step());
       ++op->step_index;
       op->segment_index = 0;
       if (op->has_step() && op->cancelled) op->withdraw();
@@ -263,6 +264,13 @@ void Engine::start_step(Operation* op) {
     case StepKind::kUnpin:
       return pinning_.post(op->id, op->step());
   }
+}
+
+void Engine::count_moved(const Step& step) {
+  if (step.kind != StepKind::kUpload && step.kind != StepKind::kDownload) return;
+  std::int64_t bytes = 0;
+  for (const Segment& segment : step.segments) bytes += segment.bytes;
+  moved_[step.kind == StepKind::kUpload].fetch_add(bytes, std::memory_order_relaxed);
 }
 
 // Waiters hear of a fault only when nothing can touch their memory any more.

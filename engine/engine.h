@@ -1,6 +1,7 @@
 // The thread that issues and follows all work on one device. Records go in; completions come out.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -45,6 +46,8 @@ class Engine {
   void reap(std::vector<Completion>& completions);
   std::int64_t slot_bytes() const { return settings_.slot_bytes; }
   const Outbox& outbox() const { return outbox_; }
+  // The bytes of all finished uploads, or of all finished downloads.
+  std::int64_t bytes_moved(bool up) const { return moved_[up].load(std::memory_order_relaxed); }
 
  private:
   struct Command {
@@ -79,6 +82,7 @@ class Engine {
   bool issue();
   void settle();
   void start_step(Operation* op);
+  void count_moved(const Step& step);
   void lose_device();
   void publish();
   void pause(Clock::duration quiet);
@@ -104,6 +108,7 @@ class Engine {
   Pager pager_;
   MemoryThread paging_, pinning_;
 
+  std::atomic<std::int64_t> moved_[2] = {};  // Only counts, which order nothing.
   std::vector<Command> commands_;
   int holds_ = 0, traces_ = 0;
   bool stopping_ = false, abandoned_ = false, lost_ = false, expects_more_ = false;

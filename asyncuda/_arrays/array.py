@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .._errors import of_another_device
 from .._layout import views
 from .._layout.layout import Layout
 from .._layout.region import Region
@@ -48,6 +49,10 @@ class DeviceArray:
     @property
     def shape(self) -> tuple[int, ...]:
         return self._layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -131,9 +136,7 @@ class DeviceArray:
             return block
         self._live_block(caller)
         if self._owner is not owner:
-            raise ValueError(
-                f"{caller}: {self!r} belongs to another Device; download it, and upload it here."
-            )
+            raise of_another_device(f"{caller}: {self!r}")
         raise ValueError(
             f"{caller}: {self!r} is read-only, or its library lent only a copy of it, and it "
             "would be written; pass gpu.copy() of it, or make the kernel's parameter const."

@@ -3,6 +3,7 @@
 import enum
 from collections import Counter
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ class NestedCopy:
         self._warnings = warnings
         if direction is Direction.UP:
             self._tree = Tree(src, np.ndarray, is_host_array, f"{name}: the source", skip)
+            if not self._tree.is_structure:
+                foreign.check_not_elsewhere(src, f"{name}: the source")
         else:
             self._tree = Tree(src, DeviceArray, foreign.is_array, f"{name}: the source", skip)
 
@@ -228,7 +231,7 @@ class NestedCopy:
 
 
 def _is_data(value: object) -> bool:
-    return isinstance(value, Op) or looks_like_data(value)
+    return isinstance(value, Op | Future) or looks_like_data(value)
 
 
 def _holds_arrays(container: object) -> bool:

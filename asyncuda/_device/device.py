@@ -12,7 +12,6 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
@@ -36,11 +35,12 @@ from .._memory.pinned_numpy import PinnedNumpy
 from .._memory.pinned_pool import PinnedPool
 from .._pipelines.pipeline import pipeline
 from .._resources.resources import Resources
-from .._scheduler.op import INTERNAL, Op
+from .._scheduler.op import Op
 from .._scheduler.scheduler import Scheduler
 from .._scheduler.trace import Trace
 from .._structures.tree import checked_skip
 from .close import Closer
+from .statistics import Statistics, statistics_of
 
 _T = TypeVar("_T")
 _Result = TypeVar("_Result")
@@ -49,21 +49,6 @@ HostArray = NDArray[Any] | bytes | bytearray | memoryview
 DType = DTypeLike | Any  # PyTorch's dtypes work too.
 Keys = Iterable[Hashable]
 Index = tuple[ArrayLike | None, ArrayLike | None]
-
-
-@dataclass(frozen=True)
-class Statistics:
-    """A snapshot of a device's memory, in bytes, and its work."""
-
-    device_bytes: int
-    """Device memory that the pool holds, in use or cached."""
-    device_in_use: int
-    """Held by arrays, and by dropped arrays whose work is not over."""
-    pinned_bytes: int
-    """All pinned memory, staging included."""
-    pinned_in_use: int
-    """Held by arrays from `pinned`, `pinned_numpy` and `download`, and by `pin_in_place`."""
-    ops_in_flight: int
 
 
 class Device:
@@ -325,8 +310,7 @@ class Device:
 
         Before using what that library writes to it later, call `wait` on its stream or an event.
         """
-        self._scheduler.enter()
-        return self._foreign.array(array, "gpu.asarray(): the array", may_write=True)
+        return self._foreign.asarray(array)
 
     def wait(self, *things: object) -> Op[None]:
         """Done when this task's work so far is, and the given operations, arrays, streams, events.
@@ -387,18 +371,8 @@ class Device:
         return self._scheduler.tracer.recording()
 
     def statistics(self) -> Statistics:
-        self._scheduler.refresh()
-        self._pool.collect()
-        self._pinned.collect()
-        if self._scheduler.wakeups.closed:
-            return Statistics(0, 0, 0, 0, 0)
-        return Statistics(
-            self._pool.held,
-            self._pool.in_use,
-            self._pinned.held,
-            self._pinned.in_use,
-            sum(self._scheduler.in_flight) - self._scheduler.in_flight[INTERNAL],
-        )
+        """Memory and work as of now, and totals since opening. Any thread may call it."""
+        return statistics_of(self._scheduler, self._resources.engine, self._pool, self._pinned)
 
     async def trim(self) -> None:
         """Give idle device and pinned memory back. Unpinning waits for running kernels."""

@@ -57,6 +57,8 @@ class Engine:
         """Block, without the GIL, for a run's id and stream. None once the engine has stopped."""
     def end_run(self, id: int, raised: bool, /) -> None: ...
     def cancel(self, id: int, /) -> None: ...
+    def bytes_moved(self, up: bool, /) -> int:
+        """The bytes of all finished uploads, or of all finished downloads. From any thread."""
     def hold(self, on: bool, /) -> None:
         """While held, the engine issues nothing and only queries. Holds nest."""
     def trace(self, on: bool, /) -> None:

@@ -1,6 +1,7 @@
 """Why an operation did not do its work."""
 
 import copy
+from collections.abc import Callable
 from typing import TypeVar
 
 from .._errors import AbortedError
@@ -11,16 +12,19 @@ _Error = TypeVar("_Error", bound=BaseException)
 class Failure:
     """Shared by all who are affected, and never raised itself: each gets a fresh exception."""
 
-    __slots__ = ("_error", "_root", "seen")
+    __slots__ = ("_error", "_root", "on_seen", "seen")
 
     def __init__(self, error: Exception, root: "Failure | None" = None) -> None:
         self._error = error.with_traceback(None)
         self._root = root
         self.seen = False
+        self.on_seen: Callable[[], None] | None = None
 
     def error(self) -> Exception:
         """An exception to raise. The failure, and its cause, now count as seen."""
         self.seen = True
+        if self.on_seen is not None:
+            self.on_seen()
         error = copy_of(self._error)
         error.__cause__ = self._root.error() if self._root else self._error.__cause__
         return error

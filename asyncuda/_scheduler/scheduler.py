@@ -48,10 +48,11 @@ class Scheduler:
         self._priority = self.priority.get
         self.usage = ContextVar[MemoryUsage | None]("asyncuda.memory_usage", default=None)
         self.tracer = Tracer(self.loop, engine.trace, self.refresh)
-        self.errors = ErrorLog()
+        self.errors = ErrorLog(wakeups)
         self.stop_reason: Failure | None = None  # Why nothing more may be submitted.
         self.on_stop: list[Callable[[Failure], None]] = []
         self.in_flight = [0] * KINDS  # Operations that are not done, by kind.
+        self.ended = [0] * KINDS  # Those that are.
         # All that the engine still knows of. A failed one stays until its predecessors are over.
         self.ops: dict[int, Op[Any]] = {}
         self._engine = engine
@@ -268,6 +269,8 @@ class Scheduler:
             return
         if failure is not None:
             op._failure = failure
+            if op._kind != INTERNAL:
+                self.errors.count(failure)
             for block, _, mode in op._accesses:
                 if mode != READ:
                     block.mark_failed(op._id, failure)
@@ -281,6 +284,7 @@ class Scheduler:
         self._spent.append(op)
         if op._waiters:
             op._wake()
+        self.ended[op._kind] += 1
         op._done = True
 
     def _recount(self) -> None:

@@ -5,6 +5,7 @@ from ..results import Row
 from . import (
     allocation,
     bandwidth,
+    blocking,
     footprint,
     made,
     many,
@@ -46,4 +47,5 @@ ROWS: dict[str, Callable[[Context], Awaitable[Row]]] = {
     "weights": weights.weights,
     "memory": footprint.memory,
     "loader": tensors.loader,  # Last, since a DataLoader leaves PyTorch's other threads one core.
+    "blocking": blocking.blocking,  # It has a DataLoader too.
 }

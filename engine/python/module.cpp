@@ -89,6 +89,10 @@ PyObject* engine_cancel(EngineObject* self, PyObject* id) {
   });
 }
 
+PyObject* engine_bytes_moved(EngineObject* self, PyObject* up) {
+  return PyLong_FromLongLong(self->engine->bytes_moved(up == Py_True));
+}
+
 PyObject* engine_list_pages(EngineObject* self, PyObject* list) {
   return guarded([&] {
     for (std::pair<unsigned long long, unsigned long long> page : self->engine->pager().pages()) {
@@ -185,6 +189,7 @@ PyMethodDef engine_methods[] = {
     {"next_run", method(engine_next_run), METH_NOARGS, nullptr},
     {"end_run", method(engine_end_run), METH_FASTCALL, nullptr},
     {"cancel", method(engine_cancel), METH_O, nullptr},
+    {"bytes_moved", method(engine_bytes_moved), METH_O, nullptr},
     {"list_pages", method(engine_list_pages), METH_O, nullptr},
     {"hold", method(engine_switch<&Engine::hold>), METH_O, nullptr},
     {"trace", method(engine_switch<&Engine::trace>), METH_O, nullptr},
