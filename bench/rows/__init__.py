@@ -5,6 +5,7 @@ from ..results import Row
 from . import (
     allocation,
     bandwidth,
+    blocking,
     footprint,
     layouts,
     made,
@@ -29,6 +30,7 @@ GROUPS: dict[str, list[Measure]] = {
         tensors.batch,
         tensors.state,
         tensors.loader,
+        blocking.blocking,
     ],
     "CPU and small work": [
         paced.paced,
@@ -55,6 +57,5 @@ GROUPS: dict[str, list[Measure]] = {
     ],
 }
 ROWS = {row.__name__: row for rows in GROUPS.values() for row in rows}
-ROWS["loader"] = ROWS.pop(
-    "loader"
-)  # Last, since a DataLoader leaves PyTorch's other threads one core.
+for name in ("loader", "blocking"):  # Last, since a DataLoader leaves PyTorch's threads one core.
+    ROWS[name] = ROWS.pop(name)
