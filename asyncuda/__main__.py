@@ -1,18 +1,20 @@
-"""`python -m asyncuda`: the driver, the GPUs and the speed of their links, or what is missing."""
+"""`python -m asyncuda`: CUDA's versions, the GPUs and their links' speed, or what to mend."""
 
 import asyncio
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
-from cuda.bindings import nvrtc
 
 import asyncuda
 
 from ._cuda.driver import REAL_DRIVER
+from ._cuda.versions import Version, nvrtc_mismatch
+from ._kernels import toolkit
+from ._kernels.targets import choose_target
 from ._util.units import GiB, MiB
 
 
@@ -35,27 +37,50 @@ async def _measure(ordinal: int) -> None:
             print(f"  {kind} memory: {up} up, {down} down")
 
 
-def main() -> int:
-    healthy = True
+def _driver_version() -> Version | None:
     try:
-        print("NVRTC {}.{}".format(*nvrtc.nvrtcVersion()[1:]))
-    except RuntimeError as error:
-        print(
-            f"NVRTC is missing, so kernels cannot compile; pip install nvidia-cuda-nvrtc. {error}"
-        )
-        healthy = False
+        return REAL_DRIVER.version()
+    except asyncuda.CudaError:
+        return None  # Looking for a GPU says why.
+
+
+def _check_compiler(driver: Version | None) -> Iterator[str | None]:
+    try:
+        nvrtc = toolkit.nvrtc_version()
+    except asyncuda.CompileError as error:
+        yield str(error)
+        return
+    print(f"NVRTC {nvrtc}")
+    yield nvrtc_mismatch(driver, REAL_DRIVER.bindings_version, nvrtc)
+    yield toolkit.missing_headers()
+
+
+def _check_gpus() -> Iterator[str]:
     try:
         REAL_DRIVER.find(0)
-        version = REAL_DRIVER.version()
-        print(f"Driver for CUDA {version // 1000}.{version % 1000 // 10}")
-        for info in asyncuda.devices():
-            capability = "{}{}".format(*info.compute_capability)
-            print(f"GPU {info.ordinal}: {info.name}, {info.memory / GiB:.0f} GiB, sm_{capability}")
-            asyncio.run(_measure(info.ordinal))
     except asyncuda.CudaError as error:
-        print(error)
-        healthy = False
-    return 0 if healthy else 1
+        yield str(error)
+    for info in asyncuda.devices():
+        own = "sm_{}{}".format(*info.compute_capability)
+        print(f"GPU {info.ordinal}: {info.name}, {info.memory / GiB:.0f} GiB, {own}")
+        try:
+            nvrtc = toolkit.nvrtc_version()
+            target = choose_target(info.compute_capability, toolkit.architectures(), nvrtc)
+            if target != own:
+                print(f"  NVRTC {nvrtc} does not know it, so kernels are compiled for {target}")
+            asyncio.run(_measure(info.ordinal))
+        except asyncuda.AsyncudaError as error:
+            yield str(error)
+
+
+def main() -> int:
+    if driver := _driver_version():
+        print(f"Driver for CUDA {driver}")
+    print(f"cuda-bindings {REAL_DRIVER.bindings_version}")
+    problems = dict.fromkeys(filter(None, [*_check_compiler(driver), *_check_gpus()]))
+    for problem in problems:
+        print(problem)
+    return 1 if problems else 0
 
 
 if __name__ == "__main__":

@@ -16,16 +16,16 @@ from .._errors import (
     DeviceLostError,
     NoDeviceError,
 )
+from .limits import LaunchLimits
 from .status import cuda_error
+from .versions import ENTRY_POINT_VERSIONS, OLDEST, Version, driver_mismatch
 
 _INVALID_VALUE = 1
 _NOT_FOUND = 500
 ALREADY_REGISTERED = 712
 _NOT_REGISTERED = 713
 _UNKNOWN = 999
-_ENTRY_POINT_VERSION = 13000
 _LEGACY_DEFAULT_STREAM = 1
-_OLDEST_DRIVER = 13000
 _WAY_OUT = 'To run without one, use asyncuda.open("sim") or set ASYNCUDA_DEVICE=sim.'
 
 
@@ -39,16 +39,10 @@ class DeviceInfo:
     compute_capability: tuple[int, int]
 
 
-@dataclass(frozen=True)
-class LaunchLimits:
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    shared: int
-
-
 class Driver:
     def __init__(self, library: Any = cuda) -> None:
         self._library = library
+        self.bindings_version = Version.from_code(library.CUDA_VERSION)
         # By ordinal, so that opening a lost device again gives the first cause.
         self.faults: dict[int, DeviceLostError] = {}
 
@@ -68,9 +62,10 @@ class Driver:
     def start(self) -> int:
         """Initialise CUDA, and return the number of GPUs."""
         try:
+            if mismatch := driver_mismatch(self.version(), self.bindings_version):
+                raise CudaError(mismatch, NO_DEVICE)
             self._call("cuInit", 0)
-            version = self.version()
-            count: int = self._call("cuDeviceGetCount")
+            return int(self._call("cuDeviceGetCount"))
         except DeviceLostError:
             raise
         except CudaError as error:
@@ -79,16 +74,10 @@ class Driver:
             else:
                 reason, code = str(error), error.code
             raise NoDeviceError(f"No GPU is usable: {reason}. {_WAY_OUT}", code) from None
-        if version < _OLDEST_DRIVER:
-            raise NoDeviceError(
-                f"No GPU is usable: the driver offers CUDA {version // 1000}, and CUDA 13 "
-                f"(driver 580 or later) is needed. {_WAY_OUT}",
-                NO_DEVICE,
-            )
-        return count
 
-    def version(self) -> int:
-        return int(self._call("cuDriverGetVersion"))
+    def version(self) -> Version:
+        """The newest CUDA that the driver offers. It may be asked before CUDA has started."""
+        return Version.from_code(self._call("cuDriverGetVersion"))
 
     def find(self, ordinal: int) -> DeviceInfo:
         count = self.start()
@@ -117,6 +106,10 @@ class Driver:
             tuple(self._attribute(ordinal, f"MAX_GRID_DIM_{axis}") for axis in "XYZ"),
             tuple(self._attribute(ordinal, f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ"),
             self._attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            self._attribute(ordinal, "MULTIPROCESSOR_COUNT"),
+            self._attribute(ordinal, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+            self._attribute(ordinal, "RESERVED_SHARED_MEMORY_PER_BLOCK"),
+            128 if self._attribute(ordinal, "COMPUTE_CAPABILITY_MAJOR") >= 8 else 256,
         )
 
     def _attribute(self, ordinal: int, name: str) -> int:
@@ -137,14 +130,18 @@ class Driver:
         self._call("cuThreadExchangeStreamCaptureMode", relaxed)
 
     def entry_points(self) -> dict[str, int]:
-        addresses = {}
+        """The address of each call that the engine makes, or 0 if the driver is too old for it."""
+        addresses, offered = dict.fromkeys(ENTRY_POINTS, 0), self.version().code
         for name in ENTRY_POINTS:
+            version = ENTRY_POINT_VERSIONS[name]
+            if version > offered:
+                continue
             address, _ = self._call(
-                "cuGetProcAddress", name.encode(), _ENTRY_POINT_VERSION, _LEGACY_DEFAULT_STREAM
+                "cuGetProcAddress", name.encode(), version, _LEGACY_DEFAULT_STREAM
             )
-            if not address:
+            if not address and version <= OLDEST.code:
                 raise CudaError(f"The CUDA driver lacks {name}; upgrade it.", _NOT_FOUND)
-            addresses[name] = int(address)
+            addresses[name] = int(address or 0)
         return addresses
 
     # Streams
@@ -277,6 +274,10 @@ class Driver:
     def function_attribute(self, function: int, name: str) -> int:
         attribute = getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
         return int(self._call("cuFuncGetAttribute", attribute, function))
+
+    def blocks_per_multiprocessor(self, function: int, threads: int) -> int:
+        """How many blocks one SM can hold at once, if they have no dynamic shared memory."""
+        return int(self._call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, 0))
 
     def allow_shared_memory(self, function: int, size: int) -> None:
         attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -1,29 +1,24 @@
-"""CUDA C++ to cubins, with NVRTC. It needs no GPU, and runs off the loop."""
+"""CUDA C++ to cubins or PTX, with NVRTC. It needs no GPU, and runs off the loop."""
 
 import functools
+import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cuda import pathfinder
 from cuda.bindings import nvrtc
 
 from .._cuda.binaries import kernels_in, plain_name
 from .._errors import CompileError
-from . import cache
-from .includes import find_includes
+from . import cache, standard_headers, toolkit
+from .byte_order_marks import MARK, UnmarkedCopies
+from .includes import Includes, find_includes
 from .signature import Parameter, parse_probe, probe_expression
+from .targets import choose_target
 from .templates import template_kernels
 
 _SIGNATURE_HEADERS = {"half": "cuda_fp16.h", "bfloat16": "cuda_bf16.h", "fp8": "cuda_fp8.h"}
-
-# NVRTC has no C library, and nearly every kernel wants these types.
-_INTEGER_TYPES = {"8": "char", "16": "short", "32": "int", "64": "long", "ptr": "long"}
-_STDINT = "#pragma once\n" + "".join(
-    f"typedef signed {c_type} int{bits}_t; typedef unsigned {c_type} uint{bits}_t;\n"
-    f"namespace std {{ using ::int{bits}_t; using ::uint{bits}_t; }}\n"
-    for bits, c_type in _INTEGER_TYPES.items()
-)
 
 
 @dataclass(frozen=True)
@@ -43,18 +38,17 @@ def compile_kernel(
     source: Source, name: str, options: tuple[str, ...], capability: tuple[int, int]
 ) -> Compiled:
     options = _all_options(source, options, capability)
-    scan = functools.partial(find_includes, source.text, source.path, options, _toolkit_folders())
-    includes = scan()
-    version = _checked(nvrtc.nvrtcVersion())
-    key = (source, name, options, includes.contents, _headers(), version) if includes else None
+    includes = _scan(source, options)
+    compiler = toolkit.nvrtc_version(), _headers(), standard_headers.digest()
+    key = (source, name, options, includes.contents, compiler) if includes else None
     found = cache.read(key) if key else None
     if found is None:
         try:
-            found = _compile(source, options, [f"&{name}", probe_expression(name)])
+            found = _compile_mending(source, options, [f"&{name}", probe_expression(name)])
         except CompileError as error:
             raise _diagnose(source, name, options, error) from None
         # If a header changed meanwhile, there is no telling which version was compiled.
-        if key and scan() == includes:
+        if key and _scan(source, options) == includes:
             cache.write(key, *found)
     (symbol, probe), image = found
     return Compiled(image, symbol, parse_probe(probe))
@@ -85,7 +79,7 @@ def _diagnose(
 ) -> CompileError:
     """Compile again without naming the kernel, to tell a bad source from a bad name."""
     try:
-        _, image = _compile(source, options, [])
+        _, image = _compile_mending(source, options, [])
     except CompileError as source_error:
         return source_error
     names = [plain_name(symbol) for symbol in kernels_in(image) or ()]
@@ -108,31 +102,76 @@ def _all_options(
     source: Source, options: tuple[str, ...], capability: tuple[int, int]
 ) -> tuple[str, ...]:
     folders = [source.path.parent.absolute()] if source.path else []
-    added = [f"-I{folder}" for folder in (*folders, *_toolkit_folders())]
+    added = [f"-I{folder}" for folder in (*folders, *_system_folders())]
     if not any(option.startswith(("-arch", "--gpu-architecture")) for option in options):
-        added.append("-arch=sm_{}{}".format(*capability))
+        target = choose_target(capability, toolkit.architectures(), toolkit.nvrtc_version())
+        added.append(f"-arch={target}")
     return (*options, *added)
 
 
-@functools.cache
-def _toolkit_folders() -> tuple[Path, ...]:
-    found = (pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl"))
-    return tuple(Path(folder) for folder in found if folder)
+def _system_folders() -> tuple[Path, ...]:
+    # Ours come first, since some systems keep CUDA's headers beside the host's C library.
+    return (standard_headers.FOLDER, *toolkit.header_folders())
+
+
+def _scan(source: Source, options: tuple[str, ...]) -> Includes | None:
+    return find_includes(source.text, source.path, options, _system_folders())
 
 
 @functools.cache
 def _headers() -> dict[str, str]:
+    """These go ahead of every folder. The integer types are here in case one is /usr/include."""
     return {
         "asyncuda_probe.cuh": Path(__file__).with_name("probe.cuh").read_text(),
-        "stdint.h": _STDINT,
-        "cstdint": "#include <stdint.h>\n",
+        **{name: (standard_headers.FOLDER / name).read_text() for name in ("stdint.h", "cstdint")},
     }
+
+
+def _compile_mending(
+    source: Source, options: tuple[str, ...], expressions: list[str]
+) -> tuple[list[str], bytes]:
+    """Compile, and try again for as long as the errors are ones that nvcc would not have had."""
+    build = _compile
+    while True:
+        try:
+            return build(source, options, expressions)
+        except CompileError as error:
+            log = str(error)
+            if MARK in log and build is _compile:
+                build = _compile_without_marks
+            elif new := [o for o in standard_headers.options_that_mend(log) if o not in options]:
+                options = (*new, *options)
+            elif "open source file" in log and (missing := toolkit.missing_headers()):
+                raise CompileError(f"{log}\n{missing}") from None
+            else:
+                raise
+
+
+def _compile_without_marks(
+    source: Source, options: tuple[str, ...], expressions: list[str]
+) -> tuple[list[str], bytes]:
+    system = tuple(f"{os.path.realpath(folder)}/" for folder in _system_folders())
+    if (includes := _scan(source, options)) is None:
+        try:
+            return _compile(source, options, expressions)
+        except CompileError as error:
+            raise CompileError(
+                f"{error}\nA header starts with a byte order mark; save it without one."
+            ) from None
+    paths = {path for path, (file, _) in includes.contents.items() if not file.startswith(system)}
+    with tempfile.TemporaryDirectory(prefix="asyncuda-") as root:
+        copies = UnmarkedCopies(root, paths)
+        copy = Source(copies.text(source.text), copies.path(source.path or "<source>"))
+        try:
+            return _compile(copy, copies.options(options), expressions)
+        except CompileError as error:
+            raise CompileError(str(error).replace(root, "")) from None
 
 
 def _compile(
     source: Source, options: tuple[str, ...], expressions: list[str]
 ) -> tuple[list[str], bytes]:
-    """The lowered name of each expression, and the cubin."""
+    """The lowered name of each expression, and the cubin, or the PTX for a virtual architecture."""
     headers = _headers()
     filename = str(source.path or "<source>")
     program = _checked(
@@ -154,8 +193,9 @@ def _compile(
             text = log.rstrip(b"\0").decode(errors="replace").strip()
             raise CompileError(f"{filename} did not compile ({status.name}):\n{text}")
         image = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        image = image or _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0")
         if not image:
-            raise CompileError(f"{options} give no machine code; use -arch=sm_XX, or no -arch.")
+            raise CompileError(f"{options} give neither machine code nor PTX; leave out -dlto.")
         lowered = (nvrtc.nvrtcGetLoweredName(program, each.encode()) for each in expressions)
         return [_checked(result).decode() for result in lowered], image
     finally:

@@ -52,14 +52,14 @@ def find_includes(
 ) -> Includes | None:
     """None if a macro, an option or an unreadable file hides what the compile depends on."""
     try:
-        folders, pre_includes = _read_options(options)
+        folders, pre_includes = read_options(options)
         unread = [("", pre_includes), (str(path.parent) if path else "", _names(text))]
         return _follow(unread, folders, tuple(f"{os.path.realpath(each)}/" for each in toolkit))
     except (_InDoubt, OSError, ValueError):
         return None
 
 
-def _read_options(options: Sequence[str]) -> tuple[list[str], list[str]]:
+def read_options(options: Sequence[str]) -> tuple[list[str], list[str]]:
     """The folders to search, and the headers to include first."""
     folders, headers = [], []
     remaining = iter(options)

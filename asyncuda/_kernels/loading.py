@@ -1,12 +1,12 @@
 """From a user's text, file or bytes to a Kernel. All of the slow work is off the loop."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
 from .._cuda.binaries import is_image, kernels_in, plain_name
+from .._cuda.versions import nvrtc_mismatch
 from .._errors import CompileError, CudaError, DeviceLostError, OutOfMemoryError
 from .._interop.foreign import Foreign
 from .._resources.resources import Resources
@@ -16,6 +16,8 @@ from .arguments import Binder
 from .compiler import Compiled, Source, compile_kernel, compile_signature, no_such_kernel
 from .cpu_twins import stage_twin
 from .kernel import Function, Kernel
+from .shapes import WARP, ShapeRules
+from .toolkit import nvrtc_version
 
 _SUFFIXES = (".cu", ".ptx", ".cubin", ".fatbin")
 
@@ -68,14 +70,26 @@ class KernelLoader:
             module = self._load_module(compiled.image)
             symbol = _find_symbol(compiled.symbol, driver.function_names(module))
             handle = driver.load_function(module, symbol)
-            static_shared = driver.function_attribute(handle, "SHARED_SIZE_BYTES")
-            limits = resources.launch_limits
-            limits = dataclasses.replace(limits, shared=limits.shared - static_shared)
-            driver.allow_shared_memory(handle, limits.shared)
-            most_threads = driver.function_attribute(handle, "MAX_THREADS_PER_BLOCK")
-            function = Function(handle, driver.parameters(handle), limits, most_threads)
+            rules = self._shape_rules(handle)
+            driver.allow_shared_memory(handle, rules.most_shared)
+            function = Function(handle, driver.parameters(handle), rules)
         self._functions[compiled.image, compiled.symbol] = function
         return function
+
+    def _shape_rules(self, function: int) -> ShapeRules:
+        driver = self._resources.driver
+        attribute = partial(driver.function_attribute, function)
+        most_threads = attribute("MAX_THREADS_PER_BLOCK")
+        block_sizes = (min(n + WARP, most_threads) for n in range(0, most_threads, WARP))
+        return ShapeRules(
+            self._resources.launch_limits,
+            most_threads,
+            attribute("SHARED_SIZE_BYTES"),
+            tuple(
+                attribute(f"REQUIRED_CLUSTER_{way}") or 1 for way in ("WIDTH", "HEIGHT", "DEPTH")
+            ),
+            tuple(driver.blocks_per_multiprocessor(function, size) for size in block_sizes),
+        )
 
     def _load_module(self, image: bytes) -> int:
         resources = self._resources
@@ -85,14 +99,18 @@ class KernelLoader:
             except (DeviceLostError, OutOfMemoryError):
                 raise
             except CudaError as error:
-                major, minor = resources.info.compute_capability
-                raise CompileError(
-                    f"The driver cannot load this code: {error}. Build it for sm_{major}{minor}, "
-                    "with a toolkit no newer than the driver."
-                ) from error
+                raise self._cannot_load(error) from error
             self._modules[image] = module
             resources.teardown.at_release(partial(resources.driver.unload_module, module))
         return self._modules[image]
+
+    def _cannot_load(self, error: CudaError) -> CompileError:
+        driver, (major, minor) = self._resources.driver, self._resources.info.compute_capability
+        mismatch = nvrtc_mismatch(driver.version(), driver.bindings_version, nvrtc_version())
+        return CompileError(
+            f"The driver cannot load this code: {error}. Build it for sm_{major}{minor}, with a "
+            f"toolkit no newer than the driver. {mismatch or ''}".rstrip()
+        )
 
 
 def _check_arguments(

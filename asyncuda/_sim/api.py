@@ -2,30 +2,37 @@
 
 import functools
 import itertools
+import os
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from .._cuda.binaries import is_image, kernels_in
+from .._cuda.versions import ENTRY_POINT_VERSIONS, Version
 from .._layout.region import Region
-from . import status_codes, work
+from . import status_codes
 from .entry_points import EntryPoints
+from .functions import LIMITS, Function
 from .memory import Memory
 from .status_codes import Refusal, require
 from .streams import Streams
-from .work import Function, Issuer, Side
+from .work import Issuer, Side
 
 _CONTEXT = 0xC0DE
 _HOST, _DEVICE = 1, 2
 _ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MAJOR": 9,
     "COMPUTE_CAPABILITY_MINOR": 0,
-    "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": work.MOST_SHARED,
+    "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": LIMITS.shared,
+    "MULTIPROCESSOR_COUNT": LIMITS.multiprocessors,
+    "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": LIMITS.shared_per_multiprocessor,
+    "RESERVED_SHARED_MEMORY_PER_BLOCK": LIMITS.reserved_shared,
     "VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED": 1,
     "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED": 0,
-    **{f"MAX_GRID_DIM_{axis}": most for axis, most in zip("XYZ", work.GRID_LIMITS, strict=True)},
-    **{f"MAX_BLOCK_DIM_{axis}": most for axis, most in zip("XYZ", work.BLOCK_LIMITS, strict=True)},
+    **{f"MAX_GRID_DIM_{axis}": most for axis, most in zip("XYZ", LIMITS.grid, strict=True)},
+    **{f"MAX_BLOCK_DIM_{axis}": most for axis, most in zip("XYZ", LIMITS.block, strict=True)},
 }
 _NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxSetCurrent", "cuGetProc", "cuThread")
 
@@ -57,8 +64,17 @@ def _call(method: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
     return call
 
 
+def _posed_version() -> Version:
+    """It comes from the environment, so that a test's child processes pose as their parent does."""
+    text = os.environ.get("ASYNCUDA_SIM_DRIVER") or "13.0"
+    if not (match := re.fullmatch(r"(\d\d?)\.(\d\d?)", text)):
+        raise ValueError(f"ASYNCUDA_SIM_DRIVER must be a CUDA version such as 12.4, not {text!r}.")
+    return Version(int(match[1]), int(match[2]))
+
+
 class SimulatedDriver:
     def __init__(self, memory: int, seed: int) -> None:
+        self.CUDA_VERSION = _posed_version().code  # Of the bindings and the driver alike.
         self.memory = Memory(memory)
         self.streams = Streams(seed)
         self.issuer = Issuer(self.memory, self.streams)
@@ -90,7 +106,7 @@ class SimulatedDriver:
 
     @_call
     def cuDriverGetVersion(self) -> int:
-        return 13000
+        return self.CUDA_VERSION
 
     @_call
     def cuDeviceGetCount(self) -> int:
@@ -136,7 +152,10 @@ class SimulatedDriver:
 
     @_call
     def cuGetProcAddress(self, name: bytes, version: int, flags: int) -> tuple[int, int]:
-        return self._entry_points.address_of(name.decode()), 0
+        require(version <= self.CUDA_VERSION)
+        # Any other version may stand for another signature, and each call here has only one.
+        is_known = version == ENTRY_POINT_VERSIONS.get(name.decode())
+        return self._entry_points.address_of(name.decode()) if is_known else 0, 0
 
     # Streams and events
 
@@ -302,9 +321,9 @@ class SimulatedDriver:
         require(kernels is not None, status_codes.NOT_SUPPORTED)
         module = next(self._handles)
         self.modules[module] = {}
-        for symbol, parameters in (kernels or {}).items():
+        for symbol, info in (kernels or {}).items():
             handle = self.modules[module][symbol] = next(self._handles)
-            self._functions[handle] = Function(symbol, parameters)
+            self._functions[handle] = Function(symbol, info)
         return module
 
     @_call
@@ -347,12 +366,17 @@ class SimulatedDriver:
 
     @_call
     def cuFuncGetAttribute(self, attribute: Any, function: int) -> int:
-        return work.MOST_THREADS if attribute.name.endswith("MAX_THREADS_PER_BLOCK") else 0
+        return self._function(function).attribute(attribute.name.removeprefix("CU_FUNC_ATTRIBUTE_"))
 
     @_call
     def cuFuncSetAttribute(self, function: int, attribute: Any, size: int) -> None:
-        require(size <= work.MOST_SHARED)
-        self._function(function).most_shared = size
+        self._function(function).allow_shared_memory(size)
+
+    @_call
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        self, function: int, threads: int, shared: int
+    ) -> int:
+        return self._function(function).blocks_per_multiprocessor(threads, shared)
 
     @_call
     def cuGraphLaunch(self, graph: int, stream: int) -> None:
@@ -363,4 +387,17 @@ class SimulatedDriver:
     def cuLaunchKernel(
         self, function: int, shape: tuple[int, ...], stream: int, arguments: bytes
     ) -> None:
-        self.issuer.launch(self._function(function), shape, stream, arguments)
+        self._function(function).check_launch(shape, cooperative=False)
+        self.issuer.launch(self._function(function), stream, arguments)
+
+    @_call
+    def cuLaunchKernelEx(
+        self,
+        function: int,
+        shape: tuple[int, ...],
+        stream: int,
+        arguments: bytes,
+        cooperative: bool,
+    ) -> None:
+        self._function(function).check_launch(shape, cooperative)
+        self.issuer.launch(self._function(function), stream, arguments)

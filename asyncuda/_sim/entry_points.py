@@ -26,6 +26,20 @@ class _Memcpy2D(ctypes.Structure):
     _fields_ = (("src", _Side), ("dst", _Side), ("width", c_size_t), ("rows", c_size_t))
 
 
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("shape", c_uint * 7),
+        ("stream", _Word),
+        ("attributes", POINTER(_LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+_COOPERATIVE = 2
 _COPY = (_Word, _Word, c_size_t, _Word)
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuCtxSetCurrent": (_Word,),
@@ -36,6 +50,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuMemcpy2DAsync": (POINTER(_Memcpy2D), _Word),
     "cuMemsetD8Async": (_Word, c_ubyte, c_size_t, _Word),
     "cuLaunchKernel": (_Word, *[c_uint] * 7, _Word, _Word, POINTER(_Word)),
+    "cuLaunchKernelEx": (POINTER(_LaunchConfig), _Word, _Word, POINTER(_Word)),
     "cuGraphLaunch": (_Word, _Word),
     "cuEventCreate": (POINTER(_Word), c_uint),
     "cuEventDestroy": (_Word,),
@@ -52,7 +67,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuMemSetAccess": (_Word, c_size_t, _Word, c_size_t),
     "cuMemHostRegister": (_Word, c_size_t, c_uint),
     "cuMemHostUnregister": (_Word,),
-    "cuMemcpyBatchAsync": (*[POINTER(_Word)] * 3, c_size_t, _Word, _Word, c_size_t, _Word),
+    "cuMemcpyBatchAsync": (*[POINTER(_Word)] * 3, c_size_t, _Word, _Word, c_size_t, _Word, _Word),
 }
 
 
@@ -110,8 +125,19 @@ class EntryPoints:
 
     def cuLaunchKernel(self, function: int, *rest: Any) -> Any:
         *shape, stream, _, extra = rest
-        packed = ctypes.string_at(extra[1], c_size_t.from_address(extra[3]).value) if extra else b""
-        return self._driver.cuLaunchKernel(function, tuple(shape), stream, packed)
+        return self._driver.cuLaunchKernel(function, tuple(shape), stream, _arguments(extra))
+
+    def cuLaunchKernelEx(self, pointer: Any, function: int, _: int, extra: Any) -> Any:
+        config = pointer.contents
+        attributes = config.attributes[: config.attribute_count]
+        cooperative = any(each.id == _COOPERATIVE and each.value[0] for each in attributes)
+        return self._driver.cuLaunchKernelEx(
+            function, tuple(config.shape), config.stream, _arguments(extra), cooperative
+        )
+
+
+def _arguments(extra: Any) -> bytes:
+    return ctypes.string_at(extra[1], c_size_t.from_address(extra[3]).value) if extra else b""
 
 
 def _store(pointer: Any, result: Any) -> Any:

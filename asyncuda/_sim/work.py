@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,25 +12,14 @@ from numpy.typing import NDArray
 
 from .._layout.region import Region, array_at
 from . import status_codes
+from .functions import Function
 from .memory import Memory
 from .status_codes import require
 from .streams import Streams, Touch, Work
 
-MOST_THREADS = 1024
-GRID_LIMITS = (2**31 - 1, 65535, 65535)
-BLOCK_LIMITS = (1024, 1024, 64)
-MOST_SHARED = 227 * 1024
-_DEFAULT_SHARED = 48 * 1024
 _MAX_PITCH = 2**31 - 1
 _TOKEN_BYTES = 8
 _SAMPLED_BYTES = 4096
-
-
-@dataclass
-class Function:
-    symbol: str
-    parameters: list[tuple[int, int]]
-    most_shared: int = _DEFAULT_SHARED
 
 
 @dataclass
@@ -91,13 +79,7 @@ class Issuer:
         twin = self._twins[token] = Twin(run, touches)
         return token, twin
 
-    def launch(
-        self, function: Function, shape: tuple[int, ...], stream: int, arguments: bytes
-    ) -> None:
-        *counts, shared = shape
-        limits = GRID_LIMITS + BLOCK_LIMITS
-        require(all(1 <= count <= most for count, most in zip(counts, limits, strict=True)))
-        require(math.prod(counts[3:]) <= MOST_THREADS and shared <= function.most_shared)
+    def launch(self, function: Function, stream: int, arguments: bytes) -> None:
         size = sum(function.parameters[-1]) if function.parameters else 0
         require(len(arguments) == size + _TOKEN_BYTES, status_codes.LAUNCH_OUT_OF_RESOURCES)
         twin = self._twins[arguments[size:]]

@@ -23,6 +23,7 @@ constexpr unsigned kRegisterPortable = 1;
 constexpr int kAccessInStreamOrder = 1;
 constexpr unsigned kPreferCopyEngines = 1;
 constexpr std::uintptr_t kLaunchParamBuffer = 1, kLaunchParamSize = 2;
+constexpr int kLaunchCooperative = 2;
 
 // CUDA_MEMCPY2D
 struct Memcpy2D {
@@ -40,6 +41,18 @@ struct Memcpy2D {
 struct CopyAttributes {
   int source_access_order, location_hints[4];
   unsigned flags;
+};
+
+// CUlaunchAttribute and CUlaunchConfig
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared;
+  Handle stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
 };
 
 // CUmemLocation, CUmemAllocationProp and CUmemAccessDesc
@@ -64,6 +77,7 @@ struct Status {
   bool failed() const { return code != 0; }
 };
 
+// _cuda/versions.py gives the version of each signature.
 struct EntryPoints {
   int (*cuCtxSetCurrent)(Handle);
   int (*cuThreadExchangeStreamCaptureMode)(int*);
@@ -74,6 +88,7 @@ struct EntryPoints {
   int (*cuMemsetD8Async)(Address, unsigned char, std::size_t, Handle);
   int (*cuLaunchKernel)(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                         unsigned, Handle, void**, void**);
+  int (*cuLaunchKernelEx)(const LaunchConfig*, Handle, void**, void**);
   int (*cuGraphLaunch)(Handle, Handle);
   int (*cuEventCreate)(Handle*, unsigned);
   int (*cuEventDestroy)(Handle);
@@ -90,8 +105,9 @@ struct EntryPoints {
   int (*cuMemSetAccess)(Address, std::size_t, const PageAccess*, std::size_t);
   int (*cuMemHostRegister)(Address, std::size_t, unsigned);
   int (*cuMemHostUnregister)(Address);
+  // Null before CUDA 12.8. Later drivers still offer that version's signature, which this is.
   int (*cuMemcpyBatchAsync)(Address*, Address*, std::size_t*, std::size_t, CopyAttributes*,
-                            std::size_t*, std::size_t, Handle);
+                            std::size_t*, std::size_t, std::size_t* failed_index, Handle);
 };
 
 // clang-format off
@@ -104,6 +120,7 @@ struct EntryPoints {
   X(cuMemcpy2DAsync) \
   X(cuMemsetD8Async) \
   X(cuLaunchKernel) \
+  X(cuLaunchKernelEx) \
   X(cuGraphLaunch) \
   X(cuEventCreate) \
   X(cuEventDestroy) \

@@ -106,7 +106,7 @@ def test_headers_may_include_each_other(compiles):
 
 def test_a_header_that_only_the_toolkit_includes_is_followed(tmp_path, monkeypatch):
     write("toolkit/vendor.h", "#if 0\n#include MACRO\n#endif\n#include <t.h>\n")
-    monkeypatch.setattr(compiler, "_toolkit_folders", lambda: (tmp_path / "toolkit",))
+    monkeypatch.setattr(compiler, "_system_folders", lambda: (tmp_path / "toolkit",))
     for header, expected in ((INT, "int32"), (FLOAT, "float32")):
         write("inc/t.h", header)
         assert type_of("#include <vendor.h>", "-Iinc") == expected

@@ -8,7 +8,7 @@ from support import add_twin, assert_same, noise, only_simulated
 
 import asyncuda
 from asyncuda._cuda import binaries
-from asyncuda._kernels import compiler
+from asyncuda._kernels import compiler, toolkit
 
 pytestmark = pytest.mark.anyio
 
@@ -28,6 +28,7 @@ async def assert_adds(gpu, kernel, expected=2):
 
 def build(gpu, kind):
     architecture = "{}{}".format(*gpu._resources.info.compute_capability)
+    toolkit.nvrtc_version()  # Loads the NVRTC that goes with the bindings.
     _, program = nvrtc.nvrtcCreateProgram(ADD.encode(), b"add.cu", 0, [], [])
     nvrtc.nvrtcCompileProgram(program, 1, [f"-arch=sm_{architecture}".encode()])
     if kind == "ptx":
@@ -147,7 +148,7 @@ async def test_wrong_launches_raise_at_the_call(gpu):
         ((x.ptr, x, 8, 2.0), {}, TypeError, "DeviceArray"),
         ((x, gpu.empty(8, "f8"), 8, 2.0), {}, TypeError, r"float32\*.*float64"),
         ((x, freed, 8, 2.0), {}, ValueError, "freed"),
-        (good, {"grid": 0}, ValueError, "grid x.*not 0"),
+        (good, {"grid": -1}, ValueError, "grid x.*not -1"),
         (good, {"grid": 1.5}, TypeError, "grid x.*not 1.5"),
         (good, {"grid": (1, 70000)}, ValueError, "grid y.*65,535"),
         (good, {"grid": (1, 1, 1, 1)}, ValueError, "three dimensions"),
@@ -231,8 +232,10 @@ async def test_a_long_source_is_read_in_linear_time(gpu, filler):
         await gpu.kernel(source, "missing")
 
 
-@pytest.mark.parametrize("filler", [b"\n", b".entry a(", b".param ", b".version \n"])
+@pytest.mark.parametrize(
+    "filler", [b"\n", b".entry a(", b".param ", b".version \n", b".maxntid 1,", b"{.shared .b8 a"]
+)
 def test_long_ptx_is_read_in_linear_time(filler):
     assert not binaries.is_image(filler * 1_000_000)
     kernels = binaries.kernels_in(b".entry k(.param .u32 n)\n" + filler * 1_000_000)
-    assert kernels["k"] == [(0, 4)]
+    assert kernels["k"].parameters == [(0, 4)]

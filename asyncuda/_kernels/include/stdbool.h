@@ -1,0 +1,1 @@
+// NVRTC has bool built in.
