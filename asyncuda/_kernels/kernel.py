@@ -70,34 +70,41 @@ class Kernel:
         """
         scheduler, function = self._scheduler, self._function
         lane = scheduler.enter()
-        # The usual shapes are checked in place, since even one call would be a tenth of a launch.
+        # Plain ints and tuples of them are checked in place, since `rules.check` takes longer than
+        # all the rest of a launch.
         x: Any = grid
         width: Any = block
         y = z = height = depth = 1
-        if type(grid) is tuple:
-            if len(grid) == 2:
-                x, y = grid
-            elif len(grid) == 3:
-                x, y, z = grid
-            elif len(grid) == 1:
-                (x,) = grid
-        if type(block) is tuple:
-            if len(block) == 2:
-                width, height = block
-            elif len(block) == 3:
-                width, height, depth = block
-            elif len(block) == 1:
-                (width,) = block
+        if type(grid) is int and type(block) is int:
+            is_usual = 0 < grid <= self._most_x and 0 < block <= self._most_threads
+        else:
+            if type(grid) is tuple:
+                if len(grid) == 2:
+                    x, y = grid
+                elif len(grid) == 3:
+                    x, y, z = grid
+                elif len(grid) == 1:
+                    (x,) = grid
+            if type(block) is tuple:
+                if len(block) == 2:
+                    width, height = block
+                elif len(block) == 3:
+                    width, height, depth = block
+                elif len(block) == 1:
+                    (width,) = block
+            is_usual = (
+                type(x) is type(y) is type(z) is type(width) is type(height) is type(depth) is int
+                and 0 < x <= self._most_x
+                and 0 < y <= self._most_y
+                and 0 < z <= self._most_z
+                and width > 0
+                and 0 < depth <= self._deepest
+                and 0 < width * height * depth <= self._most_threads
+            )
         shape: tuple[int, ...]
         if (
-            type(x) is type(y) is type(z) is type(shared) is int
-            and type(width) is type(height) is type(depth) is int
-            and 0 < x <= self._most_x
-            and 0 < y <= self._most_y
-            and 0 < z <= self._most_z
-            and width > 0
-            and 0 < depth <= self._deepest
-            and 0 < width * height * depth <= self._most_threads
+            is_usual
+            and type(shared) is int
             and 0 <= shared <= self._quick_shared
             and cooperative is False
         ):
