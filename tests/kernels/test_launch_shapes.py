@@ -69,6 +69,14 @@ async def test_static_and_dynamic_shared_memory_share_one_limit(gpu, options):
     assert await gpu.download(n) == 1
 
 
+async def test_ptx_that_demands_one_block_size_loads(gpu):
+    ptx = ".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry k() .reqntid 64 { ret; }"
+    calls = []
+    kernel = await gpu.kernel(ptx, "k", signature="", cpu=lambda: calls.append(1))
+    await kernel.launch(grid=kernel.max_cooperative_grid(64), block=64, cooperative=True)
+    assert len(calls) == gpu.simulated
+
+
 async def test_registers_limit_a_block(gpu):
     kernel, n = await load(gpu, "hungry"), gpu.zeros((), "i4")
     with pytest.raises(ValueError, match="1,024 threads, and this kernel allows 512"):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import ROOT, run_python
 
 from asyncuda._kernels import toolkit
 
@@ -86,6 +87,18 @@ async def test_a_gpu_newer_than_nvrtc_runs_ptx(gpu, monkeypatch):
     monkeypatch.setattr(toolkit, "architectures", lambda: (75,))
     await assert_softmax_works(gpu)
     assert [b".target sm_75" in image for image in gpu._kernels._modules].count(True) == 1
+
+
+def test_depad_also_compiles_and_runs_without_the_tma(device):
+    program = f"""if True:
+        import runpy, sys
+        from asyncuda._kernels import toolkit
+        toolkit.architectures = lambda: (75,)
+        sys.path.insert(0, {str(ROOT / "examples")!r})
+        runpy.run_module("depad", run_name="__main__")
+    """
+    child = run_python(device, "-c", program)
+    assert "All match NumPy" in child.stdout, child.stderr
 
 
 async def test_a_product_on_tensor_cores(gpu):

@@ -71,13 +71,26 @@ def test_python_calls_nothing_that_the_oldest_driver_lacks(signatures):
 @pytest.mark.anyio
 @pytest.mark.parametrize(("version", "has_batches"), [("12.4", False), ("12.8", True)])
 async def test_scattered_copies_work_with_or_without_batches(posing_as, version, has_batches):
-    sim, arrays = posing_as(version), [noise(100 + n) for n in range(8)]
-    async with asyncuda.open(sim) as gpu:
+    sim = posing_as(version)
+    await assert_scattered_copies_work(sim)
+    assert bool(sim._api.calls["cuMemcpyBatchAsync"]) == has_batches
+
+
+@pytest.mark.anyio
+async def test_either_driver_works_when_asked_only_for_what_the_oldest_has(device, monkeypatch):
+    used = driver.REAL_DRIVER if isinstance(device, int) else device._backend.driver
+    monkeypatch.setattr(used, "version", lambda: OLDEST)
+    monkeypatch.setattr(used, "bindings_version", OLDEST)
+    await assert_scattered_copies_work(device)
+
+
+async def assert_scattered_copies_work(device):
+    arrays = [noise(100 + n) for n in range(8)]
+    async with asyncuda.open(device) as gpu:
         apart = [gpu.empty(2 * each.size, each.dtype)[: each.size] for each in arrays]
         await gpu.upload(arrays, out=apart)
         for result, expected in zip(await gpu.download(apart), arrays, strict=True):
             assert_same(result, expected)
-    assert bool(sim._api.calls["cuMemcpyBatchAsync"]) == has_batches
 
 
 @pytest.mark.anyio
@@ -118,7 +131,10 @@ def test_each_mismatch_is_named_with_its_way_out(versions, problem):
 
 
 def test_nvrtc_is_of_the_same_cuda_as_the_bindings():
-    assert toolkit.nvrtc_version().major == driver.REAL_DRIVER.bindings_version.major
+    # In a process of its own, since here another library may have loaded an NVRTC first.
+    program = "from asyncuda._kernels import toolkit; print(toolkit.nvrtc_version().major)"
+    child = run_python("sim", "-c", program)
+    assert child.stdout == f"{driver.REAL_DRIVER.bindings_version.major}\n", child.stderr
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
