@@ -2,13 +2,14 @@
 # name its interpreter: make test PYTHON=python3
 VENV_PYTHON := .venv/bin/python
 PYTHON ?= $(VENV_PYTHON)
+DIST ?= dist
 ENGINE := asyncuda/_engine/_native.abi3.so
 
 # $(call needs,extras): the stamp that says those extras are installed.
 needs = $(if $(filter $(VENV_PYTHON),$(PYTHON)),.venv/.has-$(1))
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench wheel clean
 .PRECIOUS: .venv/.has-%
 
 demo: $(call needs,demo) $(ENGINE)
@@ -26,6 +27,15 @@ lint: $(call needs,test) $(call needs,lint)
 
 bench: $(call needs,demo) $(ENGINE)
 	$(PYTHON) -m bench $(ROWS)
+
+# It is built from the source archive, which shows that the archive is complete. With libstdc++
+# linked in, it needs only a glibc as new as the compiler's; auditwheel puts that in its name.
+wheel: $(call needs,wheel)
+	rm -rf build/wheel
+	LDFLAGS="$$LDFLAGS -static-libstdc++ -Wl,--exclude-libs,ALL,--gc-sections" \
+		$(PYTHON) -m build --quiet --outdir build/wheel
+	PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH" \
+		$(PYTHON) -m auditwheel repair --wheel-dir $(DIST) build/wheel/*.whl
 
 clean:
 	rm -rf .venv build dist out *.egg-info $(ENGINE)

@@ -1,8 +1,15 @@
 """Builds the native engine. Everything else is in pyproject.toml."""
 
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
+
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    raise SystemExit(
+        "asyncuda does not support free-threaded Python: its engine uses the stable ABI, and its "
+        "bookkeeping relies on the GIL. Use a standard build, such as python3.14 for python3.14t."
+    )
 
 engine = Extension(
     "asyncuda._engine._native",

@@ -10,7 +10,9 @@ import numpy as np
 import asyncuda
 
 SOURCE = """
-#include <cuda_fp16.h>
+#include <cmath>
+#include <cooperative_groups.h>
+#include <mma.h>
 __global__ void negate(__half* x) { x[threadIdx.x] = -x[threadIdx.x]; }
 """
 
@@ -20,7 +22,7 @@ async def main() -> None:
     async with asyncuda.open("sim") as gpu:
         negate = await gpu.kernel(SOURCE, "negate", cpu=lambda x: np.negative(x, out=x))
         x = await gpu.upload(a)
-        negate.launch(x, grid=1, block=32)
+        negate.launch(x, grid=1, block=32, cooperative=True)
         assert np.array_equal(await gpu.download(x), -a)
 
 
