@@ -187,7 +187,8 @@ def _compile(
         for expression in expressions:
             _checked(nvrtc.nvrtcAddNameExpression(program, expression.encode()))
         flags = [option.encode() for option in (*options, "--pre-include=asyncuda_probe.cuh")]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        with toolkit.keeping_locale():
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         if status:
             log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
             text = log.rstrip(b"\0").decode(errors="replace").strip()

@@ -22,7 +22,8 @@ def options_that_mend(log: str) -> list[str]:
     options = []
     for plain, in_std in _UNDEFINED.findall(log):
         if header := _definitions().get(f"std::{in_std}" if in_std else plain):
-            options.append(f"--pre-include={header}")
+            # By its whole path, since a user's header of that name is not in the cache's key.
+            options.append(f"--pre-include={FOLDER / header}")
     if _CLASH.search(log):
         options.append("-DASYNCUDA_INT64_IS_LONG_LONG")
     if "host functions are not allowed" in log:  # Such as those that <cuda.h> declares.

@@ -7,6 +7,8 @@ newer, whose code an older driver cannot load. So NVIDIA's wheels are looked for
 import ctypes
 import functools
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +49,19 @@ def nvrtc_version() -> Version:
             f"NVRTC is missing, so kernels cannot compile; run: {install_command(major)}"
         ) from error
     return Version(*numbers)
+
+
+@contextmanager
+def keeping_locale() -> Iterator[None]:
+    """NVRTC 12.4 leaves its thread in the C locale, where Python then reads files as ASCII."""
+    use_locale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(
+        ("uselocale", ctypes.CDLL(None))
+    )
+    before = use_locale(None)
+    try:
+        yield
+    finally:
+        use_locale(before)
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """Sources compile as they would under nvcc, with no headers but those of our dependencies."""
 
 import codecs
+import locale
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -116,6 +118,11 @@ def test_what_nvcc_includes_by_itself_needs_no_include():
     assert 'INFINITY" is' not in str(caught.value)
 
 
+def test_a_header_that_was_not_asked_for_is_never_the_users():
+    Path("math.h").write_text("#error")
+    assert build("__global__ void k(float* x) { *x = std::exp(M_PI); }", "-I.").parameters
+
+
 def test_a_source_may_define_those_names_itself():
     text = """
     constexpr float M_PI = 3, INFINITY = 1e30f;
@@ -166,6 +173,12 @@ def test_an_error_in_a_marked_header_names_the_users_file(tmp_path):
         build('#define NAME "a.h"\n#include NAME', path=tmp_path / "k.cu")
 
 
+def test_compiling_leaves_the_threads_locale_alone():
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(build, "__global__ void k(char, short, char) {}").result()
+        assert thread.submit(locale.getencoding).result() == locale.getencoding()
+
+
 def test_a_missing_package_of_headers_is_named(monkeypatch):
     monkeypatch.setattr(toolkit, "header_folders", tuple)
     with pytest.raises(asyncuda.CompileError, match=r"such as <cuda_fp16.h>.*run: pip install"):
@@ -185,6 +198,11 @@ def test_a_missing_package_of_headers_is_named(monkeypatch):
 )
 def test_the_target_is_the_gpus_own_or_its_familys_or_ptx(capability, known, nvrtc, target):
     assert choose_target(capability, known, Version(*nvrtc)) == target
+
+
+def test_options_that_give_no_code_are_refused():
+    with pytest.raises(asyncuda.CompileError, match="neither machine code nor PTX"):
+        build("__global__ void k() {}", "-dlto")
 
 
 def test_a_gpu_older_than_nvrtc_is_sent_to_cuda_12():

@@ -30,7 +30,8 @@ def build(gpu, kind):
     architecture = "{}{}".format(*gpu._resources.info.compute_capability)
     toolkit.nvrtc_version()  # Loads the NVRTC that goes with the bindings.
     _, program = nvrtc.nvrtcCreateProgram(ADD.encode(), b"add.cu", 0, [], [])
-    nvrtc.nvrtcCompileProgram(program, 1, [f"-arch=sm_{architecture}".encode()])
+    with toolkit.keeping_locale():
+        nvrtc.nvrtcCompileProgram(program, 1, [f"-arch=sm_{architecture}".encode()])
     if kind == "ptx":
         return compiler._fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0")
     cubin = compiler._fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
