@@ -33,7 +33,7 @@ bench: $(call needs,demo) $(ENGINE)
 wheel: $(call needs,wheel)
 	rm -rf build/wheel
 	LDFLAGS="$$LDFLAGS -static-libstdc++ -Wl,--exclude-libs,ALL,--gc-sections" \
-		$(PYTHON) -m build --quiet --outdir build/wheel
+		$(PYTHON) -m build --outdir build/wheel
 	PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH" \
 		$(PYTHON) -m auditwheel repair --wheel-dir $(DIST) build/wheel/*.whl
 
@@ -45,6 +45,10 @@ $(VENV_PYTHON):
 
 .venv/.has-%: pyproject.toml | $(VENV_PYTHON)
 	$(VENV_PYTHON) -m pip install --quiet "setuptools>=70.1" --editable ".[$*]"
+	touch $@
+
+.venv/.has-wheel: | $(VENV_PYTHON)
+	$(VENV_PYTHON) -m pip install --quiet auditwheel build patchelf
 	touch $@
 
 $(ENGINE): setup.py $(wildcard engine/*.* engine/*/*)
