@@ -54,7 +54,7 @@ class Recordings(NamedTuple):
 
 Segment = tuple[Memory, Memory | bytes, int, int, Staging | None, Memory | None]
 _Copy = tuple[int, Sequence[Segment]]
-_Launch = tuple[int, int, tuple[int, ...], bytes]
+_Launch = tuple[int, int, tuple[int, ...], bytes, bool]
 _Fence = tuple[int, int]
 _Memory = tuple[int, int, int, Sequence[int]]
 _Replay = tuple[int, int, Recordings, Sequence[int]]
@@ -95,9 +95,11 @@ def flat_copy_step(kind: int, device: int, other: int, nbytes: int) -> Step:
     return kind, ((device, other, nbytes, APART, None, None),)
 
 
-def launch_step(function: int, shape: tuple[int, ...], arguments: bytes) -> Step:
+def launch_step(
+    function: int, shape: tuple[int, ...], arguments: bytes, cooperative: bool = False
+) -> Step:
     """`shape` is the grid's three sizes, the block's three, and the bytes of shared memory."""
-    return LAUNCH, function, shape, arguments
+    return LAUNCH, function, shape, arguments, cooperative
 
 
 def run_step() -> Step:

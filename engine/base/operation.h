@@ -88,6 +88,7 @@ struct Step {
   std::vector<Segment> segments;
   Handle handle = nullptr;  // The kernel, or the foreign stream or event.
   unsigned grid[3] = {}, block[3] = {}, shared = 0;
+  bool cooperative = false;
   std::string arguments;
   std::shared_ptr<const Replay> replay;
   Address start = 0;  // The memory to map, pin or unpin.

@@ -126,6 +126,7 @@ void read_launch(const Items& items, Step& step) {
     step.block[i] = integer(shape[3 + i]);
   }
   step.shared = integer(shape[6]);
+  step.cooperative = items[4] == Py_True;
   step.arguments = read_bytes(items[3]);
 }
 

@@ -57,7 +57,7 @@ Status Stream::copy(StepKind kind, const Copy2D& piece) {
 
 Status Stream::copy(StepKind kind, const std::vector<Copy2D>& copies) {
   // Use one driver call for all, since a call costs more than moving 64 KiB does.
-  if (copies.size() >= kSmallestBatch &&
+  if (driver_.api.cuMemcpyBatchAsync && copies.size() >= kSmallestBatch &&
       std::all_of(copies.begin(), copies.end(),
                   [](const Copy2D& piece) { return piece.rows == 1; })) {
     std::vector<Address> dst, src;
@@ -68,9 +68,9 @@ Status Stream::copy(StepKind kind, const std::vector<Copy2D>& copies) {
       sizes.push_back(piece.width);
     }
     CopyAttributes attributes{kAccessInStreamOrder, {}, kPreferCopyEngines};
-    std::size_t first = 0;
+    std::size_t first = 0, failed_index = 0;
     Status status = CUDA_CALL(driver_, cuMemcpyBatchAsync, dst.data(), src.data(), sizes.data(),
-                              copies.size(), &attributes, &first, 1, handle_);
+                              copies.size(), &attributes, &first, 1, &failed_index, handle_);
     if (status.code != kNotSupported) return status;
   }
   Status status;
@@ -98,6 +98,14 @@ Status Stream::launch(Step& step) {
   std::size_t size = step.arguments.size();
   void* extra[] = {reinterpret_cast<void*>(kLaunchParamBuffer), step.arguments.data(),
                    reinterpret_cast<void*>(kLaunchParamSize), &size, nullptr};
+  if (step.cooperative) {
+    LaunchAttribute cooperative{kLaunchCooperative, {1}};
+    LaunchConfig config{{}, {}, step.shared, handle_, &cooperative, 1};
+    std::copy_n(step.grid, 3, config.grid);
+    std::copy_n(step.block, 3, config.block);
+    return CUDA_CALL(driver_, cuLaunchKernelEx, &config, step.handle, nullptr,
+                     size ? extra : nullptr);
+  }
   return CUDA_CALL(driver_, cuLaunchKernel, step.handle, step.grid[0], step.grid[1], step.grid[2],
                    step.block[0], step.block[1], step.block[2], step.shared, handle_, nullptr,
                    size ? extra : nullptr);

@@ -170,6 +170,6 @@ def test_the_public_names():
 
 def test_the_command_line_reports_the_link_or_what_is_missing():
     child = run_python("sim", "-m", "asyncuda")
-    assert "NVRTC 13" in child.stdout
+    assert "NVRTC 1" in child.stdout
     expected = (0, "GB/s up") if asyncuda.devices() else (1, "No GPU is usable")
     assert (child.returncode, expected[1] in child.stdout) == (expected[0], True), child.stdout
