@@ -126,6 +126,7 @@ class BlockingKernel(_Face):
     """A GPU function, from `gpu.kernel(...)` on a blocking device."""
 
     launch = _starts(Kernel.launch)
+    max_cooperative_grid = _returns(Kernel.max_cooperative_grid)
 
     @property
     def name(self) -> str:

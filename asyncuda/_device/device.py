@@ -331,7 +331,8 @@ class Device:
 
         Before using what that library writes to it later, call `wait` on its stream or an event.
         """
-        return self._foreign.asarray(array)
+        self._scheduler.enter()
+        return self._foreign.array(array, "gpu.asarray(): the array", may_write=True)
 
     def wait(self, *things: object) -> Op[None]:
         """Done when this task's work so far is, and the given operations, arrays, streams, events.

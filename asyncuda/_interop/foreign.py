@@ -174,11 +174,6 @@ class Foreign:
         )
         return DeviceArray(self._scheduler, _Loan(block), layout, address)
 
-    def asarray(self, value: object) -> DeviceArray:
-        self._scheduler.enter()
-        self.check_not_elsewhere(value, "gpu.asarray(): the array")
-        return self.array(value, "gpu.asarray(): the array", may_write=True)
-
     def check_not_elsewhere(self, value: Any, what: str) -> None:
         """Raise if it is an array of another device."""
         if type(value) is DeviceArray:
