@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import signal
 import zlib
 
 import pytest
@@ -11,6 +12,9 @@ from asyncuda._cuda.driver import REAL_DRIVER
 from asyncuda._resources import tuning
 
 HAS_GPU = bool(asyncuda.devices())
+
+# A background job starts with Ctrl-C ignored, and its children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -11,8 +11,7 @@ constexpr std::int64_t kChunksPerTransfer = 8, kTaper = 4;
 constexpr std::int64_t kPage = 4096;
 constexpr std::int64_t kAwakeThreadsPerWake = 10;
 constexpr std::size_t kSlotsKeptForUrgent = 1;
-constexpr std::int64_t kFewReady = 2,
-                       kManyReady = 5;  // Chunks that are staged, and not yet across.
+constexpr std::int64_t kFewReady = 2, kManyReady = 5;  // Staged chunks that are not yet across.
 constexpr int kScratchChunksAhead = 4, kMappedChunksAhead = 2;
 constexpr std::int64_t kSlowBytesPerMicrosecond = 10'000;  // PCIe 3.
 constexpr std::int64_t kGatheredBytesPerMicrosecond = 8'000;

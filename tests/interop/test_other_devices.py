@@ -34,7 +34,7 @@ async def test_every_call_gives_the_same_error(gpu, kernels, device, whose):
             lambda: gpu.download({"key": x}),
             lambda: gpu.copy(x),
             lambda: gpu.copy(here, out=x),
-            lambda: gpu.asarray(x),
+            lambda: gpu.download(gpu.asarray(x)),
             lambda: gpu.wait(x),
             lambda: gpu.run(len, x),
             lambda: gpu.run(int, reads=[x]),
