@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..context import Context, GiB, noise
+from ..context import Context, GiB, MiB, noise
 from ..results import Figure, Row
 from ..timing import OURS, Contestant, race
 
@@ -38,9 +38,9 @@ def _by_kvikio(kvikio: Any, path: Path) -> dict[str, Any]:
 
 
 def _by_fastsafetensors(library: Any, path: Path) -> dict[str, Any]:
-    loader = library.SafeTensorsFileLoader(None, "cuda:0", nogds=True, max_threads=16)
+    loader = library.SafeTensorsFileLoader(None, "cuda:0", nogds=True, bbuf_size_kb=64 * 1024)
     loader.add_filenames({0: [str(path)]})
-    files = loader.copy_files_to_device()
+    files = loader.copy_files_to_device(max_copy_block_size=128 * MiB)  # A thread for each block.
     tensors = {name: files.get_tensor(name).clone() for name in loader.get_keys()}
     files.close()
     loader.close()
@@ -62,6 +62,7 @@ async def weights(bench: Context) -> Row:
 
     os.environ.setdefault("KVIKIO_NTHREADS", str(bench.cores))
     os.environ.setdefault("KVIKIO_COMPAT_MODE", "ON")  # The file is in the page cache.
+    os.environ.setdefault("FASTSAFETENSORS_ODIRECT", "0")
     sys.path.append(str(_EXAMPLES))
     example = importlib.import_module("load_weights")
     data = noise(bench.scaled(2 * GiB)).reshape(_TENSORS, -1)
