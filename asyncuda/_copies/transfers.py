@@ -15,7 +15,6 @@ from .._interop.pytorch import is_cuda_tensor, is_flat, is_tensor_type
 from .._interop.streams import TorchMark
 from .._layout.layout import array_layout
 from .._memory.device_pool import DevicePool
-from .._memory.pinned_in_place import InPlacePins
 from .._memory.pinned_pool import PinnedPool
 from .._ordering.block import Access
 from .._ordering.dependencies import OVERWRITE, READ, Lane
@@ -47,15 +46,12 @@ class Transfers:
         scheduler: Scheduler,
         pool: DevicePool,
         pinned: PinnedPool,
-        in_place: InPlacePins,
         foreign: Foreign,
         resources: Resources,
     ) -> None:
         self._scheduler = scheduler
         self._pool = pool
         self._foreign = foreign
-        self.unpins_before = in_place.unpins_before
-        self._unpinning = in_place.leaving  # Testing it saves the short cuts a call.
         self._driver_thread = resources.driver_thread
         self._results = Results(pinned, scheduler.wakeups, resources.driver_thread)
         self._planner = StepPlanner(scheduler, pool, pinned, resources)
@@ -94,10 +90,7 @@ class Transfers:
                 if not layout.is_flat:
                     return self._submit_routed(lane, access, out, src, True, hooks)
                 steps = (flat_copy_step(UPLOAD, out._ptr, address, layout.nbytes),)
-                after = self.unpins_before(steps) if self._unpinning else ()
-                return scheduler.submit(
-                    lane, _UPLOAD, BORROWING, steps, (access,), out, src, after, hooks
-                )
+                return scheduler.submit(lane, _UPLOAD, BORROWING, steps, (access,), out, src, hooks)
         return self._copy_any(lane, Direction.UP, src, out, padding, index, convert, skip)
 
     def download(
@@ -135,7 +128,6 @@ class Transfers:
                     (access,),
                     host,
                     mark,
-                    self.unpins_before((step,)) if self._unpinning else (),
                     hooks,
                     (),
                     mark.stream,
@@ -194,10 +186,8 @@ class Transfers:
         steps.accesses.append(access)
         self._planner.across(steps, device, host, up=up)
         name, result = (_UPLOAD, device) if up else (_DOWNLOAD, host)
-        in_order = steps.in_order()
-        after = self.unpins_before(in_order)
         return self._scheduler.submit(
-            lane, name, BORROWING, in_order, steps.accesses, result, host, after, hooks
+            lane, name, BORROWING, steps.in_order(), steps.accesses, result, host, hooks
         )
 
     def _copy_any(
@@ -233,16 +223,14 @@ class Transfers:
     ) -> Op[Any]:
         steps, mark = builder.steps, builder.mark
         release = self._releaser(steps.keep) if frees_sources else None
-        in_order = steps.in_order()
         return self._scheduler.submit(
             lane,
             name,
             BORROWING,
-            [*mark.steps, *in_order],
+            [*mark.steps, *steps.in_order()],
             steps.accesses,
             out,
             (steps.keep, mark),
-            self.unpins_before(in_order),
             Hooks(release=release, make=result.make if result else None),
             followed_stream=mark.stream,
         )

@@ -67,12 +67,10 @@ class Device:
         self._in_place = InPlacePins(scheduler, resources, self._pinned)
         self._pinned_numpy = PinnedNumpy(scheduler, resources, self._pinned)
         self._foreign = Foreign(scheduler, resources)
-        self._transfers = Transfers(
-            scheduler, self._pool, self._pinned, self._in_place, self._foreign, resources
-        )
+        self._transfers = Transfers(scheduler, self._pool, self._pinned, self._foreign, resources)
         self._handle = closer.close_when_dropped(self._pool.is_empty)
         self._kernels = KernelLoader(scheduler, resources, self._foreign, self._handle)
-        jobs = Jobs(scheduler, resources, self._pool, self._in_place)
+        jobs = Jobs(scheduler, resources, self._pool)
         self._runner = Runner(scheduler, resources, self._foreign, jobs)
         services = Services(scheduler, resources, self._transfers, jobs, self._handle)
         self._capturer = Capturer(services, self._foreign)

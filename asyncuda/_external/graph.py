@@ -89,16 +89,14 @@ class Graph:
         if captured.held.declared:
             needs = follow_current_streams(scheduler, resources.ordinal, mark)
         replay = replay_step(self._id, captured.recordings, [x._ptr for x in inputs + outputs])
-        copies = steps.in_order()
         return scheduler.submit(
             lane,
             self._label,
             BORROWING if steps.keep else KERNEL,
-            [*mark.steps, *copies, replay],
+            [*mark.steps, *steps.in_order(), replay],
             accesses,
             None,
             (captured, steps.keep, mark),
-            services.transfers.unpins_before(copies),
             Hooks(make=partial(_result, captured.structure, outputs)),
             needs,
             mark.stream,

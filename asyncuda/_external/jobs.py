@@ -14,7 +14,6 @@ from .._engine.steps import Step, run_step
 from .._interop.pytorch import ThreadState
 from .._interop.streams import consumer_streams
 from .._memory.device_pool import DevicePool
-from .._memory.pinned_in_place import InPlacePins
 from .._ordering.block import Access
 from .._ordering.dependencies import Lane, Streams
 from .._ordering.failure import copy_of
@@ -98,11 +97,8 @@ def _detached(error: BaseException, causes: int) -> BaseException:
 
 
 class Jobs:
-    def __init__(
-        self, scheduler: Scheduler, resources: Resources, pool: DevicePool, in_place: InPlacePins
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, resources: Resources, pool: DevicePool) -> None:
         self._scheduler = scheduler
-        self._in_place = in_place
         self._resources = resources
         self._pool = pool
         self._threads = 0
@@ -135,9 +131,9 @@ class Jobs:
         job = Job(function, caller, permit, resources)
         release = partial(self._release, permit, caller.streams)
         hooks = Hooks(None, release, lambda: finish(job.result), job)
-        steps, after = [*first, run_step()], self._in_place.unpins_before(first)
+        steps = [*first, run_step()]
         return self._scheduler.submit(
-            lane, name, RUNNING, steps, accesses, None, keep, after, hooks, needs, followed_stream
+            lane, name, RUNNING, steps, accesses, None, keep, hooks, needs, followed_stream
         )
 
     def _release(self, permit: Permit, streams: Streams) -> None:

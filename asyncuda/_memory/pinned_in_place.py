@@ -1,7 +1,6 @@
 """`gpu.pin_in_place`: pins memory that the user owns, and unpins it once no copy uses it."""
 
 import mmap
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +13,6 @@ from numpy.typing import NDArray
 
 from .._cuda.driver import ALREADY_REGISTERED
 from .._engine import Lease
-from .._engine.steps import Step, host_addresses
 from .._errors import ClosedError, CudaError, DeviceLostError
 from .._ordering.dependencies import Lane
 from .._ordering.failure import Failure
@@ -44,7 +42,6 @@ class _Use:
 
 class InPlacePins:
     def __init__(self, scheduler: Scheduler, resources: Resources, pool: PinnedPool) -> None:
-        self.leaving: set[_Pin] = set()  # Those that are about to be unpinned.
         self._scheduler = scheduler
         self._resources = resources
         self._pool = pool
@@ -55,17 +52,6 @@ class InPlacePins:
         scheduler.on_repair(self._repair)
         scheduler.on_stop.append(self._leave_to_closing)
         scheduler.wakeups.listeners.append(self.collect)
-
-    def unpins_before(self, steps: Iterable[Step]) -> list[int]:
-        """What a new copy must follow, or it could start on pages that are then unpinned."""
-        if not self.leaving:
-            return []
-        addresses = [address for step in steps for address in host_addresses(step)]
-        return [
-            pin.unpinning._id
-            for pin in self.leaving
-            if pin.unpinning and any(at is None or pin.holds(at, at + 1) for at in addresses)
-        ]
 
     async def begin(self, host: NDArray[Any], keep: object, leases: "list[Lease[_Use]]") -> None:
         """Pin the array. The caller must end what this adds to `leases`, even if it raises."""
@@ -196,7 +182,7 @@ class InPlacePins:
             return self._forget(pin, is_unpinned=True)
         # Any copy may use the pages, even one that was called before they were pinned.
         users = [op._id for op in scheduler.ops.values() if op._kind in (BORROWING, RUNNING)]
-        self.leaving.add(pin)
+        scheduler.unpinning.add(pin)
         # Not in the pool's lane, which would then wait for those copies too.
         pin.unpin(scheduler, Lane(), PIN_IN_PLACE, partial(self._unpinned, pin), users)
 
@@ -207,7 +193,7 @@ class InPlacePins:
         if is_unpinned:
             self._resources.pinned.discard(pin.pages)
         self._pool.remove(pin)
-        self.leaving.discard(pin)
+        self._scheduler.unpinning.discard(pin)
         self._pins.discard(pin)
 
     def _leave_to_closing(self, _: Failure) -> None:

@@ -38,7 +38,7 @@ class Registration:
     def pin(self, scheduler: Scheduler, lane: Lane, name: str, on_done: OnDone) -> None:
         step, keep = pin_step(self.address, self.size), (self, "pinning")
         hooks = Hooks(partial(self._report, "pinning", on_done))
-        self.pinning = scheduler.submit(lane, name, INTERNAL, (step,), (), None, keep, (), hooks)
+        self.pinning = scheduler.submit(lane, name, INTERNAL, (step,), (), None, keep, hooks)
 
     def unpin(
         self, scheduler: Scheduler, lane: Lane, name: str, on_done: OnDone, after: Iterable[int]
@@ -48,7 +48,7 @@ class Registration:
             step, keep = unpin_step(self.address, self.size), (self, "unpinning")
             hooks, needs = Hooks(partial(self._report, "unpinning", on_done)), [self.pinning._id]
             self.unpinning = scheduler.submit(
-                lane, name, INTERNAL, (step,), (), None, keep, after, hooks, needs
+                lane, name, INTERNAL, (step,), (), None, keep, hooks, needs, after=after
             )
         return self.unpinning
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import ref
 
 from .._arrays.exports import Exports
 from .._cuda.status import cuda_error
 from .._engine import HIGH, LOW, NORMAL, Engine
 from .._engine.completions import ABORTED, FAILED, LOST, WITHDRAWN, Stopped, Timed
-from .._engine.steps import Step, stream_fence
+from .._engine.steps import Step, host_addresses, stream_fence
 from .._errors import AbortedError, ClosedError, DeviceLostError, code_name
 from .._layout.region import Region
 from .._loop.wakeups import Wakeups
@@ -31,6 +31,12 @@ _T = TypeVar("_T")
 _MOST_AT_ONCE = 512  # Completions handled before other tasks get a turn.
 _MOST_UNREAPED = 256
 _PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
+
+
+class _PinnedPages(Protocol):
+    unpinning: Op[None] | None
+
+    def holds(self, low: int, high: int, /) -> bool: ...
 
 
 class Scheduler:
@@ -56,6 +62,7 @@ class Scheduler:
         self.ended = [0] * KINDS  # Those that are.
         # All that the engine still knows of. A failed one stays until its predecessors are over.
         self.ops: dict[int, Op[Any]] = {}
+        self.unpinning: set[_PinnedPages] = set()  # Users' arrays that are about to be unpinned.
         self._engine = engine
         self._on_fault = on_fault
         self._last_id = 0
@@ -108,15 +115,17 @@ class Scheduler:
         accesses: Sequence[Access],
         result: _T,
         keep: object = None,
-        after: Iterable[int] = (),
         hooks: Hooks = NO_HOOKS,
         needs: Iterable[int] = (),
         followed_stream: int = 0,
+        after: Iterable[int] = (),
     ) -> Op[_T]:
         """Queue `steps` in the task's lane. `keep` stays alive until they are over.
 
         `followed_stream` is one that the steps already wait for.
         """
+        if self.unpinning:
+            after = [*after, *self._unpins_before(steps)]
         guard, ops = self.guard, self.ops
         guard.depth += 1
         self._last_id = op_id = self._last_id + 1
@@ -145,6 +154,15 @@ class Scheduler:
             guard.wake_loop()
             raise
         return op
+
+    def _unpins_before(self, steps: Sequence[Step]) -> list[int]:
+        """What a new copy must follow, or it could start on pages that are then unpinned."""
+        addresses = [address for step in steps for address in host_addresses(step)]
+        return [
+            pin.unpinning._id
+            for pin in self.unpinning
+            if pin.unpinning and any(at is None or pin.holds(at, at + 1) for at in addresses)
+        ]
 
     def memory_step(
         self, lane: Lane, name: str, step: Step, on_done: OnDone | None = None

@@ -196,7 +196,7 @@ async def test_a_copy_that_is_called_during_the_leaving_follows_it(gpu, kernels,
     async with anyio.create_task_group() as tasks, kernels.held(x, x, 1):
         gpu.download(x)
         tasks.start_soon(block.__aexit__, None, None, None)
-        await until(lambda: gpu._in_place.leaving)
+        await until(lambda: gpu._scheduler.unpinning)
         late = await in_task(call)
         for _ in range(5):
             await let_device_work(gpu)
