@@ -8,6 +8,7 @@ from . import (
     blocking,
     footprint,
     layouts,
+    loading,
     made,
     many,
     models,
@@ -30,7 +31,7 @@ GROUPS: dict[str, list[Measure]] = {
         tensors.tensor,
         tensors.batch,
         tensors.state,
-        tensors.loader,
+        loading.loader,
         blocking.blocking,
     ],
     "CPU and small work": [
@@ -59,5 +60,4 @@ GROUPS: dict[str, list[Measure]] = {
     ],
 }
 ROWS = {row.__name__: row for rows in GROUPS.values() for row in rows}
-for name in ("loader", "blocking"):  # Last, since a DataLoader leaves PyTorch's threads one core.
-    ROWS[name] = ROWS.pop(name)
+ROWS["loader"] = ROWS.pop("loader")  # Last, since a DataLoader leaves PyTorch's threads one core.

@@ -1,7 +1,6 @@
-"""The blocking face: a training script's loader, a big upload, and what a small call costs."""
+"""The blocking face: a big upload, and what a small call costs."""
 
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -13,7 +12,6 @@ import asyncuda
 from ..context import SOURCE, Context, GiB, KiB, _twice_twin, noise, size_name
 from ..results import Figure, Row
 from ..timing import OURS, Contestant, race
-from .tensors import _STEP, _Batches
 
 _BLOCKING, _AWAITED = f"{OURS}, blocking", f"{OURS}, awaited"
 
@@ -24,8 +22,6 @@ async def blocking(bench: Context) -> Row:
         await _big_upload(bench, gpu, row)
         await _small_calls(bench, gpu, row)
         _many_threads(bench, gpu, row)
-        if bench.torch:  # Last, since a DataLoader leaves PyTorch's other threads one core.
-            _loader(bench.torch, gpu, row)
     return row
 
 
@@ -99,35 +95,3 @@ def _many_threads(bench: Context, gpu: asyncuda.BlockingDevice, row: Row) -> Non
             raise AssertionError("a thread got the wrong bytes")
         case, rate = f"4 KiB down, {threads} at once", each * threads / wall
         row.figures.append(Figure(case, _BLOCKING, rate, "a second", cpu / wall))
-
-
-def _loader(peer: Any, gpu: asyncuda.BlockingDevice, row: Row) -> None:
-    """The work of the `loader` row."""
-    torch, cycles = peer.torch, peer.cycles_in(_STEP)
-    load = partial(torch.utils.data.DataLoader, _Batches(torch), batch_size=None, num_workers=10)
-    ends: list[tuple[float, float]] = []
-
-    def step(images: Any) -> None:
-        torch.cuda._sleep(cycles)
-        if images[-1, -1, -1, -1].item() != len(ends):
-            raise AssertionError(f"batch {len(ends)} is wrong")
-        ends.append((time.perf_counter(), time.process_time()))
-
-    def ours() -> None:
-        with gpu.prefetch(load(), convert=asyncuda.to_torch) as batches:
-            for images in batches:
-                step(images)
-
-    def pinned() -> None:
-        for images in load(pin_memory=True):
-            step(images.to("cuda", non_blocking=True))
-
-    contestants: dict[str, Callable[[], None]] = {_BLOCKING: ours, "PyTorch, pin_memory": pinned}
-    for who, run in contestants.items():
-        ends.clear()
-        run()
-        (start, cpu), (stop, last_cpu) = ends[11], ends[-2]  # The workers start and stop outside.
-        seconds, cores = (stop - start) / (len(ends) - 13), (last_cpu - cpu) / (stop - start)
-        row.figures.append(Figure("a 77 MB batch", who, seconds * 1e3, "ms", cores))
-        if who == _BLOCKING:
-            row.at_most("a batch's time over the 25 ms step's", seconds / _STEP, 1.25)

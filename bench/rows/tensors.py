@@ -1,6 +1,5 @@
 """Copies whose sources and results are PyTorch's tensors."""
 
-import math
 import statistics
 import time
 from collections.abc import Callable
@@ -17,7 +16,6 @@ from ..results import Figure, Row
 from ..timing import OURS, Contestant, race
 
 _LEFT_OUT = "left out, since it needs PyTorch and a GPU"
-_STEP, _BATCH_SHAPE = 0.025, (128, 3, 224, 224)
 
 
 async def tensor(bench: Context) -> Row:
@@ -106,59 +104,4 @@ async def state(bench: Context) -> Row:
             row.at_most(f"{case}, µs a tensor", statistics.median(samples), 20)
     if not all(torch.equal(live[key].cpu(), host[key]) for key in live):
         raise AssertionError("the state changed on its way")
-    return row
-
-
-class _Batches:
-    """Each item is a whole batch, made in shared memory as the default collate function does."""
-
-    def __init__(self, torch: Any) -> None:
-        self._torch = torch
-
-    def __len__(self) -> int:
-        return 48
-
-    def __getitem__(self, number: int) -> Any:
-        storage = self._torch.UntypedStorage._new_shared(4 * math.prod(_BATCH_SHAPE))
-        return self._torch.empty(0).set_(storage).view(_BATCH_SHAPE).fill_(number)
-
-
-async def loader(bench: Context) -> Row:
-    if not bench.torch:
-        return Row(f"A DataLoader under a training step: {_LEFT_OUT}")
-    row = Row("A DataLoader's 77 MB batches under a 25 ms step that never awaits")
-    gpu, torch, cycles = bench.gpu, bench.torch.torch, bench.torch.cycles_in(_STEP)
-    load = partial(torch.utils.data.DataLoader, _Batches(torch), batch_size=None, num_workers=10)
-    ends: list[tuple[float, float]] = []
-
-    def step(images: Any) -> None:
-        torch.cuda._sleep(cycles)
-        if images[-1, -1, -1, -1].item() != len(ends):
-            raise AssertionError(f"batch {len(ends)} is wrong")
-        ends.append((time.perf_counter(), time.process_time()))
-
-    async def ours() -> None:
-        async with gpu.prefetch(load(), convert=to_torch) as batches:
-            async for images in batches:
-                step(images)
-
-    async def plain(**options: bool) -> None:
-        for images in load(**options):
-            step(images.to("cuda", non_blocking=True))
-
-    contestants: dict[str, Contestant] = {
-        OURS: ours,
-        "PyTorch, pin_memory": partial(plain, pin_memory=True),
-        "PyTorch": plain,
-    }
-    for who, run in contestants.items():
-        ends.clear()
-        await run()
-        (start, cpu), (stop, last_cpu) = ends[11], ends[-2]  # The workers start and stop outside.
-        seconds = (stop - start) / (len(ends) - 13)
-        row.figures.append(
-            Figure("a batch", who, seconds * 1e3, "ms", (last_cpu - cpu) / (stop - start))
-        )
-        if who == OURS:
-            row.at_most("time over the step's", seconds / _STEP, 1.25)
     return row
