@@ -1,7 +1,8 @@
 """Checks the values that `gpu.stack` found at one place in each sample, and finds their memory."""
 
 from collections.abc import Callable, Sequence
-from numbers import Number
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +11,15 @@ from numpy.typing import NDArray
 from .._engine import flat_address
 from .._interop.host_arrays import as_host_array, is_host_array
 from .._interop.pytorch import describe_flat
-from .._layout.layout import checked_dtype
+from .._layout.layout import Layout, checked_dtype
+from .._structures.kinds import kind_of
 from .._structures.samples import Column, is_list_of_scalars
 from .._structures.tree import name_the_leaf
 from .._util.checks import brief
+from . import sample_numbers
 
 STACK = "gpu.stack()"
-_NUMERIC = "biufc"
+_PYTHON_NUMBERS = {bool, int, float, complex}
 
 
 class Samples(NamedTuple):
@@ -29,19 +32,22 @@ class Samples(NamedTuple):
     arrays: Callable[[], list[NDArray[Any]]]  # Slow for tensors, and needed only with no addresses.
 
 
-def stackable(column: Column) -> Samples | NDArray[Any] | None:
-    """Numbers come back as one array. None if the column is to stay a list."""
-    first = column.values[0]
+def stackable(column: Column, pad: object, out: Layout | None) -> Samples | NDArray[Any] | None:
+    """Numbers come back as one array. None if the column is to stay a list.
+
+    Every sample has a say, so that shuffling them changes nothing. Python's own numbers have no
+    dtype, and take that of `out`.
+    """
     if column.is_skipped:
         return None
-    if (isinstance(first, Number | np.bool_) and np.asarray(first).dtype.kind != "O") or type(
-        first
-    ) is int:
-        return _numbers(column)
-    if is_list_of_scalars(first):
-        lists = _lists(column)
+    examples = {type(value): value for value in column.values}
+    if any(map(sample_numbers.is_number, examples.values())):
+        return _numbers(column, set(examples), out)
+    has_arrays = any(map(is_host_array, examples.values()))
+    if any(kind_of(cls) and not is_host_array(value) for cls, value in examples.items()):
+        lists = _lists(column, has_arrays, pad, out)
         return None if lists is None else _checked(column, _of_arrays(lists))
-    if column.place is not None and not is_host_array(first):
+    if column.place is not None and not has_arrays:
         return None
     return _checked(column, _of_tensors(column) or _of_arrays(_host_arrays(column)))
 
@@ -50,57 +56,78 @@ def sample_name(column: Column, number: int) -> str:
     return f"{STACK}: sample {number}{column.path}"
 
 
-def _numbers(column: Column) -> NDArray[Any]:
-    """Python's own numbers have no dtype to differ in, and are promoted as NumPy does."""
-    values, types = column.values, set(map(type, column.values))
-    if len(types) > 1 and not types <= {bool, int, float, complex}:
-        _checked(column, _of_arrays(_each(column, _as_number)))
-    array = np.array(values)
-    is_rounded = array.dtype.kind == "f" and all(issubclass(each, int) for each in types)
-    if array.dtype.kind not in _NUMERIC or array.ndim != 1 or is_rounded:
-        number = max(range(len(values)), key=lambda at: abs(values[at]))
-        raise ValueError(
-            f"{sample_name(column, number)} is {brief(values[number])}, which fits no dtype that "
-            "the other samples' numbers fit; convert it, or name its key in skip=."
-        )
-    return array
+def _numbers(column: Column, types: set[type], out: Layout | None) -> NDArray[Any]:
+    if not types <= _PYTHON_NUMBERS:
+        if len(types) > 1:
+            _checked(column, _of_arrays(_each(column, sample_numbers.as_number)))
+        return np.array(column.values)
+    with suppress(ValueError):
+        array = sample_numbers.list_as_array(column.values)
+        return array if out is None else sample_numbers.converted(array, out.dtype)
+    # One by one, to find the sample at fault.
+    lists = column._replace(values=[[value] for value in column.values])
+    return np.concatenate(_of_one_dtype(lists, out.dtype if out else None))
 
 
-def _as_number(value: object) -> NDArray[Any]:
-    if isinstance(value, Number | np.bool_):
-        return np.asarray(value)
-    if is_host_array(value) and not (array := as_host_array(value, "it")).ndim:
-        return array
-    raise TypeError(f"it is {brief(value)}, where sample 0 has a number.")
+def _lists(
+    column: Column, has_arrays: bool, pad: object, out: Layout | None
+) -> list[NDArray[Any]] | None:
+    """An empty list takes the others' dtype and axes, or else those of `out` or `pad`."""
+    values = column.values
+    if has_arrays or any(map(_is_list_of_numbers, values)):
+        return _of_one_dtype(column, out.dtype if out and not has_arrays else None)
+    are_empty = all(type(each) is list and not each for each in values)
+    if are_empty and (out or pad is not None or not column.place):
+        dtype = np.asarray(pad if sample_numbers.is_number(pad) else 0.0).dtype
+        shape = (0,) * (max(len(out.shape) - 1, 1) if out else 1)
+        return [np.empty(shape, out.dtype if out else dtype)] * len(values)
+    if not column.place:
+        raise TypeError(f"{STACK} needs arrays or numbers, but sample 0 is {brief(values[0])}.")
+    for number, value in enumerate(values):
+        if kind_of(type(value)) and not is_list_of_scalars(value):
+            raise TypeError(
+                f"{sample_name(column, number)} is {brief(value)}, but sample 0 has "
+                f"{brief(values[0])} there; the two must match. To have them in a list, pass "
+                f"skip={brief([column.keys[0]])}."
+            )
+    return None
 
 
-def _lists(column: Column) -> list[NDArray[Any]] | None:
-    """An empty list takes the others' dtype and axes."""
-    model: Any = next((each for each in column.values if type(each) is not list or each), [])
-    while type(model) is list and model:
-        model = model[0]
-    if not (isinstance(model, Number | np.bool_) or is_host_array(model) or model == []):
-        return None
-    arrays = _each(column, _list_as_array)
-    full = [each for each in arrays if each.size] or arrays
-    dtype, ndim = np.result_type(*{each.dtype for each in full}), full[0].ndim
-    return [
-        each.astype(dtype, copy=False) if each.shape != (0,) else np.empty((0,) * ndim, dtype)
-        for each in arrays
-    ]
+def _is_list_of_numbers(value: object) -> bool:
+    return is_list_of_scalars(value) and sample_numbers.holds_numbers(value)
 
 
 def _list_as_array(value: object) -> NDArray[Any]:
-    array = np.asarray(value)
-    if array.dtype.kind not in _NUMERIC or not array.ndim:
-        raise TypeError(f"it is {brief(value)}, where other samples have a list of numbers.")
-    return array
+    if is_host_array(value):
+        value = as_host_array(value, "it")
+    elif not is_list_of_scalars(value):
+        raise TypeError(
+            f"it is {brief(value)}, where other samples have numbers in a list or array."
+        )
+    return sample_numbers.list_as_array(value)
+
+
+def _of_one_dtype(column: Column, wanted: np.dtype[Any] | None) -> list[NDArray[Any]]:
+    arrays = _each(column, _list_as_array)
+    full = [each for each in arrays if each.size] or arrays
+    dtype = sample_numbers.common_dtype(full) if wanted is None else wanted
+    empty = np.empty((0,) * full[0].ndim, dtype)
+    return _each(
+        column._replace(values=arrays),
+        lambda each: empty if each.shape == (0,) else sample_numbers.converted(each, dtype),
+    )
 
 
 def _host_arrays(column: Column) -> list[NDArray[Any]]:
     if set(map(type, column.values)) == {np.ndarray}:
         return column.values
-    return _each(column, lambda value: as_host_array(value, "it"))
+    return _each(column, _host_array if column.place else partial(as_host_array, what="it"))
+
+
+def _host_array(value: object) -> NDArray[Any]:
+    if not is_host_array(value):
+        raise TypeError(f"it is a {type(value).__name__}, where other samples have an array.")
+    return as_host_array(value, "it")
 
 
 def _each(column: Column, function: Callable[[Any], NDArray[Any]]) -> list[NDArray[Any]]:

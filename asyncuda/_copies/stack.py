@@ -1,6 +1,7 @@
 """`gpu.stack`: each sample goes from where it lies to its place in one device batch."""
 
 from collections.abc import Collection, Iterable, Mapping
+from operator import gt
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 from .._arrays.array import DeviceArray
 from .._engine import address
 from .._engine.steps import APART, packed_segments, zeros
+from .._errors import BufferOverflowError
+from .._interop.foreign import Foreign
 from .._interop.host_arrays import is_host_array
 from .._layout import views
 from .._layout.dtypes import scalar_as
@@ -32,8 +35,14 @@ class Stack:
     """One call."""
 
     def __init__(
-        self, builder: CopyBuilder, planner: StepPlanner, warnings: LeftBehind, pad: object
+        self,
+        builder: CopyBuilder,
+        planner: StepPlanner,
+        foreign: Foreign,
+        warnings: LeftBehind,
+        pad: object,
     ) -> None:
+        self._foreign = foreign
         self._builder = builder
         self._steps = builder.steps
         self._planner = planner
@@ -49,16 +58,17 @@ class Stack:
         pool: DevicePool,
     ) -> Result:
         """Add every copy to the builder."""
-        tree = SampleTree(_listed(samples), is_host_array, STACK, skip)
+        tree = SampleTree(listed_samples(samples), is_host_array, STACK, skip)
         if out is None and convert is None:
             check_holds_arrays(tree, f"{STACK}: sample 0")
         columns = tree.columns()
         self._check_pad_keys(columns)
-        found = list(map(stackable, columns))
         outs = [None] * len(columns) if out is None else tree.counterparts(out, f"{STACK}: out")[0]
         batches: list[Any] = []
         lists: dict[int, object] = {}
-        for column, values, given in zip(columns, found, outs, strict=True):
+        for column, given in zip(columns, outs, strict=True):
+            pad = self._pad_for(column)
+            values = self._stackable(column, pad, given)
             if values is None:
                 self._warn_if_data(column)
                 lists[len(batches)] = column.values
@@ -66,7 +76,7 @@ class Stack:
                 continue
             if out is not None and given is None:
                 raise TypeError(f"{STACK}: out{column.path} is None; pass an array there.")
-            batch = self._add(column, values, given)
+            batch = self._add(column, values, pad, given)
             batches.append(batch if given is None or convert else given)
         tree.plan_rebuilding(self._warnings.leaf)
         return Result(STACK, tree, batches, None, pool, convert, lists)
@@ -86,10 +96,26 @@ class Stack:
             if looks_like_data(value):
                 self._warnings.leaf(f"{STACK}: a sample's {column.path}", value)
 
-    def _add(self, column: Column, samples: Samples | NDArray[Any], out: object) -> DeviceArray:
+    def _pad_for(self, column: Column) -> object:
         pad = self._pad
         if isinstance(pad, Mapping):
-            pad = next((pad[key] for key in column.keys if key in pad), None)
+            return next((pad[key] for key in column.keys if key in pad), None)
+        return pad
+
+    def _stackable(self, column: Column, pad: object, out: object) -> Samples | NDArray[Any] | None:
+        layout = None
+        if not column.is_skipped and self._foreign.is_array(out):
+            layout = self._builder.on_device(out, f"{STACK}: out{column.path}")._layout
+        try:
+            return stackable(column, pad, layout)
+        except TypeError:
+            for number, value in enumerate(column.values):
+                self._foreign.check_not_elsewhere(value, sample_name(column, number))
+            raise
+
+    def _add(
+        self, column: Column, samples: Samples | NDArray[Any], pad: object, out: object
+    ) -> DeviceArray:
         if isinstance(samples, Samples) and pad is None:
             _check_same_shapes(column, samples)
         try:
@@ -99,11 +125,9 @@ class Stack:
             shape = tuple(map(max, zip(*shapes, strict=True)))
             if pad is not None and out is not None:  # A batch of fixed size may be the larger.
                 out = self._builder.on_device(out, "out", may_write=True)
-                shape = (
-                    tuple(map(max, shape, out.shape[1:]))
-                    if len(out.shape) == len(shape) + 1
-                    else shape
-                )
+                if len(out.shape) == len(shape) + 1:
+                    shape = out.shape[1:]
+                    _check_all_fit(samples, shape)
             # So that a wrong value shows with the first batch, and not only with a ragged one.
             fill = None if pad is None or not shape else _fill_value(pad, samples.dtype)
             batch = self._builder.device_target(out, (len(samples.shapes), *shape), samples.dtype)
@@ -178,7 +202,7 @@ class Stack:
         self._planner.within(self._steps, _part_of(batch, repeated, 0), rest, new=False)
 
 
-def _listed(samples: object) -> list[Any]:
+def listed_samples(samples: object) -> list[Any]:
     if isinstance(samples, Mapping | str | bytes) or not isinstance(samples, Iterable):
         raise TypeError(
             f"{STACK} takes a list of samples, not a {type(samples).__name__}; for a batch that is "
@@ -202,6 +226,15 @@ def _check_same_shapes(column: Column, samples: Samples) -> None:
             f"{sample_name(column, number)} has shape {shapes[number]}, but sample 0 has shape "
             f"{shapes[0]}; to fill up the smaller ones, pass a value such as {way}."
         )
+
+
+def _check_all_fit(samples: Samples, room: tuple[int, ...]) -> None:
+    for shape in dict.fromkeys(samples.shapes):
+        if any(map(gt, shape, room)):
+            raise BufferOverflowError(
+                f"sample {samples.shapes.index(shape)} has shape {shape}, but out has room for "
+                f"{room}; cut the sample short, or pass a larger out."
+            )
 
 
 def _fill_value(pad: object, dtype: np.dtype[Any]) -> NDArray[Any]:

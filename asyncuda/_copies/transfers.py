@@ -160,7 +160,7 @@ class Transfers:
     ) -> Op[Any]:
         lane = self._scheduler.enter()
         skip, builder = _checked(STACK, skip, convert), self.new_builder(None, padding)
-        stack = Stack(builder, self._planner, self._warnings, pad)
+        stack = Stack(builder, self._planner, self._foreign, self._warnings, pad)
         result = stack.route(samples, skip, out, convert, self._pool)
         return self._submit_built(lane, STACK, builder, None, result, frees_sources=True)
 

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util.checks import brief
 from .kinds import SCALARS, Kind, kind_of
 from .recipes import Target, Values
-from .tree import Node, Place, Tree
+from .tree import MOST_DEPTH, Node, Place, Tree
+
+_TORCH_SIZE = ("torch", "Size")
 
 
 class Column(NamedTuple):
@@ -34,6 +37,12 @@ class SampleTree(Tree):
         self._name = name
         first = None if is_list_of_scalars(samples[0]) else samples[0]
         super().__init__(first, np.ndarray, is_array, f"{name}: sample 0", skip)
+
+    def _skipped_in(self, node: Node) -> Collection[int]:
+        """A sample that is a plain tuple or list has only positions to name its parts by."""
+        if node.path or node.names:
+            return super()._skipped_in(node)
+        return {position for position in range(len(node.keys)) if position in self._skip}
 
     def _values_of(self, node: Node, items: list[Any], ancestors: list[int]) -> Values:
         holes: dict[int, Target] = {}
@@ -62,12 +71,21 @@ class SampleTree(Tree):
     def _columns_in(
         self, node: Node, samples: list[Any], keys: tuple[Any, ...]
     ) -> Iterator[Column]:
-        rows = [
-            self._items_like(
-                node, sample, f"{self._name}: sample {number}", "sample 0", may_skip=False
-            )
-            for number, sample in enumerate(samples)
-        ]
+        rows = []
+        for number, sample in enumerate(samples):
+            what = f"{self._name}: sample {number}"
+            try:
+                if type(sample) is not node.cls and is_list_of_scalars(sample):
+                    raise TypeError(
+                        f"{what}{node.path} must be a {node.cls.__name__} like sample 0, not "
+                        f"{type(sample).__name__}."
+                    )
+                rows.append(self._items_like(node, sample, what, "sample 0", may_skip=False))
+            except (TypeError, ValueError) as error:
+                if keys:
+                    way = f"To have them in a list, pass skip={brief([keys[0]])}."
+                    error.args = (f"{error} {way}",)
+                raise
         skipped = self._skipped_in(node)
         for position, values in enumerate(zip(*rows, strict=True)):
             target = node.values.holes[position]
@@ -78,8 +96,11 @@ class SampleTree(Tree):
                 yield Column(list(values), Place(node, position), inner, position in skipped)
 
 
-def is_list_of_scalars(value: object, depth: int = 64) -> bool:
-    if type(value) is not list or not depth:
+def is_list_of_scalars(value: Any, depth: int = MOST_DEPTH) -> bool:
+    """Its rows may be tuples, as boxes often are. A tensor's shape counts as a list."""
+    cls = type(value)
+    is_row = cls is tuple and depth < MOST_DEPTH
+    if not (depth and (cls is list or is_row or (cls.__module__, cls.__name__) == _TORCH_SIZE)):
         return False
     return SCALARS.issuperset(map(type, value)) or all(
         is_list_of_scalars(each, depth - 1) for each in value

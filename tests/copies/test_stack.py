@@ -1,6 +1,9 @@
 import collections
 import dataclasses
 import gc
+import itertools
+import re
+import types
 import weakref
 
 import numpy as np
@@ -174,10 +177,78 @@ async def test_samples_are_kept_until_it_is_done_and_no_longer(gpu, kernels):
     assert_same(await gpu.download((await op)["x"][1]), noise(50, seed=1))
 
 
-async def test_an_array_among_other_values_is_warned_of(gpu, caplog):
-    batch = await gpu.stack([{"x": 1, "mask": None}, {"x": 2, "mask": noise(3)}])
-    assert batch["mask"][0] is None
-    assert "['mask'] is a ndarray, which stays" in caplog.text
+async def test_data_that_is_no_array_is_warned_of(gpu, caplog):
+    masks = [None, types.SimpleNamespace(array=noise(3))]
+    batch = await gpu.stack([{"x": 1, "mask": mask} for mask in masks])
+    assert batch["mask"] == masks
+    assert "['mask'] is a SimpleNamespace, which stays" in caplog.text
+
+
+async def test_the_order_of_samples_decides_nothing(gpu):
+    torch, a = pytest.importorskip("torch"), np.arange(2)
+    values = [None, "a", 1, 2.5, 2**63, np.float32(1), torch.tensor(1), a, torch.arange(3), []]
+    values += [[1], [1, "a"], ["a"], [a], [(1, 2)], [[3, 4], (5, 6)], {"k": a}, (1, 2), a.shape]
+
+    async def outcome(pair):
+        try:
+            batch = await gpu.stack([{"x": value} for value in pair], pad=0)
+        except (TypeError, ValueError) as error:
+            assert re.search(r"sample \d.*\['x'\]", str(error))
+            return "refused"
+        x = batch["x"]
+        return (x.dtype, x.shape) if isinstance(x, asyncuda.DeviceArray) else type(x)
+
+    for pair in itertools.combinations(values, 2):
+        assert await outcome(pair) == await outcome(pair[::-1]), pair
+
+
+@pytest.mark.parametrize(
+    ("values", "pad", "expected"),
+    [
+        ([[], [(1, 2)]], 0, np.array([[[0, 0]], [[1, 2]]])),
+        ([[], []], -1, np.empty((2, 0), np.int64)),
+        ([[2**63 + 1, 1], [3]], 0, np.array([[2**63 + 1, 1], [3, 0]], np.uint64)),
+        ([2**63 + 1, 1], None, np.array([2**63 + 1, 1], np.uint64)),
+        ([[1e30, 1], [2, 3]], None, np.array([[1e30, 1], [2, 3]])),
+    ],
+)
+async def test_pythons_numbers_keep_their_values(gpu, values, pad, expected):
+    batch = await gpu.stack([{"x": value} for value in values], pad=pad)
+    assert_same(await gpu.download(batch["x"]), expected)
+
+
+async def test_pythons_numbers_take_the_dtype_of_out_if_it_holds_them(gpu):
+    out = {"ids": gpu.empty((2, 3), np.int32), "weight": gpu.empty(2, np.float32)}
+
+    def stack(ids, weight=1):
+        return gpu.stack(
+            [{"ids": [], "weight": 0.1}, {"ids": ids, "weight": weight}], pad=-1, out=out
+        )
+
+    await stack([])
+    assert_same(await gpu.download(out["ids"]), np.full((2, 3), -1, np.int32))
+    await stack([7, 8])
+    for mistake, message in (
+        (([2**31],), r"sample 1 at \['ids'\].* 2147483648, .* int32 cannot hold"),
+        (([0.5],), "0.5"),
+        (([1], 1e39), r"sample 1 at \['weight'\].*float32 cannot hold"),
+        (([1], 1j), "1j"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            stack(*mistake)
+    assert_same(await gpu.download(out["ids"]), np.int32([[-1, -1, -1], [7, 8, -1]]))
+    assert_same(await gpu.download(out["weight"]), np.float32([0.1, 1]))
+
+
+async def test_a_detectors_samples_keep_their_shapes_and_annotations(gpu):
+    torch = pytest.importorskip("torch")
+    images, notes = [torch.ones(3, n) for n in (1, 2)], [[{"id": 1}], [{"id": 2}, {"id": 3}]]
+    samples = [(image, note, image.shape) for image, note in zip(images, notes, strict=True)]
+    with pytest.raises(ValueError, match=r"sample 1\[1\]\[1\].*skip=\[1\]"):
+        gpu.stack(samples, pad=0)
+    _, kept, shapes = await gpu.stack(samples, pad=0, skip=[1])
+    assert kept == notes
+    assert_same(await gpu.download(shapes), np.array([[3, 1], [3, 2]]))
 
 
 A = np.zeros(3, np.uint8)
@@ -217,7 +288,7 @@ A = np.zeros(3, np.uint8)
         ([{"x": A}, {"x": None}], {}, TypeError, r"sample 1 at \['x'\].*NoneType.*skip="),
         ([{"y": 1}, {"y": "1"}], {}, TypeError, r"sample 1 at \['y'\].*'1'"),
         ([{"y": np.int32(1)}, {"y": 1}], {}, TypeError, r"sample 1\['y'\] is int64"),
-        ([{"y": -1}, {"y": 2**63}], {}, ValueError, r"sample 1\['y'\] is 9223372036854775808"),
+        ([{"y": -1}, {"y": 2**63}], {}, ValueError, r"sample 0 at \['y'\].*-1.*uint64"),
         ([{"y": [1]}, {"y": ["a"]}], {}, TypeError, r"sample 1 at \['y'\].*list of numbers"),
         (["a", "b"], {}, TypeError, "sample 0.*not str"),
         ([np.array([None])], {}, TypeError, "sample 0.*Python objects"),
@@ -231,6 +302,6 @@ async def test_mistakes_name_the_sample_and_the_key(gpu, samples, options, error
 
 async def test_an_out_that_is_too_small_is_left_alone(gpu):
     x = await gpu.upload(np.ones((2, 2), np.uint8))
-    with pytest.raises(asyncuda.BufferOverflowError, match=r"\(2, 3\)"):
-        gpu.stack([A, A[1:]], pad=0, out=x)
+    with pytest.raises(asyncuda.BufferOverflowError, match=r"sample 1 has shape \(3,\)"):
+        gpu.stack([A[1:], A], pad=0, out=x)
     assert (await gpu.download(x)).all()

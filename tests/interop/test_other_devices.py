@@ -28,6 +28,7 @@ async def test_every_call_gives_the_same_error(gpu, kernels, device, whose):
         x = await other.upload(noise(4)) if whose == "ours" else OnGpu7()
         for call in (
             lambda: gpu.upload(x),
+            lambda: gpu.stack([x, x]),
             lambda: gpu.upload(x, out=here),
             lambda: gpu.upload(noise(4), out=x),
             lambda: gpu.download(x),
