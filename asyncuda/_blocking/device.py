@@ -12,6 +12,7 @@ from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from .._copies.nested import Convert
+from .._copies.stack import listed_samples
 from .._device.device import Device
 from .._errors import ClosedError
 from .._external.graph import Graph
@@ -67,6 +68,16 @@ def _starts(
 def _starts_any(method: Callable[..., Op[Any]]) -> Callable[..., Future[Any]]:
     """For a method with overloads, of which `_starts` would give type checkers only the first."""
     return _starts(method)
+
+
+def _listing_first(method: Callable[..., Future[Any]]) -> Callable[..., Future[Any]]:
+    """An iterator may be slow, or wait for threads that call the device, so it gets no turn."""
+
+    @wraps(method)
+    def stack(self: _Face, /, samples: object, **kwargs: object) -> Future[Any]:
+        return method(self, listed_samples(samples), **kwargs)
+
+    return stack
 
 
 def _blocks(
@@ -176,7 +187,7 @@ class BlockingDevice(_Face):
     upload = _starts_any(Device.upload)
     download = _starts_any(Device.download)
     copy = _starts_any(Device.copy)
-    stack = _starts_any(Device.stack)
+    stack = _listing_first(_starts_any(Device.stack))
     run = _starts(Device.run)
 
     empty = _returns(Device.empty)

@@ -121,14 +121,17 @@ class Future(concurrent.futures.Future[_T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Wait for it, and return what `result()` would raise."""
         self._wait(timeout)
-        if self._op._failure is not None:
-            return self._op._failure.error()
+        failure = self._op._failure
         # concurrent.futures.wait() asks while it holds locks that the loop may be waiting for.
-        if not self._lock._is_owned():
-            try:
-                self.result()
-            except Exception as error:
-                return error
+        # It shows the error to no one.
+        if self._lock._is_owned():
+            return None if failure is None else failure.peek()
+        if failure is not None:
+            return failure.error()
+        try:
+            self.result()
+        except Exception as error:
+            return error
         return None
 
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:

@@ -104,7 +104,7 @@ class Closer:
         if self._on_drop is not None:
             self._on_drop.detach()
         if self.scheduler:
-            closed = ClosedError("The device is closed; open another with asyncuda.open().")
+            closed = ClosedError("The device is closed; open another.")
             self.scheduler.stop_accepting(Failure(closed))
         self.driver_thread.submit(self._release)
 

@@ -29,6 +29,10 @@ class Failure:
         error.__cause__ = self._root.error() if self._root else self._error.__cause__
         return error
 
+    def peek(self) -> Exception:
+        """The exception, without counting it as seen."""
+        return copy_of(self._error)
+
     def spread_to(self, name: str) -> "Failure":
         """The failure of an operation that reads what this one should have written."""
         root = self._root or self

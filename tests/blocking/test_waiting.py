@@ -207,6 +207,29 @@ def test_it_works_with_wait_and_as_completed(gpu, sim):
     assert isinstance(failing.exception(), asyncuda.CudaError)
 
 
+def test_waiting_for_the_first_exception_does_not_count_as_seeing_it(sim):
+    gpu = asyncuda.open_blocking(sim)
+    sim.fail_next("copy")
+    failing = gpu.upload(noise(4))
+    wait_for(failing.done)
+    assert concurrent.futures.wait([failing], return_when="FIRST_EXCEPTION").done == {failing}
+    with pytest.raises(asyncuda.CudaError):
+        gpu.close()
+
+
+def test_samples_may_come_from_threads_that_call_the_device(gpu):
+    def load(number):
+        return gpu.download(gpu.upload(noise(4, seed=number)).result()).result()
+
+    with ThreadPoolExecutor(2) as pool:
+        lazy = (pool.submit(load, number).result(10) for number in range(3))
+        batches = [gpu.stack(lazy).result()]
+    with gpu.map(load, range(3)) as results:
+        batches.append(gpu.stack(samples=results).result())
+    for batch in batches:
+        assert_same(gpu.download(batch).result(), np.stack([noise(4, seed=n) for n in range(3)]))
+
+
 def test_a_coroutine_can_await_it(gpu):
     async def main():
         x = await asyncio.wrap_future(gpu.upload(noise(4)))
