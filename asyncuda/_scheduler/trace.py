@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._engine.completions import Timed
-from .._engine.steps import DOWNLOAD, LAUNCH, REPLAY, RUN, UPLOAD, Step, bytes_copied, kind_of
+from .._engine.steps import COPY, DOWNLOAD, LAUNCH, REPLAY, RUN, UPLOAD, Step, bytes_copied, kind_of
 from .._loop.backends import Loop
 from .nvtx import Ranges, ranges_if_profiled
 from .op import INTERNAL, Op
@@ -16,6 +16,12 @@ from .trace_formats import Span, to_perfetto, to_svg
 
 _FORMATS = {".json": to_perfetto, ".svg": to_svg}
 _KINDS = {UPLOAD: "upload", DOWNLOAD: "download", LAUNCH: "kernel", RUN: "kernel", REPLAY: "kernel"}
+_OWN_STEPS = {
+    "gpu.upload()": UPLOAD,
+    "gpu.stack()": UPLOAD,
+    "gpu.download()": DOWNLOAD,
+    "gpu.copy()": COPY,
+}
 
 
 class Trace:
@@ -67,11 +73,12 @@ class Tracer:
         else:
             lane = op._lane.id
             label = task.get_name() if hasattr(task, "get_name") else getattr(task, "name", "loop")
-        kinds = [_KINDS[kind] for kind in map(kind_of, steps) if kind in _KINDS]
-        copied = map(bytes_copied, steps)
         name = op._name.removesuffix(".launch()").removeprefix("gpu.").removesuffix("()")
+        if op._name in _OWN_STEPS:  # The others only prepare for it, as by sending an index.
+            steps = [step for step in steps if kind_of(step) == _OWN_STEPS[op._name]][-1:]
+        kinds = [_KINDS[kind] for kind in map(kind_of, steps) if kind in _KINDS]
         kind = "kernel" if "kernel" in kinds else next(iter(kinds), "other")
-        nbytes = max(copied, default=0)
+        nbytes = max(map(bytes_copied, steps), default=0)
         span = Span(name, kind, lane, str(label), nbytes, time.monotonic_ns())
         self.untimed[op._id] = span
         if self._ranges is not None:

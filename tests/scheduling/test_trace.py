@@ -43,6 +43,20 @@ async def test_a_trace_shows_each_task_and_keeps_names_as_text(gpu, kernels, tmp
     assert NAME.replace("\x01", "\ufffd") in [element.text for element in elements]
 
 
+async def test_a_copy_is_not_named_after_the_steps_that_prepare_for_it(gpu):
+    a, rows = noise((2000, 4)), np.arange(1000)[::-1]
+    x = await gpu.upload(a)
+    with gpu.trace() as trace:
+        await gpu.download(x, index=(rows, None))
+        await gpu.copy(x, index=(rows, None))
+        await gpu.stack([noise(MiB), noise(1)], pad=0)
+    assert [(span.kind, span.nbytes) for span in trace._spans if span.lane] == [
+        ("download", 16_000),
+        ("other", 16_000),
+        ("upload", 4 * MiB + 4),
+    ]
+
+
 async def test_empty_and_unfinished_traces_can_be_saved(gpu, kernels, tmp_path):
     x = gpu.zeros(8, np.float32)
     with gpu.trace() as outer:
