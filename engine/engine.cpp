@@ -324,7 +324,8 @@ void Engine::pause(Clock::duration quiet) {
     return inbox_.sleep(std::min<Clock::duration>(spare, kLongestNap));
   if (quiet < settings_.spin) return relax(settings_.crowded);
   // Sleep longer as the work runs longer, since noticing its end late then matters less.
-  Clock::duration nap = std::clamp<Clock::duration>(quiet / 16, kShortestNap, kLongestNap);
+  Clock::duration longest = std::clamp<Clock::duration>(quiet / 100, kLongestNap, 5 * kLongestNap);
+  Clock::duration nap = std::clamp<Clock::duration>(quiet / 16, kShortestNap, longest);
   inbox_.sleep(is_due ? nap : std::min(nap, spare));
 }
 
