@@ -1,5 +1,6 @@
 """`python -m asyncuda`: CUDA's versions, the GPUs and their links' speed, or what to mend."""
 
+import argparse
 import asyncio
 import sys
 import time
@@ -74,6 +75,7 @@ def _check_gpus() -> Iterator[str]:
 
 
 def main() -> int:
+    argparse.ArgumentParser("python -m asyncuda", description=__doc__).parse_known_args()
     if driver := _driver_version():
         print(f"Driver for CUDA {driver}")
     print(f"cuda-bindings {REAL_DRIVER.bindings_version}")

@@ -227,7 +227,7 @@ async def test_without_a_compiler_it_warns_and_is_only_slower(device, monkeypatc
 
 async def test_opening_a_second_device_does_not_wait_for_the_firsts_kernel(gpu, kernels, device):
     x = gpu.zeros(4, np.float32)
-    # The driver may wait for kernels when it first has this many streams.
+    # cuStreamCreate waits for kernels when the process first has this many streams.
     await (await asyncuda.open(device)).aclose()
     async with kernels.held(x, x, 1) as held:
         with anyio.fail_after(10):
