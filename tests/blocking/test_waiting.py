@@ -207,6 +207,7 @@ def test_it_works_with_wait_and_as_completed(gpu, sim):
     assert isinstance(failing.exception(), asyncuda.CudaError)
 
 
+@only_simulated
 def test_waiting_for_the_first_exception_does_not_count_as_seeing_it(sim):
     gpu = asyncuda.open_blocking(sim)
     sim.fail_next("copy")

@@ -93,6 +93,7 @@ async def test_a_copy_cancelled_again_and_again_still_ends_before_its_waiter(gpu
             assert op.done()
 
     task = asyncio.create_task(wait())
+    await asyncio.sleep(0)  # A task that is cancelled before it starts never awaits the copy.
     while out[0] and not task.done():
         await asyncio.sleep(0)
     while task.cancel():
