@@ -144,6 +144,26 @@ class CopyBuilder:
         """Whether whole arrays are copied, with no index and no padding."""
         return self._index is None and self._padding == (None, -1)
 
+    def is_indexed(self) -> bool:
+        return self._index is not None
+
+    def add_layers(
+        self, devices: list[DeviceArray], hosts: list[NDArray[Any]], *, up: bool
+    ) -> None:
+        """The first pair has been added. The others differ from it only in their addresses."""
+        assert self._index is not None
+        first, steps = devices[0], self.steps
+        rows, mode = (self._out_rows, OVERWRITE) if up else (self._src_rows, READ)
+        picked = None if rows is None else _device_region(first, rows)
+        for device in devices[1:]:
+            block, region = device._live_block("A copy"), device._region
+            if picked is not None:
+                device._note_whole(block)
+                region = picked.moved(device._ptr - first._ptr)
+            steps.accesses.append((block, region, mode))
+        steps.keep += hosts[1:]
+        self._planner.indexed_across(steps, devices[1:], hosts[1:], self._index, up=up)
+
     def new_host_array(self, layout: Layout) -> NDArray[Any]:
         host = self._results.new(layout)
         self.steps.keep.append(host)
@@ -178,7 +198,7 @@ class CopyBuilder:
         if index is None:
             self._planner.across(steps, device, host, up=up, new=new)
         else:
-            self._planner.indexed_across(steps, device, host, index, up=up, new=new)
+            self._planner.indexed_across(steps, [device], [host], index, up=up, new=new)
 
     def _download_into(self, source: DeviceArray, host: NDArray[Any], index: Index | None) -> None:
         if not may_hide_fields(host):

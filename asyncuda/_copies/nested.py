@@ -22,6 +22,7 @@ from .._structures.left_behind import LeftBehind, looks_like_data
 from .._structures.tree import Place, Tree, name_the_leaf
 from .._util.units import KiB
 from .builder import Array, CopyBuilder, Pack
+from .many_layers import are_alike
 from .many_tensors import ManyTensors
 
 Convert = Callable[[Any], object]
@@ -104,6 +105,8 @@ class NestedCopy:
             done = many.to_outs(tree.leaves, outs, up=self._direction is Direction.UP)
         sources = self._each(self._source, leave_out=done)
         targets = self._each(self._target, outs, leave_out=done)
+        if not (others or tree.others) and self._route_layers(sources, targets):
+            return targets, {}
         # Tied weights are exactly the same view, which only the last of them writes.
         last = {
             (_view_of(target), target.dtype.names): position
@@ -125,6 +128,20 @@ class NestedCopy:
             for position, target in enumerate(targets)
             if isinstance(target, DeviceArray) != is_on_device
         }
+
+    def _route_layers(self, sources: list[Any], targets: list[Any]) -> bool:
+        """Returns whether the quick way for `index=` suited them."""
+        up = self._direction is Direction.UP
+        devices, hosts = (targets, sources) if up else (sources, targets)
+        if not (self._builder.is_indexed() and are_alike(devices, hosts, up=up)):
+            return False
+        try:
+            self._copy(sources[0], targets[0])
+        except Exception as error:
+            name_the_leaf(error, self._name, self._tree.place_of(0), may_skip=True)
+            raise
+        self._builder.add_layers(devices, hosts, up=up)
+        return True
 
     def _each(
         self, function: Callable[..., Any], *columns: list[Any], leave_out: Collection[int] = ()

@@ -136,29 +136,25 @@ class StepPlanner:
     def indexed_across(
         self,
         steps: CopySteps,
-        device: DeviceArray,
-        host: NDArray[Any],
+        devices: list[DeviceArray],
+        hosts: list[NDArray[Any]],
         index: Index,
         *,
         up: bool,
         new: bool = False,
     ) -> None:
-        if not _begin_rows(steps, device, index, new=new):
+        """The arrays on each side have one layout. Only a lone one may be `new`."""
+        if not _begin_rows(steps, devices[0], index, new=new):
             return
         rows = (index.out, index.src) if up else (index.src, index.out)
-        picked, start = Picked(index.count, rows[0] is not None, rows[1] is not None), address(host)
-        plan = choose_rows_plan(
-            host.dtype,
-            device._layout,
-            host.strides,
-            picked,
-            self._slot_bytes,
-            self._pinned.holds(start),
-            self._has_kernels,
-        )
-        (steps.up if up else steps.down).append(
-            self._segment(steps, plan, device._ptr, start, *rows)
-        )
+        picked = Picked(index.count, rows[0] is not None, rows[1] is not None)
+        case = hosts[0].dtype, devices[0]._layout, hosts[0].strides, picked, self._slot_bytes
+        link, plans = steps.up if up else steps.down, dict[bool, CopyPlan]()
+        for device, start in zip(devices, map(address, hosts), strict=True):
+            is_pinned = self._pinned.holds(start)
+            if is_pinned not in plans:
+                plans[is_pinned] = choose_rows_plan(*case, is_pinned, self._has_kernels)
+            link.append(self._segment(steps, plans[is_pinned], device._ptr, start, *rows))
 
     def within(self, steps: CopySteps, src: DeviceArray, out: DeviceArray, *, new: bool) -> None:
         """Add a copy on the device. If `out` is `new`, zero its padding."""

@@ -90,6 +90,11 @@ class Region:
         repeated.stop += offsets.reach
         return repeated
 
+    def moved(self, by: int) -> "Region":
+        moved = Region(self.start + by, self.run)
+        moved.axes, moved.offsets, moved.stop = self.axes, self.offsets, self.stop + by
+        return moved
+
     def overlaps(self, other: "Region") -> bool:
         """Exact, except that layouts too tangled to work out quickly count as overlapping."""
         if self.stop <= other.start or other.stop <= self.start:

@@ -7,6 +7,8 @@ from .dependencies import FEWEST_TO_PRUNE, READ, Dependencies, Lane
 from .export_rule import Record
 from .failure import Failure
 
+_MOST_SETTLED = 4
+
 
 class _Entry:
     __slots__ = ("covers", "id", "lane", "left", "region", "writes")
@@ -52,6 +54,11 @@ class AccessLog:
 
     def access(self, dependencies: Dependencies, region: Region, mode: int) -> None:
         writes = mode != READ
+        if self._is_settled(dependencies):
+            entries: RegionIndex[_Entry] = RegionIndex()
+            entries.add(_Entry(dependencies.id, dependencies.lane, region, writes), region)
+            self._entries = entries
+            return
         near = self._entries.near(region)
         followed = self._follow(dependencies, region, near, bool(mode & READ), writes)
         self.note(dependencies.id, dependencies.lane, region, writes=writes)
@@ -64,6 +71,19 @@ class AccessLog:
                 self._entries.remove(earlier)
         if len(self._entries) + len(self.failed) >= self._prune_at:
             self._prune(dependencies)
+
+    def _is_settled(self, dependencies: Dependencies) -> bool:
+        """Whether it has only a few accesses, which succeeded and were awaited."""
+        if self.failed or len(self._entries) > _MOST_SETTLED:
+            return False
+        for entry in self._entries:
+            if (
+                not entry.lane
+                or entry.lane.awaited < entry.id
+                or entry.id in dependencies.unfinished
+            ):
+                return False
+        return True
 
     def follow(
         self, dependencies: Dependencies, region: Region, *, reads: bool, writes: bool
