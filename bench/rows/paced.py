@@ -57,6 +57,9 @@ async def paced(bench: Context) -> Row:
         samples: dict[str, list[tuple[float, float]]] = {who: [] for who in uploads}
         for who, upload in uploads.items():
             await bench.check(sources[1], who, await upload(sources[1]))
+        await asyncio.sleep(
+            bench.scaled(200) / 1000
+        )  # The check's downloads may have started pinning.
         for _ in range(_ROUNDS):
             for who, upload in uploads.items():
                 count = bench.scaled(round(rate * _SECONDS))
