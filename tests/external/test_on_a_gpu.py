@@ -8,6 +8,7 @@ import pytest
 from support import Gate, MiB, assert_same, in_task, noise, until_empty
 
 import asyncuda
+from asyncuda._kernels import toolkit
 from asyncuda import to_torch
 from asyncuda._cuda.driver import cuda
 
@@ -79,6 +80,8 @@ async def test_what_a_run_made_outlives_the_device(device):
 
 async def test_cupy_functions_run_and_are_captured(gpu):
     cp = pytest.importorskip("cupy")
+    if cp.cuda.runtime.runtimeGetVersion() // 1000 != toolkit.nvrtc_version()[0]:
+        pytest.skip("CuPy cannot compile with another CUDA's NVRTC")
 
     def fn(x):
         return (2 * x + 1).T, x.sum(axis=0)
