@@ -8,9 +8,9 @@ import pytest
 from support import Gate, MiB, assert_same, in_task, noise, until_empty
 
 import asyncuda
-from asyncuda._kernels import toolkit
 from asyncuda import to_torch
 from asyncuda._cuda.driver import cuda
+from asyncuda._kernels import toolkit
 
 torch = pytest.importorskip("torch")
 pytestmark = [
