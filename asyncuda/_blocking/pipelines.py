@@ -113,7 +113,11 @@ class BlockingPipeline(AbstractContextManager[Iterator[Any]]):
         if self._was_entered:
             raise RuntimeError(f"This block was already entered; call {self._name} again.")
         self._was_entered = True
-        run_on_loop(self._loop, self._name, self._holder.enter)
+        try:
+            run_on_loop(self._loop, self._name, self._holder.enter)
+        except BaseException:
+            self._lease.end()  # There will be no `__exit__`, and a traceback may keep this alive.
+            raise
         return self._results
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

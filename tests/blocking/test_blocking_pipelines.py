@@ -9,6 +9,7 @@ from support import Gate, KiB, assert_same, noise, only_simulated
 from support.blocking import ctrl_c_once_waiting, our_threads, wait_for, wait_for_empty
 
 import asyncuda
+from asyncuda._blocking import pipelines
 
 
 @pytest.fixture
@@ -57,6 +58,29 @@ def test_a_failure_is_raised_at_its_place(gpu, error, raised):
         assert list(results) == []
 
 
+def test_ctrl_c_on_the_way_in_ends_a_pipeline_that_is_still_held(gpu, monkeypatch):
+    read, closed, run_on_loop = threading.Event(), threading.Event(), pipelines.run_on_loop
+
+    def source():
+        try:
+            while True:
+                read.set()
+                yield noise(4)
+        finally:
+            closed.set()
+
+    def interrupted(*args):
+        run_on_loop(*args)
+        wait_for(read.is_set)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pipelines, "run_on_loop", interrupted)
+    block = gpu.prefetch(source())  # A notebook's traceback would hold it likewise.
+    with pytest.raises(KeyboardInterrupt), block:
+        pass
+    wait_for(closed.is_set)
+
+
 @only_simulated
 def test_leaving_cancels_the_items_waits_and_closes_the_source(gpu, sim):
     events = []
@@ -74,10 +98,11 @@ def test_leaving_cancels_the_items_waits_and_closes_the_source(gpu, sim):
             events.append("cancelled")
             raise
 
+    inside = threading.Event()  # Entering the block waits too.
     with sim.paused():
-        with ctrl_c_once_waiting(), gpu.map(step, source()) as results:
-            while gpu.statistics().ops_in_flight < 3:
-                pass
+        with ctrl_c_once_waiting(is_armed=inside.is_set), gpu.map(step, source()) as results:
+            wait_for(lambda: gpu.statistics().ops_in_flight == 3)
+            inside.set()
             next(results)
         assert sorted(events) == ["cancelled"] * 3 + ["closed"]
     wait_for_empty(gpu)

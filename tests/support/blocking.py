@@ -41,17 +41,23 @@ def our_threads():
 
 def is_waiting(thread):
     """Whether it is asleep in one of the blocking face's waits."""
-    frame = sys._current_frames().get(thread.ident)
+    was_enabled = gc.isenabled()
+    gc.disable()  # Python 3.11 can deadlock if it collects inside this call.
+    try:
+        frame = sys._current_frames().get(thread.ident)
+    finally:
+        if was_enabled:
+            gc.enable()
     return frame is not None and frame.f_code.co_name == "wait_until"
 
 
 @contextmanager
-def ctrl_c_once_waiting(then=lambda: None):
+def ctrl_c_once_waiting(then=lambda: None, is_armed=lambda: True):
     """Send this thread SIGINT when it waits, and expect that to end the block."""
     main = threading.current_thread()
 
     def interrupt():
-        wait_for(lambda: is_waiting(main))
+        wait_for(lambda: is_armed() and is_waiting(main))
         signal.pthread_kill(main.ident, signal.SIGINT)
         then()
 
