@@ -70,8 +70,10 @@ class Streams:
         self._thread.start()
 
     def power_off(self) -> None:
-        self._thread = None
+        thread, self._thread = self._thread, None
         self.changed.notify_all()
+        while thread and thread.is_alive():  # A join would keep the lock that it needs to end.
+            self.changed.wait(0.001)
 
     def create_stream(self, priority: int) -> int:
         handle = next(self._handles)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from support import MiB, noise
-from support.blocking import BlockingKernels, our_threads, wait_for, wait_for_empty
+from support.blocking import BlockingKernels, our_threads, wait_for_empty
 
 import asyncuda
 
@@ -126,9 +126,7 @@ def main(seconds, ordinal=None):
     print(dict(counts))
     assert counts.keys() == {"checked", "timed out", "interrupted"}
     assert resident[-1] <= max(resident[:4]) + 32, resident
-    # The simulator's own thread stands for the GPU, which closing does not wait for.
-    assert {thread.name for thread in our_threads()} <= {"asyncuda-simulator"}, our_threads()
-    wait_for(lambda: not our_threads())
+    assert not our_threads(), our_threads()
 
 
 if __name__ == "__main__":
