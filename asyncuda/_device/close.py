@@ -171,6 +171,7 @@ class Closer:
 def _warn_unclosed(wakeups_ref: "weakref.ref[Wakeups]") -> None:
     if wakeups := wakeups_ref():
         wakeups.post(wakeups.on_device_dropped)
+    del wakeups  # If the warning is raised, its traceback must not keep the device open.
     warnings.warn(
         "An asyncuda device was dropped without being closed; use `async with asyncuda.open()`, "
         "`await gpu.aclose()`, `with asyncuda.open_blocking()` or `gpu.close()`.",

@@ -91,3 +91,20 @@ async def test_an_open_that_is_cancelled_or_a_device_that_is_dropped_leaks_nothi
         thread.join()
     await until_no_more_than(baseline)
     assert sim._api.retains == 0
+
+
+@pytest.mark.filterwarnings("error::ResourceWarning")
+async def test_a_dropped_device_is_released_though_its_warning_is_raised_and_kept(monkeypatch):
+    sim, baseline, kept = asyncuda.Simulator(), resources_in_use(), []
+    monkeypatch.setattr("sys.unraisablehook", kept.append)  # As pytest and error trackers do.
+
+    async def forget_to_close():
+        gpu = await asyncuda.open(sim)
+        await gpu.upload(noise(8))
+
+    thread = threading.Thread(target=anyio.run, args=(forget_to_close,))
+    thread.start()
+    thread.join()
+    await until_no_more_than(baseline)
+    assert [each.exc_type for each in kept] == [ResourceWarning]
+    assert sim._api.retains == 0
