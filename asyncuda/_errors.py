@@ -54,6 +54,10 @@ class ClosedError(AsyncudaError):
     """The device was closed."""
 
 
+class NotOnHostError(ValueError, TypeError):
+    """`of_another_device`, in an upload. That raises TypeError for any array in device memory."""
+
+
 def of_another_device(what: str, where: str = "") -> ValueError:
     """The one error for an array that a device cannot use, since it lies on another."""
     return ValueError(

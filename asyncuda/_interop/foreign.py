@@ -10,7 +10,7 @@ from .._arrays import dlpack
 from .._arrays.array import DeviceArray
 from .._arrays.dlpack import Description, offers
 from .._engine.steps import Step, stream_fence
-from .._errors import of_another_device
+from .._errors import NotOnHostError, of_another_device
 from .._layout.layout import checked_dtype, may_overlap_itself, tight_strides, view_layout
 from .._layout.region import Region, Scattered
 from .._ordering.access_log import AccessLog
@@ -175,14 +175,17 @@ class Foreign:
         return DeviceArray(self._scheduler, _Loan(block), layout, address)
 
     def check_not_elsewhere(self, value: Any, what: str) -> None:
-        """Raise if it is an array of another device."""
+        """Raise if what should be in host memory is an array of another device."""
         if type(value) is DeviceArray:
             if value._owner is not self._scheduler:
-                raise of_another_device(what)
+                raise NotOnHostError(*of_another_device(what).args)
         elif offers(value, "__dlpack_device__"):
             kind, ordinal = value.__dlpack_device__()
-            if kind in _ON_GPU:
-                self._check_device(kind, ordinal, what)
+            try:
+                if kind in _ON_GPU:
+                    self._check_device(kind, ordinal, what)
+            except ValueError as error:
+                raise NotOnHostError(*error.args) from None
 
     def scattered(self, region: Scattered, keep: object, mark: TorchMark) -> Block:
         """One block for many of PyTorch's tensors, none of which is a view of our own memory."""

@@ -50,6 +50,13 @@ async def test_every_call_gives_the_same_error(gpu, kernels, device, whose):
             await gpu.capture(lambda x: x, x)
 
 
+async def test_an_upload_raises_type_error_for_device_memory_wherever_it_is(gpu, device):
+    async with asyncuda.open(device) as other:
+        for x in (gpu.zeros(4, "f4"), other.zeros(4, "f4"), OnGpu7()):
+            with pytest.raises(TypeError):
+                gpu.upload(x)
+
+
 async def test_the_way_out_works(gpu, device):
     async with asyncuda.open(device) as other:
         x = await other.upload(noise(4))
