@@ -64,6 +64,8 @@ class CopyBuilder:
         self._src_rows = index.src if index else None
         self._out_rows = index.out if index else None
         self._padding = padding
+        self._has_rows = False
+        self._rowless: list[tuple[int, ...]] = []  # The shapes that lack `row_axis`.
         self._touched: RegionIndex[tuple[int, bool]] = RegionIndex()  # With whether it is written.
         self.mark = TorchMark()
 
@@ -233,7 +235,7 @@ class CopyBuilder:
     ) -> DeviceArray:
         shape, is_given = self._moved_shape(shape, out), out is not None
         if out is None:
-            layout = new_layout(shape, dtype, *self._padding)
+            layout = self._new_layout(shape, dtype)
             out = self._pool.new_array(dense_like(layout, strides) if strides else layout)
         elif self._padding[0] is not None:
             raise ValueError("out already has its layout, so leave out row_align.")
@@ -244,6 +246,20 @@ class CopyBuilder:
         if is_given and _has_memory(out):
             self.claim(region or _device_region(out, None), writes=True)
         return out
+
+    def check_row_axis(self) -> None:
+        """Once every array is added, raise if none of them had that axis."""
+        if self._rowless and not self._has_rows:
+            new_layout(max(self._rowless, key=len), np.uint8, *self._padding)
+
+    def _new_layout(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:
+        """An array that lacks `row_axis`, such as the labels beside images, stays tight."""
+        row_axis, axes = self._padding[1], max(len(shape), 1)
+        if isinstance(row_axis, int | np.integer) and not -axes <= row_axis < axes:
+            self._rowless.append(shape)
+            return new_layout(shape, dtype)
+        self._has_rows = True
+        return new_layout(shape, dtype, *self._padding)
 
     def _moved_shape(self, src_shape: tuple[int, ...], out: object) -> tuple[int, ...]:
         if self._index is None:

@@ -221,6 +221,7 @@ class Transfers:
         *,
         frees_sources: bool,
     ) -> Op[Any]:
+        _in_call(name, builder.check_row_axis)
         steps, mark = builder.steps, builder.mark
         release = self._releaser(steps.keep) if frees_sources else None
         return self._scheduler.submit(

@@ -319,7 +319,8 @@ def name_the_leaf(error: Exception, what: str, place: Place | None, *, may_skip:
     if may_skip and place and place.names and not isinstance(error, CudaError):
         advice = f" To leave it where it is, pass skip={brief(place.names)}."
     if len(error.args) == 1 and str(error) == error.args[0]:
-        error.args = (f"{where}: {error}{advice}",)
+        stop = "." if advice and not str(error).endswith(".") else ""
+        error.args = (f"{where}: {error}{stop}{advice}",)
     else:
         error.add_note(f"In {where}.{advice}")
 

@@ -255,3 +255,26 @@ async def test_indexed_copies_wait_only_for_their_own_rows(gpu, kernels):
         await let_device_work(gpu)
         assert not blocked.done()
     assert_same(await blocked, np.stack([noise((2, 8))[1], np.ones(8, np.float32)]))
+
+
+@pytest.mark.parametrize("row_axis", [2, -2])
+async def test_labels_stay_tight_beside_images_whose_rows_are_aligned(gpu, row_axis):
+    images, labels = noise((4, 5, 7, 3), "u1"), np.arange(4)
+    host = {"label": labels, "image": images}
+    samples = [{"label": at, "image": images[at]} for at in range(4)]
+    for call, src in ((gpu.upload, host), (gpu.stack, samples), (gpu.copy, await gpu.upload(host))):
+        batch = await call(src, row_align=16, row_axis=row_axis)
+        assert batch["image"].strides == (160, 32, 3, 1)
+        assert batch["label"].strides == labels.strides
+        back = await gpu.download(batch)
+        assert_same(back["image"], images)
+        assert_same(back["label"], labels)
+
+
+async def test_a_row_axis_that_no_array_has_is_refused(gpu):
+    for src in (noise((2, 3)), [noise(4), noise((2, 3))]):
+        with pytest.raises(ValueError, match=r"upload\(\): row_axis, for shape \(2, 3\).*not 2"):
+            gpu.upload(src, row_align=16, row_axis=2)
+    assert gpu.statistics().ops_in_flight == 0
+    await gpu.trim()
+    assert gpu.statistics().device_in_use == 0
