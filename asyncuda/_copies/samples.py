@@ -36,7 +36,7 @@ def stackable(column: Column, pad: object, out: Layout | None) -> Samples | NDAr
     """Numbers come back as one array. None if the column is to stay a list.
 
     Every sample has a say, so that shuffling them changes nothing. Python's own numbers have no
-    dtype, and take that of `out`.
+    dtype, and take that of the other samples' arrays, or else that of `out`.
     """
     if column.is_skipped:
         return None
@@ -58,9 +58,14 @@ def sample_name(column: Column, number: int) -> str:
 
 def _numbers(column: Column, types: set[type], out: Layout | None) -> NDArray[Any]:
     if not types <= _PYTHON_NUMBERS:
-        if len(types) > 1:
-            _checked(column, _of_arrays(_each(column, sample_numbers.as_number)))
-        return np.array(column.values)
+        if len(types) == 1:
+            return np.array(column.values)
+        numbers = _each(column, sample_numbers.as_number)
+        dtype = _dtype_of_typed(column, numbers)
+        if dtype is None:  # Such as enums' members among ints.
+            dtype = out.dtype if out else sample_numbers.common_dtype(numbers)
+        convert = partial(sample_numbers.converted, dtype=dtype)
+        return np.array(_each(column._replace(values=numbers), convert))
     with suppress(ValueError):
         array = sample_numbers.list_as_array(column.values)
         return array if out is None else sample_numbers.converted(array, out.dtype)
@@ -75,7 +80,7 @@ def _lists(
     """An empty list takes the others' dtype and axes, or else those of `out` or `pad`."""
     values = column.values
     if has_arrays or any(map(_is_list_of_numbers, values)):
-        return _of_one_dtype(column, out.dtype if out and not has_arrays else None)
+        return _of_one_dtype(column, out.dtype if out else None)
     are_empty = all(type(each) is list and not each for each in values)
     if are_empty and (out or pad is not None or not column.place):
         dtype = np.asarray(pad if sample_numbers.is_number(pad) else 0.0).dtype
@@ -110,12 +115,36 @@ def _list_as_array(value: object) -> NDArray[Any]:
 def _of_one_dtype(column: Column, wanted: np.dtype[Any] | None) -> list[NDArray[Any]]:
     arrays = _each(column, _list_as_array)
     full = [each for each in arrays if each.size] or arrays
-    dtype = sample_numbers.common_dtype(full) if wanted is None else wanted
+    dtype = _dtype_of_typed(column, arrays)
+    if dtype is None:
+        dtype = sample_numbers.common_dtype(full) if wanted is None else wanted
     empty = np.empty((0,) * full[0].ndim, dtype)
     return _each(
         column._replace(values=arrays),
         lambda each: empty if each.shape == (0,) else sample_numbers.converted(each, dtype),
     )
+
+
+def _dtype_of_typed(column: Column, arrays: list[NDArray[Any]]) -> np.dtype[Any] | None:
+    """The one dtype of the samples that have their own. `arrays` has every sample, as an array."""
+    examples = {type(value): value for value in column.values}
+    typed = {
+        cls for cls, each in examples.items() if isinstance(each, np.generic) or is_host_array(each)
+    }
+    numbers = [at for at, each in enumerate(column.values) if type(each) in typed] if typed else []
+    return _agreed_dtype(column, {at: arrays[at].dtype for at in numbers}) if numbers else None
+
+
+def _agreed_dtype(column: Column, dtypes: dict[int, np.dtype[Any]]) -> np.dtype[Any]:
+    first = next(iter(dtypes))
+    dtype = dtypes[first].newbyteorder("=")
+    for number, other in dtypes.items():
+        if other.newbyteorder("=") != dtype:
+            raise TypeError(
+                f"{sample_name(column, number)} is {other}, but sample {first} is {dtypes[first]}, "
+                "and nothing is cast; convert it with astype()."
+            )
+    return dtype
 
 
 def _host_arrays(column: Column) -> list[NDArray[Any]]:
@@ -134,7 +163,7 @@ def _each(column: Column, function: Callable[[Any], NDArray[Any]]) -> list[NDArr
     arrays: list[NDArray[Any]] = []
     try:
         arrays.extend(map(function, column.values))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         name_the_leaf(error, f"{STACK}: sample {len(arrays)}", column.place, may_skip=True)
         raise
     return arrays
@@ -172,12 +201,7 @@ def _checked(column: Column, found: _Found) -> Samples:
         name_the_leaf(error, f"{STACK}: sample 0", column.place, may_skip=True)
         raise
     if dtypes.count(dtypes[0]) < len(dtypes):
-        for number, other in enumerate(dtypes):
-            if other.newbyteorder("=") != dtype:
-                raise TypeError(
-                    f"{sample_name(column, number)} is {other}, but sample 0 is {dtypes[0]}, and "
-                    "nothing is cast; convert it with astype()."
-                )
+        _agreed_dtype(column, dict(enumerate(dtypes)))
     if len(set(map(len, samples.shapes))) > 1:
         shapes = samples.shapes
         number = next(at for at, shape in enumerate(shapes) if len(shape) != len(shapes[0]))

@@ -85,6 +85,9 @@ def scalar_as(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
             raise TypeError("A complex number does not fit.")
         array = np.array(value).astype(dtype)
         is_rounded = type(value) in (float, complex) and dtype.kind in "fcV" and np.isfinite(array)
+        # NumPy would compare the two in `dtype`, where a number that overflows is infinite too.
+        if dtype.kind in "fc" and np.isinf(array) and not np.isinf(complex(value)):
+            raise ValueError("The number is too large.")
         if not (is_rounded or array == value or (array != array and value != value)):
             raise ValueError("The number does not fit.")
     return array

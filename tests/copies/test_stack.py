@@ -210,6 +210,10 @@ async def test_the_order_of_samples_decides_nothing(gpu):
         ([[2**63 + 1, 1], [3]], 0, np.array([[2**63 + 1, 1], [3, 0]], np.uint64)),
         ([2**63 + 1, 1], None, np.array([2**63 + 1, 1], np.uint64)),
         ([[1e30, 1], [2, 3]], None, np.array([[1e30, 1], [2, 3]])),
+        ([[3], np.int32([1, 2])], 0, np.int32([[3, 0], [1, 2]])),
+        ([np.float32([1, 2]), [0.1]], 0, np.float32([[1, 2], [0.1, 0]])),
+        ([np.float16([1]), []], -np.inf, np.float16([[1], [-np.inf]])),
+        ([2, np.int32(1)], None, np.int32([2, 1])),
     ],
 )
 async def test_pythons_numbers_keep_their_values(gpu, values, pad, expected):
@@ -238,6 +242,14 @@ async def test_pythons_numbers_take_the_dtype_of_out_if_it_holds_them(gpu):
             stack(*mistake)
     assert_same(await gpu.download(out["ids"]), np.int32([[-1, -1, -1], [7, 8, -1]]))
     assert_same(await gpu.download(out["weight"]), np.float32([0.1, 1]))
+
+
+async def test_an_array_among_lists_is_not_cast_to_suit_out(gpu):
+    samples = [np.int32([1, 2]), [3, 4]]
+    with pytest.raises(TypeError, match="int32 but out is int64"):
+        gpu.stack(samples, out=gpu.empty((2, 2), np.int64))
+    batch = await gpu.stack(samples, out=gpu.empty((2, 2), np.int32))
+    assert_same(await gpu.download(batch), np.int32(samples))
 
 
 async def test_a_detectors_samples_keep_their_shapes_and_annotations(gpu):
@@ -287,7 +299,11 @@ A = np.zeros(3, np.uint8)
         ([{"x": A}], {"pad": {"X": 0}}, ValueError, "key 'X', which the samples lack"),
         ([{"x": A}, {"x": None}], {}, TypeError, r"sample 1 at \['x'\].*NoneType.*skip="),
         ([{"y": 1}, {"y": "1"}], {}, TypeError, r"sample 1 at \['y'\].*'1'"),
-        ([{"y": np.int32(1)}, {"y": 1}], {}, TypeError, r"sample 1\['y'\] is int64"),
+        ([{"y": np.int32(1)}, {"y": np.int64(1)}], {}, TypeError, r"sample 1\['y'\] is int64"),
+        ([{"y": np.int8(1)}, {"y": 300}], {}, ValueError, r"sample 1 at \['y'\].*300.*int8"),
+        ([[1, 2, 3], A, A.view("i1")], {}, TypeError, "sample 2 is int8, but sample 1 is uint8"),
+        ([np.int64([2**53 + 1]), [0.5]], {}, ValueError, "sample 1.*0.5.*int64 cannot hold"),
+        ([np.float16([1])], {"pad": -1e9}, ValueError, "pad is -1000000000.0, which float16"),
         ([{"y": -1}, {"y": 2**63}], {}, ValueError, r"sample 0 at \['y'\].*-1.*uint64"),
         ([{"y": [1]}, {"y": ["a"]}], {}, TypeError, r"sample 1 at \['y'\].*list of numbers"),
         (["a", "b"], {}, TypeError, "sample 0.*not str"),
