@@ -51,7 +51,7 @@ class DevicePool:
         self._barrier = 0  # The operation that follows all work on memory that was reused early.
         self._lane = Lane()
         self._usage = scheduler.usage.get
-        self._wait_queue = WaitQueue(scheduler, self)
+        self._wait_queue = WaitQueue(scheduler, self, "device_limit", self.live_bytes)
         self._backing: PagedBacking | PlainBacking
         if resources.space.size:
             self._backing = PagedBacking(

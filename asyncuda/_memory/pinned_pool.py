@@ -85,7 +85,7 @@ class PinnedPool:
         self._arenas: list[_Arena] = []
         self._registrations: list[Registration] = []
         self._returned: list[_Loan] = []
-        self._wait_queue = WaitQueue(scheduler, self)
+        self._wait_queue = WaitQueue(scheduler, self, "pinned_limit", self.in_use_once_collected)
         self._lane = Lane()
         self._take = scheduler.guard.protect(self._lend_out)
         self._take_ready = scheduler.guard.protect(self._lend_ready)

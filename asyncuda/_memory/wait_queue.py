@@ -1,5 +1,6 @@
 """Tasks that wait for room in a pool, served first come, first served."""
 
+import logging
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,10 +14,15 @@ _T = TypeVar("_T")
 
 
 class WaitQueue:
-    def __init__(self, scheduler: Scheduler, pool: Pool) -> None:
+    def __init__(
+        self, scheduler: Scheduler, pool: Pool, limit_name: str, in_live_arrays: Callable[[], int]
+    ) -> None:
         self.waiting: OrderedDict[Request, Waiter] = OrderedDict()
         self._scheduler = scheduler
         self._pool = pool
+        self._limit_name = limit_name
+        self._in_live_arrays = in_live_arrays
+        self._has_warned = False
         scheduler.on_stop.append(self._wake_all)
 
     async def take(self, attempt: Callable[[], _T | None], size: int) -> _T:
@@ -39,9 +45,21 @@ class WaitQueue:
             waiter = self.waiting[request] = scheduler.loop.waiter()
             if next(iter(self.waiting)) is request and (taken := attempt()) is not None:
                 return taken
-            if request.owner is not None and request not in request.owner.requests:
+            if request.owner is None:
+                self._warn_if_full(request.size)
+            elif request not in request.owner.requests:
                 request.owner.begin_waiting(request)
             await waiter
+
+    def _warn_if_full(self, size: int) -> None:
+        """Once only, since another task may drop an array. A pipeline finds its own deadlocks."""
+        if not self._has_warned and (live := self._in_live_arrays()) + size > self._pool.limit:
+            self._has_warned = True
+            logging.getLogger("asyncuda").warning(
+                f"A call waits for {size:,} bytes, since live arrays hold {live:,} of the "
+                f"{self._pool.limit:,} that {self._limit_name} allows them. It goes on once enough "
+                f"are dropped; if none will be, raise {self._limit_name}."
+            )
 
     def _leave(self, request: Request) -> None:
         if request.owner is not None:

@@ -300,3 +300,22 @@ def test_random_use_of_a_pool(device, machine, limit):
     with device_in_thread(device, **{limit: machine.LIMIT}) as (call, gpu):
         options = settings(max_examples=15, stateful_step_count=40)
         run_state_machine_as_test(lambda: machine(call, gpu), settings=options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "limit"), [("allocate", "device_limit"), ("pinned", "pinned_limit")]
+)
+async def test_a_wait_that_only_a_drop_can_end_is_logged_once(device, caplog, kind, limit):
+    async with asyncuda.open(device, device_limit=6 * MiB, pinned_limit=8 * MiB) as gpu:
+        take = getattr(gpu, kind)
+        hoard = [await take(5 * MiB, U1)]
+        assert not caplog.records
+        async with anyio.create_task_group() as tasks:
+            for _ in range(2):
+                tasks.start_soon(take, 4 * MiB, U1)
+            await anyio.wait_all_tasks_blocked()
+            (record,) = caplog.records
+            tasks.cancel_scope.cancel()
+        assert record.levelname == "WARNING"
+        assert f"{4 * MiB:,} bytes, since live arrays hold {hoard[0].nbytes:,}" in record.message
+        assert f"raise {limit}" in record.message
