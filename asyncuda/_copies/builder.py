@@ -273,7 +273,8 @@ class CopyBuilder:
             self._index.moved_shape(out.shape, self._out_rows, "out") if self._index else out.shape
         )
         if shape != out_shape or dtype is not out.dtype:
-            _check_match(new_layout(shape, dtype), new_layout(out_shape, out.dtype))
+            picked = ", in the rows that index names" if self._index else ""
+            _check_match(new_layout(shape, dtype), new_layout(out_shape, out.dtype), picked)
 
     def _access(self, array: DeviceArray, rows: Rows | None, mode: int, what: str) -> Region | None:
         block, region = array._block_on(self._scheduler, what, mode != READ), array._region
@@ -326,7 +327,7 @@ def _region(start: int, itemsize: int, axes: list[tuple[int, int]], rows: Rows |
     return Region(start, itemsize, axes[1:]).repeated_at(rows.offsets(axes[0][1]))
 
 
-def _check_match(src: Layout, out: Layout) -> None:
+def _check_match(src: Layout, out: Layout, picked: str) -> None:
     if src.dtype != out.dtype:
         raise TypeError(
             f"the source is {src.dtype} but out is {out.dtype}, and nothing is cast; "
@@ -336,5 +337,5 @@ def _check_match(src: Layout, out: Layout) -> None:
         error = BufferOverflowError if src.nbytes > out.nbytes else ValueError
         raise error(
             f"the source has shape {src.shape} ({src.nbytes:,} bytes) but out has shape "
-            f"{out.shape} ({out.nbytes:,} bytes); slice or reshape one to match the other."
+            f"{out.shape} ({out.nbytes:,} bytes){picked}; slice or reshape one to match the other."
         )

@@ -138,7 +138,7 @@ class NestedCopy:
         try:
             self._copy(sources[0], targets[0])
         except Exception as error:
-            name_the_leaf(error, self._name, self._tree.place_of(0), may_skip=True)
+            name_the_leaf(error, self._name, self._tree.place_of(0), may_skip=False)
             raise
         self._builder.add_layers(devices, hosts, up=up)
         return True
@@ -154,7 +154,8 @@ class NestedCopy:
             for row in zip(self._tree.leaves, *columns, strict=True):
                 results.append(None if len(results) in leave_out else function(*row))
         except Exception as error:
-            name_the_leaf(error, self._name, self._tree.place_of(len(results)), may_skip=True)
+            may_skip = not self._builder.is_indexed()  # That would drop a layer of a cache.
+            name_the_leaf(error, self._name, self._tree.place_of(len(results)), may_skip=may_skip)
             raise
         return results
 

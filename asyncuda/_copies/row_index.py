@@ -56,10 +56,11 @@ class Index:
             not isinstance(given, tuple | list)
             or len(given) != 2
             or all(side is None for side in given)
+            or all(isinstance(side, int | np.integer) for side in given)
         ):
             raise TypeError(
                 f"{name}: index must be (src_rows, out_rows), of which one may be None, "
-                f"not {brief(given)}."
+                f"not {brief(given)}. To pick rows of the source, pass index=(rows, None)."
             )
         self.src = _rows(given[0], f"{name}: src_rows", new_array)
         self.out = _rows(given[1], f"{name}: out_rows", new_array)
@@ -85,18 +86,27 @@ class Index:
         if rows is None and shape[0] != self.count:
             overflows = (shape[0] > self.count) == (self.src is None)
             error = BufferOverflowError if overflows else ValueError
-            raise error(f"{what} has {shape[0]} rows, but index names {self.count}; slice it.")
+            way_out = "slice it" if shape[0] > self.count else "name fewer, or pass a larger array"
+            raise error(f"{what} has {shape[0]} rows, but index names {self.count}; {way_out}.")
         return (self.count, *shape[1:])
 
 
 def _rows(given: Any, what: str, new_array: NewArray) -> Rows | None:
     if given is None:
         return None
-    array = (
-        np.arange(given.start, given.stop, given.step)
-        if type(given) is range
-        else np.asarray(given)
-    )
+    try:
+        array = (
+            np.arange(given.start, given.stop, given.step)
+            if type(given) is range
+            else np.asarray(given)
+        )
+    except ValueError as error:  # It is ragged.
+        raise ValueError(_not_flat(given, what)) from error
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise TypeError(f"{what} must be a flat sequence of integers, not {brief(given)}.")
+        way_out = " For a mask, pass numpy.flatnonzero(mask)." if array.dtype == bool else ""
+        raise TypeError(_not_flat(given, what) + way_out)
     return Rows(array, what, new_array)
+
+
+def _not_flat(given: object, what: str) -> str:
+    return f"{what} must be a flat sequence of integers, not {brief(given)}."

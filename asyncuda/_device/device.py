@@ -252,8 +252,9 @@ class Device:
         array is kept alive until it has been unpinned in the background.
         """
         self._scheduler.enter()
-        what = f"{PIN_IN_PLACE}: the array"
-        return PinnedBlock(self._in_place, as_host_array(array, what, may_write=True))
+        what, way_out = f"{PIN_IN_PLACE}: the array", "pin each host array in a block of its own"
+        host = as_host_array(array, what, may_write=True, way_out=way_out)
+        return PinnedBlock(self._in_place, host)
 
     def pinned_numpy(self) -> AbstractContextManager[None]:
         """Make NumPy's big new arrays pinned ones, while the pool is under half of `pinned_limit`.

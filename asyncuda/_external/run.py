@@ -85,6 +85,8 @@ class _Kept:
 
 def _prepare(uses: Uses, value: object, what: str, convert: Convert | None) -> Later:
     """An argument is passed as it is, unless one of our arrays in it must be replaced."""
+    if isinstance(value, Op):
+        raise TypeError(f"{_RUN}: {what} is an operation; await it to get its array.")
     tree = uses.add_argument(value, what)
     if tree is None:
         return lambda: value
@@ -124,7 +126,15 @@ def _call(
     caller: Caller,
     ordinal: int,
 ) -> Any:
-    result = fn(*[each() for each in args], **{key: each() for key, each in kwargs.items()})
+    try:
+        result = fn(*[each() for each in args], **{key: each() for key, each in kwargs.items()})
+    except (TypeError, AttributeError) as error:
+        if DeviceArray.__name__ in str(error):
+            error.add_note(
+                f"To give fn tensors, pass convert=asyncuda.to_torch to {_RUN}. Upload its "
+                "arguments again too: a failed call spoils those that are not in reads=."
+            )
+        raise
     if kind_of(type(result)) or pytorch.is_cuda_tensor(result):
         with suppress(ValueError):  # It contains itself.
             if tensors := Tree(result, Tree, pytorch.is_cuda_tensor, "").leaves:

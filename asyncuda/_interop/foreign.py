@@ -219,7 +219,8 @@ class Foreign:
             check_not_future(value, what)
             raise TypeError(
                 f"{what} must be a DeviceArray, or another library's device array, not "
-                f"{type(value).__name__}; for host memory, use `await gpu.upload(...)`."
+                f"{type(value).__name__}; in place of host memory, pass what gpu.upload() or "
+                "gpu.empty() gives."
             )
         if not offers(value, "__dlpack_device__"):
             found, stream = _describe_interface(value, what)

@@ -30,8 +30,13 @@ def is_cpu_tensor(value: Any) -> bool:
     )
 
 
-def as_host_array(value: Any, what: str, *, may_write: bool = False) -> NDArray[Any]:
-    """A plain array over the same memory. `what` names the argument in errors."""
+def as_host_array(
+    value: Any, what: str, *, may_write: bool = False, way_out: str = ""
+) -> NDArray[Any]:
+    """A plain array over the same memory.
+
+    `what` names the argument in errors, and `way_out` replaces their advice, which is for copies.
+    """
     if isinstance(value, np.ndarray | np.generic):
         masked = sys.modules.get("numpy.ma")
         if masked and isinstance(value, masked.MaskedArray):
@@ -55,14 +60,17 @@ def as_host_array(value: Any, what: str, *, may_write: bool = False) -> NDArray[
             array.flags.writeable = False
         return array
     if hasattr(type(value), "__dlpack_device__") or hasattr(value, "__cuda_array_interface__"):
-        raise TypeError(f"{what} is in device memory; use gpu.copy() between device arrays.")
+        way_out = way_out or "use gpu.copy() between device arrays"
+        raise TypeError(f"{what} is in device memory; {way_out}.")
     check_not_future(value, what)
     try:
         return np.asarray(memoryview(value))
     except TypeError:
+        is_model = hasattr(type(value), "state_dict")
+        usual = "pass its state_dict()" if is_model else "convert it with numpy.asarray()"
         raise TypeError(
             f"{what} must be a NumPy array, a CPU tensor or a buffer, not {type(value).__name__}; "
-            "convert it with numpy.asarray()."
+            f"{way_out or usual}."
         ) from None
 
 

@@ -37,8 +37,9 @@ class Failure:
         """The failure of an operation that reads what this one should have written."""
         root = self._root or self
         message = (
-            f"{name} did not run, because it reads data that was never written: {root._error} "
-            "Copy new data into the array to use it again."
+            f"{name} did not run, because it reads data that was never written, or only in part. "
+            "Copy new data into the array to use it again. An earlier operation, which could write "
+            f"it, ended with: {root._error}"
         )
         return Failure(AbortedError(message), root)
 

@@ -278,3 +278,22 @@ async def test_a_row_axis_that_no_array_has_is_refused(gpu):
     assert gpu.statistics().ops_in_flight == 0
     await gpu.trim()
     assert gpu.statistics().device_in_use == 0
+
+
+async def test_mistakes_in_an_index_get_advice_that_works(gpu):
+    x, short = gpu.zeros((8, 2), "f4"), gpu.zeros((4, 2), "f4")
+    for src, out, index, error, message in [
+        (x, None, [1, 2], TypeError, r"pass index=\(rows, None\)"),
+        (x, None, (np.ones(8, bool), None), TypeError, "flatnonzero"),
+        ([x, x], None, [([1], None), ([2], None)], ValueError, "src_rows must be a flat"),
+        (x, noise((3, 2)), (range(4), None), asyncuda.BufferOverflowError, "a larger array"),
+        (x, noise((4, 3)), ([1, 2], [0, 1]), ValueError, "in the rows that index names"),
+        ({"k": x, "v": short}, None, ([6], None), ValueError, r"\['v'\].*6 is out of range\.$"),
+    ]:
+        with pytest.raises(error, match=message):
+            gpu.download(src, out=out, index=index)
+
+
+async def test_a_model_is_told_to_pass_its_state_dict(gpu):
+    with pytest.raises(TypeError, match=r"not Linear; pass its state_dict\(\)"):
+        gpu.upload(pytest.importorskip("torch").nn.Linear(1, 1))

@@ -288,3 +288,17 @@ async def test_wrong_arguments_raise_at_the_call(gpu, torch):
         await gpu.run(gpu.wait)
     with pytest.raises(ValueError, match="run_threads.*not 0"):
         asyncuda.open(run_threads=0)
+
+
+async def test_a_forgotten_convert_or_await_is_named(gpu):
+    torch = pytest.importorskip("torch")
+    upload = gpu.upload(noise(8))
+    with pytest.raises(TypeError, match=r"args\[0\] is an operation; await it"):
+        gpu.run(torch.relu, upload, convert=to_torch)
+    x = await upload
+    for fn, error in ((torch.relu, TypeError), (lambda x: x.relu(), AttributeError)):
+        with pytest.raises(error, match=r"convert=asyncuda\.to_torch"):
+            await gpu.run(fn, x, reads=[x])
+    with pytest.raises(KeyError) as caught:
+        await gpu.run(_raise, KeyError("DeviceArray"))
+    assert "convert" not in str(caught.value.__notes__)

@@ -239,3 +239,9 @@ async def test_a_refusal_by_the_driver_leaves_nothing_behind(gpu, sim):
     assert gpu.statistics() == before
     async with gpu.pin_in_place(a):
         assert await is_pinned(gpu, a)
+
+
+async def test_what_is_no_host_array_is_not_told_to_pin_a_copy(gpu):
+    for wrong in ([noise(8), noise(8)], gpu.empty(8, "f4")):
+        with pytest.raises(TypeError, match="pin each host array in a block of its own"):
+            gpu.pin_in_place(wrong)
