@@ -29,7 +29,7 @@ def _cell(figure: dict[str, Any]) -> str:
 
 
 def _peers_shown(figures: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The link, our own variants, the best peer, the usual code, and the best under a busy loop."""
+    """The link, our own variants, the best peer, the usual code, and all under a busy loop."""
     own = [each for each in figures if each["who"].startswith((OURS, LINK))]
     peers = sorted(
         (each for each in figures if each not in own),
@@ -38,7 +38,7 @@ def _peers_shown(figures: list[dict[str, Any]]) -> list[dict[str, Any]]:
     threaded = [each for each in peers if "to_thread" in each["who"]]
     usual = [each for each in peers if each["who"] == _USUAL] or threaded[:1]
     busy = [each for each in peers if "busy loop" in each["who"]]
-    shown = [each for each in peers if each in peers[:1] + usual + busy[:1] or len(peers) <= 3]
+    shown = [each for each in peers if each in peers[:1] + usual + busy or len(peers) <= 3]
     return [each for each in own + shown if each["who"] != OURS]
 
 
