@@ -58,9 +58,11 @@ class NotOnHostError(ValueError, TypeError):
     """`of_another_device`, in an upload. That raises TypeError for any array in device memory."""
 
 
-def of_another_device(what: str, where: str = "") -> ValueError:
+def of_another_device(
+    what: str, where: str = "", error: type[ValueError] = ValueError
+) -> ValueError:
     """The one error for an array that a device cannot use, since it lies on another."""
-    return ValueError(
+    return error(
         f"{what} belongs to another Device{where}. Copy it by way of the host, as in "
         "`await gpu.upload(await other.download(x))`, where `other` is the device that it is on."
     )

@@ -61,9 +61,7 @@ def _numbers(column: Column, types: set[type], out: Layout | None) -> NDArray[An
         if len(types) == 1:
             return np.array(column.values)
         numbers = _each(column, sample_numbers.as_number)
-        dtype = _dtype_of_typed(column, numbers)
-        if dtype is None:  # Such as enums' members among ints.
-            dtype = out.dtype if out else sample_numbers.common_dtype(numbers)
+        dtype = _batch_dtype(column, numbers, out.dtype if out else None)
         convert = partial(sample_numbers.converted, dtype=dtype)
         return np.array(_each(column._replace(values=numbers), convert))
     with suppress(ValueError):
@@ -114,25 +112,32 @@ def _list_as_array(value: object) -> NDArray[Any]:
 
 def _of_one_dtype(column: Column, wanted: np.dtype[Any] | None) -> list[NDArray[Any]]:
     arrays = _each(column, _list_as_array)
-    full = [each for each in arrays if each.size] or arrays
-    dtype = _dtype_of_typed(column, arrays)
-    if dtype is None:
-        dtype = sample_numbers.common_dtype(full) if wanted is None else wanted
-    empty = np.empty((0,) * full[0].ndim, dtype)
+    dtype = _batch_dtype(column, arrays, wanted)
+    axes = next((each for each in arrays if each.size), arrays[0]).ndim
+    empty = np.empty((0,) * axes, dtype)
     return _each(
         column._replace(values=arrays),
         lambda each: empty if each.shape == (0,) else sample_numbers.converted(each, dtype),
     )
 
 
-def _dtype_of_typed(column: Column, arrays: list[NDArray[Any]]) -> np.dtype[Any] | None:
-    """The one dtype of the samples that have their own. `arrays` has every sample, as an array."""
+def _batch_dtype(
+    column: Column, arrays: list[NDArray[Any]], wanted: np.dtype[Any] | None
+) -> np.dtype[Any]:
+    """That of the samples that have their own, or else `wanted`, or else one that holds them all.
+
+    `arrays` has every sample, as an array.
+    """
     examples = {type(value): value for value in column.values}
     typed = {
         cls for cls, each in examples.items() if isinstance(each, np.generic) or is_host_array(each)
     }
-    numbers = [at for at, each in enumerate(column.values) if type(each) in typed] if typed else []
-    return _agreed_dtype(column, {at: arrays[at].dtype for at in numbers}) if numbers else None
+    if typed:
+        own = {at: arrays[at].dtype for at, each in enumerate(column.values) if type(each) in typed}
+        return _agreed_dtype(column, own)
+    if wanted is not None:
+        return wanted
+    return sample_numbers.common_dtype([each for each in arrays if each.size] or arrays)
 
 
 def _agreed_dtype(column: Column, dtypes: dict[int, np.dtype[Any]]) -> np.dtype[Any]:

@@ -9,7 +9,7 @@ from .._arrays.array import DeviceArray
 from .._arrays.exports import Permit
 from .._copies.nested import Convert
 from .._interop import pytorch
-from .._interop.foreign import Foreign
+from .._interop.foreign import Foreign, check_not_op
 from .._ordering.block import Block
 from .._resources.resources import Resources
 from .._scheduler.op import Op
@@ -85,8 +85,7 @@ class _Kept:
 
 def _prepare(uses: Uses, value: object, what: str, convert: Convert | None) -> Later:
     """An argument is passed as it is, unless one of our arrays in it must be replaced."""
-    if isinstance(value, Op):
-        raise TypeError(f"{_RUN}: {what} is an operation; await it to get its array.")
+    check_not_op(value, f"{_RUN}: {what}")
     tree = uses.add_argument(value, what)
     if tree is None:
         return lambda: value

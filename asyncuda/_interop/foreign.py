@@ -178,14 +178,11 @@ class Foreign:
         """Raise if what should be in host memory is an array of another device."""
         if type(value) is DeviceArray:
             if value._owner is not self._scheduler:
-                raise NotOnHostError(*of_another_device(what).args)
+                raise of_another_device(what, error=NotOnHostError)
         elif offers(value, "__dlpack_device__"):
             kind, ordinal = value.__dlpack_device__()
-            try:
-                if kind in _ON_GPU:
-                    self._check_device(kind, ordinal, what)
-            except ValueError as error:
-                raise NotOnHostError(*error.args) from None
+            if kind in _ON_GPU:
+                self._check_device(kind, ordinal, what, NotOnHostError)
 
     def scattered(self, region: Scattered, keep: object, mark: TorchMark) -> Block:
         """One block for many of PyTorch's tensors, none of which is a view of our own memory."""
@@ -214,8 +211,7 @@ class Foreign:
     def _describe(self, value: Any, what: str, may_write: bool) -> tuple[Description, list[int]]:
         """Describe a foreign array, and return the fences that its first use must follow."""
         if not self.is_array(value):
-            if isinstance(value, Op):
-                raise TypeError(f"{what} is an operation; await it to get its array.")
+            check_not_op(value, what)
             check_not_future(value, what)
             raise TypeError(
                 f"{what} must be a DeviceArray, or another library's device array, not "
@@ -241,15 +237,21 @@ class Foreign:
         self._handovers.move_to_end(stream)
         return found, [fence]
 
-    def _check_device(self, kind: int, ordinal: int, what: str) -> None:
+    def _check_device(
+        self, kind: int, ordinal: int, what: str, error: type[ValueError] = ValueError
+    ) -> None:
         if self._is_simulated:
             if kind not in _ON_HOST:
-                raise of_another_device(what, f": it is on GPU {ordinal}, and this is a simulator")
+                raise of_another_device(
+                    what, f": it is on GPU {ordinal}, and this is a simulator", error
+                )
         elif kind not in _ON_GPU:
             raise ValueError(f"{what} is on DLPack device type {int(kind)}, which is not CUDA.")
         elif ordinal != self._resources.ordinal:
             here = self._resources.ordinal
-            raise of_another_device(what, f": it is on GPU {ordinal}, and this is GPU {here}")
+            raise of_another_device(
+                what, f": it is on GPU {ordinal}, and this is GPU {here}", error
+            )
 
     def wait(self, things: tuple[Any, ...]) -> Op[None]:
         name, scheduler = "gpu.wait()", self._scheduler
@@ -273,6 +275,11 @@ class Foreign:
                 )
         needs = [scheduler.fence(step, keep=thing) for step, thing in fences]
         return scheduler.follow(lane, work, needs=needs, ops=ops)
+
+
+def check_not_op(value: object, what: str) -> None:
+    if isinstance(value, Op):
+        raise TypeError(f"{what} is an operation; await it to get its array.")
 
 
 def _describe_interface(value: Any, what: str) -> tuple[Description, int | None]:

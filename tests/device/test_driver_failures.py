@@ -76,19 +76,23 @@ async def test_many_opens_and_closes_leak_no_thread_or_descriptor(device):
     await until_no_more_than(baseline)
 
 
-async def test_an_open_that_is_cancelled_or_a_device_that_is_dropped_leaks_nothing():
-    sim, baseline = asyncuda.Simulator(), resources_in_use()
-    with anyio.move_on_after(0):
-        await asyncuda.open(sim)
-
+def drop_a_device(sim):
     async def forget_to_close():
         gpu = await asyncuda.open(sim)
         await gpu.upload(noise(8))
 
     thread = threading.Thread(target=anyio.run, args=(forget_to_close,))
-    with pytest.warns(ResourceWarning):  # noqa: PT031
-        thread.start()
-        thread.join()
+    thread.start()
+    thread.join()
+
+
+async def test_an_open_that_is_cancelled_or_a_device_that_is_dropped_leaks_nothing():
+    sim, baseline = asyncuda.Simulator(), resources_in_use()
+    with anyio.move_on_after(0):
+        await asyncuda.open(sim)
+
+    with pytest.warns(ResourceWarning):
+        drop_a_device(sim)
     await until_no_more_than(baseline)
     assert sim._api.retains == 0
 
@@ -98,13 +102,7 @@ async def test_a_dropped_device_is_released_though_its_warning_is_raised_and_kep
     sim, baseline, kept = asyncuda.Simulator(), resources_in_use(), []
     monkeypatch.setattr("sys.unraisablehook", kept.append)  # As pytest and error trackers do.
 
-    async def forget_to_close():
-        gpu = await asyncuda.open(sim)
-        await gpu.upload(noise(8))
-
-    thread = threading.Thread(target=anyio.run, args=(forget_to_close,))
-    thread.start()
-    thread.join()
+    drop_a_device(sim)
     await until_no_more_than(baseline)
     assert [each.exc_type for each in kept] == [ResourceWarning]
     assert sim._api.retains == 0
