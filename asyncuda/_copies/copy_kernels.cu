@@ -3,7 +3,7 @@
 // NVRTC can compile them.
 typedef unsigned long long u64;
 
-constexpr int kThreads = 256, kWordsPerThread = 4;
+constexpr int kThreads = 256, kWordsPerThread = 4, kTileSide = 32;
 
 struct Axis {
   u64 count;
@@ -20,19 +20,42 @@ struct Side {
   Axis axes[kAxes];
 };
 
+// Returns `number % axis.count`, and leaves the quotient in `number`.
+__device__ __forceinline__ u64 split(u64& number, const Axis& axis) {
+  u64 outer = __umul64hi(number, axis.inverse), step = number - outer * axis.count;
+  if (step >= axis.count) step -= axis.count, ++outer;
+  number = outer;
+  return step;
+}
+
 template <int kAxes>
 __device__ __forceinline__ u64 locate(const Side<kAxes>& side, u64 word) {
   u64 address = side.base, rest = side.first_word + word;
   int last = side.axis_count - 1;
 #pragma unroll 1
-  for (int i = 0; i < last; ++i) {
-    const Axis& axis = side.axes[i];
-    u64 outer = __umul64hi(rest, axis.inverse), step = rest - outer * axis.count;
-    if (step >= axis.count) step -= axis.count, ++outer;
-    address += step * axis.stride;
-    rest = outer;
-  }
+  for (int i = 0; i < last; ++i) address += split(rest, side.axes[i]) * side.axes[i].stride;
   return address + (side.index ? side.index[rest] : rest) * side.axes[last].stride;
+}
+
+// What to move, and in which order. A block takes a tile of 1,024 words at a time.
+struct Work {
+  u64 words, word_bytes, tiles;
+  // If its count is not zero, the stream is folded into rows of `stride` words, each of which
+  // crosses `count` square tiles. A transpose then uses whole cache lines on both sides.
+  Axis fold;
+};
+
+// This thread's words in a tile: the first, and how far apart they are. Some may be past the end.
+// A warp takes 8 columns by 4 rows, so it needs no shared memory, which a busy SM may lack.
+__device__ __forceinline__ u64 first_in(const Work& work, u64 tile, u64& apart) {
+  unsigned thread = threadIdx.x;
+  apart = kThreads;
+  if (!work.fold.count) return tile * kThreads * kWordsPerThread + thread;
+  u64 width = work.fold.stride;
+  u64 column = split(tile, work.fold) * kTileSide + thread / 32 % 4 * 8 + thread % 8;
+  u64 row = tile * kTileSide + thread / 128 * 16 + thread / 8 % 4;
+  apart = 4 * width;
+  return column < width ? row * width + column : work.words;
 }
 
 // All the loads come first, so that their latencies overlap.
@@ -48,23 +71,30 @@ __device__ __forceinline__ void move(const u64* dst, const u64* src) {
 }
 
 template <int kAxes>
-__device__ __forceinline__ void arrange(const Side<kAxes>& dst, const Side<kAxes>& src, u64 words,
-                                        u64 word_bytes) {
-  constexpr u64 kTile = kThreads * kWordsPerThread;
-  for (u64 first = blockIdx.x * kTile + threadIdx.x; first < words; first += gridDim.x * kTile) {
-    u64 to[kWordsPerThread], from[kWordsPerThread];
+__device__ __forceinline__ void arrange(const Side<kAxes>& dst, const Side<kAxes>& src,
+                                        const Work& work) {
+  for (u64 tile = blockIdx.x; tile < work.tiles; tile += gridDim.x) {
+    u64 to[kWordsPerThread], from[kWordsPerThread], apart, word = first_in(work, tile, apart);
 #pragma unroll
-    for (int i = 0; i < kWordsPerThread; ++i) {
-      u64 word = first + i * kThreads;
-      to[i] = word < words ? locate(dst, word) : 0;
-      from[i] = word < words ? locate(src, word) : 0;
+    for (int i = 0; i < kWordsPerThread; ++i, word += apart) {
+      to[i] = word < work.words ? locate(dst, word) : 0;
+      from[i] = word < work.words ? locate(src, word) : 0;
     }
-    switch (word_bytes) {
-      case 16: move<uint4>(to, from); break;
-      case 8: move<u64>(to, from); break;
-      case 4: move<unsigned>(to, from); break;
-      case 2: move<unsigned short>(to, from); break;
-      default: move<unsigned char>(to, from);
+    switch (work.word_bytes) {
+      case 16:
+        move<uint4>(to, from);
+        break;
+      case 8:
+        move<u64>(to, from);
+        break;
+      case 4:
+        move<unsigned>(to, from);
+        break;
+      case 2:
+        move<unsigned short>(to, from);
+        break;
+      default:
+        move<unsigned char>(to, from);
     }
   }
 }
@@ -73,8 +103,8 @@ __device__ __forceinline__ void arrange(const Side<kAxes>& dst, const Side<kAxes
 #define ARRANGE(name, axes)                                                                \
   extern "C" __global__ void __launch_bounds__(kThreads)                                   \
       name(const __grid_constant__ Side<axes> dst, const __grid_constant__ Side<axes> src, \
-           u64 words, u64 word_bytes) {                                                    \
-    arrange(dst, src, words, word_bytes);                                                  \
+           const __grid_constant__ Work work) {                                            \
+    arrange(dst, src, work);                                                               \
   }
 ARRANGE(asyncuda_arrange, 6)
 ARRANGE(asyncuda_arrange_deep, 64)

@@ -12,15 +12,19 @@ from .._layout.region import Region, Scattered, array_at
 # What to run, the bytes that it needs, and those that other streams must leave alone meanwhile.
 Twin = tuple[Callable[[], object], list[Region], list[tuple[Region, bool]]]
 _FIELDS, _AXIS_FIELDS = 4, 3
+_TILE_SIDE = 32
 
 
 def arrange(most_axes: int, arguments: bytes) -> Twin:
     fields = np.frombuffer(arguments, np.int64)
-    *sides, (words, word_bytes) = np.split(
+    *sides, (words, word_bytes, tiles, across, width, _) = np.split(
         fields, np.array([1, 2]) * (_FIELDS + _AXIS_FIELDS * most_axes)
     )
     if not words:
         return bool, [], []
+    covered = tiles // across * _TILE_SIDE * width if across else tiles * _TILE_SIDE**2
+    if covered < words or across * _TILE_SIDE < width:
+        raise ValueError(f"{tiles} tiles do not cover {words} words in rows of {width}.")
     dst, src = (_addresses(side, int(words)) for side in sides)
     if (dst % word_bytes).any() or (src % word_bytes).any():
         raise ValueError(f"The words of {word_bytes} bytes are misaligned.")

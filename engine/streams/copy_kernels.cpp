@@ -1,13 +1,31 @@
 #include "streams/copy_kernels.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace asyncuda {
 namespace {
 
-constexpr std::int64_t kThreads = 256, kWordsPerBlock = 4 * kThreads, kWidestWord = 16;
+constexpr std::int64_t kThreads = 256, kTileSide = 32, kWidestWord = 16;
+constexpr std::int64_t kSector = 32;  // The GPU reads and writes its memory this much at a time.
+constexpr std::int64_t kFewestFoldedRows = 8;
 constexpr std::int64_t kMappedBlocks = 32, kMostBlocks = 1 << 20;
 constexpr std::size_t kFewAxes = 6, kMostAxes = 64;
+
+struct KernelAxis {
+  std::uint64_t count;
+  std::int64_t stride;
+  std::uint64_t inverse;
+};
+
+KernelAxis kernel_axis(std::uint64_t count, std::int64_t stride) {
+  return {count, stride, ~std::uint64_t{0} / count};
+}
+
+struct Work {
+  std::int64_t words, word_bytes, tiles;
+  KernelAxis fold;
+};
 
 template <std::size_t kAxes>
 struct Side {
@@ -15,14 +33,10 @@ struct Side {
   std::uint64_t first_word;
   const std::int64_t* index;
   std::uint64_t axis_count;
-  struct {
-    std::uint64_t count;
-    std::int64_t stride;
-    std::uint64_t inverse;
-  } axes[kAxes];
+  KernelAxis axes[kAxes];
 
   void add(std::uint64_t count, std::int64_t stride) {
-    axes[axis_count++] = {count, stride, ~std::uint64_t{0} / count};
+    axes[axis_count++] = kernel_axis(count, stride);
   }
 };
 
@@ -37,15 +51,35 @@ Side<kAxes> side_of(Stretch stretch, std::int64_t word) {
   return side;
 }
 
+std::int64_t divide_up(std::int64_t number, std::int64_t by) { return (number + by - 1) / by; }
+
+// How many words apart in the stream those are that share a sector, as in a transpose. Zero if
+// they are close enough for a flat tile, or too few for a square one.
+std::int64_t fold_width(const Strided& memory, std::int64_t words, std::int64_t word) {
+  if (memory.run >= kSector) return 0;
+  std::int64_t width = memory.run / word;
+  for (const Axis& axis : memory.axes) {
+    if (std::abs(axis.stride) < kSector && axis.count >= kFewestFoldedRows)
+      return width >= kTileSide && words / width >= kFewestFoldedRows ? width : 0;
+    width *= axis.count;
+  }
+  return 0;
+}
+
+Work work_of(std::int64_t words, std::int64_t word, std::int64_t width) {
+  if (!width) return {words, word, divide_up(words, kTileSide * kTileSide), {}};
+  std::int64_t across = divide_up(width, kTileSide);
+  return {words, word, across * divide_up(words, kTileSide * width), kernel_axis(across, width)};
+}
+
 template <std::size_t kAxes>
-Status launch_arrange(Stream& stream, Handle kernel, Stretch dst, Stretch src, std::int64_t words,
-                      std::int64_t word, std::int64_t most_blocks) {
+Status launch_arrange(Stream& stream, Handle kernel, Stretch dst, Stretch src, const Work& work,
+                      std::int64_t most_blocks) {
   struct {
     Side<kAxes> dst, src;
-    std::int64_t words, word_bytes;
-  } arguments{side_of<kAxes>(dst, word), side_of<kAxes>(src, word), words, word};
-  std::int64_t blocks =
-      std::clamp<std::int64_t>((words + kWordsPerBlock - 1) / kWordsPerBlock, 1, most_blocks);
+    Work work;
+  } arguments{side_of<kAxes>(dst, work.word_bytes), side_of<kAxes>(src, work.word_bytes), work};
+  std::int64_t blocks = std::clamp<std::int64_t>(work.tiles, 1, most_blocks);
   return stream.launch(kernel, blocks, kThreads, &arguments, sizeof arguments);
 }
 
@@ -64,10 +98,13 @@ Status arrange(Stream& stream, const CopyKernels& kernels, Stretch dst, Stretch 
   std::int64_t word =
       lowest_bit(word_of(dst.memory) | word_of(src.memory) | dst.offset | src.offset | bytes);
   std::int64_t blocks = is_mapped ? kMappedBlocks : kMostBlocks;
+  std::int64_t words = bytes / word;
+  std::int64_t width =
+      std::max(fold_width(dst.memory, words, word), fold_width(src.memory, words, word));
+  Work work = work_of(words, word, is_mapped ? 0 : width);  // The link wants long runs.
   if (std::max(dst.memory.axes.size(), src.memory.axes.size()) < kFewAxes)
-    return launch_arrange<kFewAxes>(stream, kernels.arrange, dst, src, bytes / word, word, blocks);
-  return launch_arrange<kMostAxes>(stream, kernels.arrange_deep, dst, src, bytes / word, word,
-                                   blocks);
+    return launch_arrange<kFewAxes>(stream, kernels.arrange, dst, src, work, blocks);
+  return launch_arrange<kMostAxes>(stream, kernels.arrange_deep, dst, src, work, blocks);
 }
 
 Status launch_empty(Stream& stream, const CopyKernels& kernels) {
@@ -79,7 +116,7 @@ Status peek(Stream& stream, const CopyKernels& kernels, Address dst, Address src
             std::int64_t bytes) {
   std::uint64_t arguments[] = {dst, src, static_cast<std::uint64_t>(bytes)};
   constexpr std::int64_t kBlockBytes = kThreads * kWidestWord;
-  std::int64_t blocks = (bytes + kBlockBytes - 1) / kBlockBytes;
+  std::int64_t blocks = divide_up(bytes, kBlockBytes);
   return stream.launch(kernels.peek, blocks, kThreads, arguments, sizeof arguments);
 }
 

@@ -21,7 +21,7 @@ from support import (
     until,
     until_empty,
 )
-from support.strategies import device_view, scramblings, shapes
+from support.strategies import Scrambling, device_view, scramblings, shapes
 
 import asyncuda
 from asyncuda._copies import copy_kernels, steps, strategy
@@ -89,6 +89,23 @@ async def test_everyday_layouts_cross_flat(gpu, device, arrange, pinned):
         same_bytes(await gpu.download(x, out=a), expected)
     if gpu.simulated:
         assert 0 < device._api.calls["cuMemcpyByKernel"] < 50
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8", "V3", "V12", "V16"])
+@pytest.mark.parametrize(
+    "shape", [(1, 32, 32), (1, 257, 131), (3, 33, 9), (5, 70, 95), (2, 8, 2100)]
+)
+async def test_transposes_that_end_within_a_tile(gpu, dtype, shape):
+    a = random_bytes(shape, dtype)
+    swapped = Scrambling(shape, (slice(None),) * 3, (0, 2, 1))
+    x, turned = device_view(await gpu.upload(a), swapped), swapped.of(a)
+    frame = random_bytes([size + 2 for size in turned.shape], dtype, 1)
+    y, inside = await gpu.upload(frame), (slice(1, -1), slice(1, -1), slice(-2, 0, -1))
+    gpu.copy(x, out=y[inside])
+    frame[inside] = turned
+    same_bytes(await gpu.download(y), frame)
+    same_bytes(await gpu.download(x), turned)
+    same_bytes(await gpu.download(await gpu.upload(turned)), turned)
 
 
 def test_every_way_matches_numpy_and_touches_no_other_byte(device, monkeypatch, retune):
