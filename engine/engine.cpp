@@ -284,10 +284,8 @@ void Engine::start_step(Operation* op) {
 }
 
 void Engine::count_moved(const Step& step) {
-  if (step.kind != StepKind::kUpload && step.kind != StepKind::kDownload) return;
-  std::int64_t bytes = 0;
-  for (const Segment& segment : step.segments) bytes += segment.bytes;
-  moved_[step.kind == StepKind::kUpload].fetch_add(bytes, std::memory_order_relaxed);
+  if (std::int64_t bytes = step.link_bytes())
+    moved_[step.kind == StepKind::kUpload].fetch_add(bytes, std::memory_order_relaxed);
 }
 
 // Waiters hear of a fault only when nothing can touch their memory any more.

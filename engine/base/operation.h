@@ -113,6 +113,13 @@ struct Step {
   Address start = 0;  // The memory to map, pin or unpin.
   std::int64_t bytes = 0;
   std::vector<Address> addresses;  // Pages to move there, or to release.
+
+  std::int64_t link_bytes() const {
+    std::int64_t total = 0;
+    if (kind != StepKind::kUpload && kind != StepKind::kDownload) return total;
+    for (const Segment& segment : segments) total += segment.bytes;
+    return total;
+  }
 };
 
 enum class Outcome { kDone, kFailed, kWithdrawn, kAborted, kLost, kTimed };

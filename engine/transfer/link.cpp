@@ -79,6 +79,9 @@ bool Link::poll() {
     chunk->has_device_work() ? for_device_.push_back(chunk) : deliver(chunk);
     requeue(op);
   }
+  // Not with slots, which the copy threads need back as soon as they are across.
+  if (sent_.size() > 1 && !sent_.back()->slot)
+    pace_.note_waiting(bytes_in_flight_ - sent_.front()->bytes);
   expect_if_near();
   while (!on_device_.empty() && device_stream_.has_reached(on_device_.front()->ticket)) {
     Chunk* chunk = on_device_.front();
@@ -126,8 +129,7 @@ Address Link::lend_slot() {
 bool Link::choose_ways() {
   std::size_t waiting = unsorted_.size() + probing_.size();
   while (Operation* op = unsorted_.pop()) {
-    op->step_bytes = 0;
-    for (const Segment& segment : op->step().segments) op->step_bytes += segment.bytes;
+    op->step_bytes = op->step().link_bytes();
     if (!ways_.wants_kernel(op->step(), must_pass(*op))) {
       begin(op, false);
     } else {

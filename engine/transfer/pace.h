@@ -17,9 +17,12 @@ class Pace {
       wake_at_ = {};
       return;
     }
-    auto soonest = std::chrono::duration<double, std::micro>(kTrusted * bytes / fastest_);
-    wake_at_ = std::max(wake_at_, Clock::now() - kWaking) +
-               std::chrono::duration_cast<Clock::duration>(soonest);
+    wake_at_ = std::max(wake_at_, Clock::now() - kWaking) + soonest(bytes);
+  }
+
+  // These bytes have not begun to cross. Saying so keeps a slow link's lag from adding up.
+  void note_waiting(std::int64_t bytes) {
+    if (fastest_ > 0) wake_at_ = std::max(wake_at_, Clock::now() - kWaking + soonest(bytes));
   }
 
   // Only the best rate counts, since looking late makes the link seem slower than it is.
@@ -37,6 +40,11 @@ class Pace {
   }
 
  private:
+  Clock::duration soonest(std::int64_t bytes) const {
+    std::chrono::duration<double, std::micro> time(kTrusted * bytes / fastest_);
+    return std::chrono::duration_cast<Clock::duration>(time);
+  }
+
   static constexpr std::int64_t kSmallestTimed = 8 << 20;
   static constexpr double kTrusted = 0.9;
   static constexpr auto kWaking = Microseconds(300), kShortestSleep = Microseconds(100);
