@@ -20,7 +20,7 @@ struct Side {
   Axis axes[kAxes];
 };
 
-// Returns `number % axis.count`, and leaves the quotient in `number`.
+// Return `number % axis.count`, and leave the quotient in `number`.
 __device__ __forceinline__ u64 split(u64& number, const Axis& axis) {
   u64 outer = __umul64hi(number, axis.inverse), step = number - outer * axis.count;
   if (step >= axis.count) step -= axis.count, ++outer;
@@ -28,18 +28,39 @@ __device__ __forceinline__ u64 split(u64& number, const Axis& axis) {
   return step;
 }
 
-template <int kAxes>
-__device__ __forceinline__ u64 locate(const Side<kAxes>& side, u64 word) {
-  u64 address = side.base, rest = side.first_word + word;
-  int last = side.axis_count - 1;
-#pragma unroll 1
-  for (int i = 0; i < last; ++i) address += split(rest, side.axes[i]) * side.axes[i].stride;
-  return address + (side.index ? side.index[rest] : rest) * side.axes[last].stride;
+__device__ __forceinline__ unsigned split(unsigned& number, const Axis& axis) {
+  unsigned count = axis.count, outer = __umulhi(number, axis.inverse >> 32);
+  unsigned step = number - outer * count;
+  if (step >= count) step -= count, ++outer;
+  number = outer;
+  return step;
 }
 
-// What to move, and in which order. A block takes a tile of 1,024 words at a time.
+// The addresses of a thread's words. Each axis is read once for all of them.
+template <class Count, int kAxes>
+__device__ __forceinline__ void locate(const Side<kAxes>& side, const unsigned* words,
+                                       u64* addresses) {
+  Count rest[kWordsPerThread];
+  int last = side.axis_count - 1;
+#pragma unroll
+  for (int i = 0; i < kWordsPerThread; ++i)
+    rest[i] = side.first_word + words[i], addresses[i] = side.base;
+#pragma unroll 1
+  for (int at = 0; at < last; ++at) {
+    const Axis axis = side.axes[at];
+#pragma unroll
+    for (int i = 0; i < kWordsPerThread; ++i) addresses[i] += split(rest[i], axis) * axis.stride;
+  }
+  long long stride = side.axes[last].stride;
+#pragma unroll
+  for (int i = 0; i < kWordsPerThread; ++i)
+    addresses[i] += side.index ? side.index[rest[i]] * stride : rest[i] * stride;
+}
+
+// What one launch moves, and in which order. A block takes a tile of 1,024 words at a time.
 struct Work {
-  u64 words, word_bytes, tiles;
+  unsigned words, word_bytes, tiles;
+  unsigned is_huge;  // Whether a side needs 64 bits to count its words, which is slower.
   // If its count is not zero, the stream is folded into rows of `stride` words, each of which
   // crosses `count` square tiles. A transpose then uses whole cache lines on both sides.
   Axis fold;
@@ -47,54 +68,60 @@ struct Work {
 
 // This thread's words in a tile: the first, and how far apart they are. Some may be past the end.
 // A warp takes 8 columns by 4 rows, so it needs no shared memory, which a busy SM may lack.
-__device__ __forceinline__ u64 first_in(const Work& work, u64 tile, u64& apart) {
-  unsigned thread = threadIdx.x;
+__device__ __forceinline__ unsigned first_in(const Work& work, unsigned tile, unsigned& apart) {
+  unsigned thread = threadIdx.x, width = work.fold.stride;
   apart = kThreads;
   if (!work.fold.count) return tile * kThreads * kWordsPerThread + thread;
-  u64 width = work.fold.stride;
-  u64 column = split(tile, work.fold) * kTileSide + thread / 32 % 4 * 8 + thread % 8;
-  u64 row = tile * kTileSide + thread / 128 * 16 + thread / 8 % 4;
+  unsigned column = split(tile, work.fold) * kTileSide + thread / 32 % 4 * 8 + thread % 8;
+  unsigned row = tile * kTileSide + thread / 128 * 16 + thread / 8 % 4;
   apart = 4 * width;
   return column < width ? row * width + column : work.words;
 }
 
 // All the loads come first, so that their latencies overlap.
 template <class Word>
-__device__ __forceinline__ void move(const u64* dst, const u64* src) {
+__device__ __forceinline__ void move(const u64* dst, const u64* src, int count) {
   Word words[kWordsPerThread];
 #pragma unroll
   for (int i = 0; i < kWordsPerThread; ++i)
-    if (src[i]) words[i] = *reinterpret_cast<const Word*>(src[i]);
+    if (i < count) words[i] = *reinterpret_cast<const Word*>(src[i]);
 #pragma unroll
   for (int i = 0; i < kWordsPerThread; ++i)
-    if (src[i]) *reinterpret_cast<Word*>(dst[i]) = words[i];
+    if (i < count) *reinterpret_cast<Word*>(dst[i]) = words[i];
 }
 
 template <int kAxes>
 __device__ __forceinline__ void arrange(const Side<kAxes>& dst, const Side<kAxes>& src,
                                         const Work& work) {
-  for (u64 tile = blockIdx.x; tile < work.tiles; tile += gridDim.x) {
-    u64 to[kWordsPerThread], from[kWordsPerThread], apart, word = first_in(work, tile, apart);
+  for (unsigned tile = blockIdx.x; tile < work.tiles; tile += gridDim.x) {
+    unsigned words[kWordsPerThread], apart, word = first_in(work, tile, apart);
+    int count = 0;
 #pragma unroll
     for (int i = 0; i < kWordsPerThread; ++i, word += apart) {
-      to[i] = word < work.words ? locate(dst, word) : 0;
-      from[i] = word < work.words ? locate(src, word) : 0;
+      count += word < work.words;
+      words[i] = word < work.words ? word : 0;  // Or an index could be read past its end.
+    }
+    u64 to[kWordsPerThread], from[kWordsPerThread];
+    if (work.is_huge) {
+      locate<u64>(dst, words, to), locate<u64>(src, words, from);
+    } else {
+      locate<unsigned>(dst, words, to), locate<unsigned>(src, words, from);
     }
     switch (work.word_bytes) {
       case 16:
-        move<uint4>(to, from);
+        move<uint4>(to, from, count);
         break;
       case 8:
-        move<u64>(to, from);
+        move<u64>(to, from, count);
         break;
       case 4:
-        move<unsigned>(to, from);
+        move<unsigned>(to, from, count);
         break;
       case 2:
-        move<unsigned short>(to, from);
+        move<unsigned short>(to, from, count);
         break;
       default:
-        move<unsigned char>(to, from);
+        move<unsigned char>(to, from, count);
     }
   }
 }

@@ -1,6 +1,7 @@
 """What the simulator runs in place of copy_kernels.cu. Each reads the kernel's own arguments."""
 
 import ctypes
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -17,21 +18,20 @@ _TILE_SIDE = 32
 
 def arrange(most_axes: int, arguments: bytes) -> Twin:
     fields = np.frombuffer(arguments, np.int64)
-    *sides, (words, word_bytes, tiles, across, width, _) = np.split(
-        fields, np.array([1, 2]) * (_FIELDS + _AXIS_FIELDS * most_axes)
-    )
+    *sides, work = np.split(fields, np.array([1, 2]) * (_FIELDS + _AXIS_FIELDS * most_axes))
+    words, word_bytes, tiles, _, across, width, _ = struct.unpack("4I3q", work.tobytes())
     if not words:
         return bool, [], []
     covered = tiles // across * _TILE_SIDE * width if across else tiles * _TILE_SIDE**2
     if covered < words or across * _TILE_SIDE < width:
         raise ValueError(f"{tiles} tiles do not cover {words} words in rows of {width}.")
-    dst, src = (_addresses(side, int(words)) for side in sides)
+    dst, src = (_addresses(side, words) for side in sides)
     if (dst % word_bytes).any() or (src % word_bytes).any():
         raise ValueError(f"The words of {word_bytes} bytes are misaligned.")
     written, read = (Scattered(each, each + word_bytes) for each in (dst, src))
 
     def words_in(region: Region) -> NDArray[Any]:
-        count = (region.stop - region.start) // int(word_bytes)
+        count = (region.stop - region.start) // word_bytes
         return array_at(region.start, (count,), None, np.dtype(f"V{word_bytes}"))
 
     def run() -> None:

@@ -23,7 +23,7 @@ KernelAxis kernel_axis(std::uint64_t count, std::int64_t stride) {
 }
 
 struct Work {
-  std::int64_t words, word_bytes, tiles;
+  std::uint32_t words, word_bytes, tiles, is_huge;
   KernelAxis fold;
 };
 
@@ -66,10 +66,23 @@ std::int64_t fold_width(const Strided& memory, std::int64_t words, std::int64_t 
   return 0;
 }
 
-Work work_of(std::int64_t words, std::int64_t word, std::int64_t width) {
-  if (!width) return {words, word, divide_up(words, kTileSide * kTileSide), {}};
-  std::int64_t across = divide_up(width, kTileSide);
-  return {words, word, across * divide_up(words, kTileSide * width), kernel_axis(across, width)};
+bool is_huge(const Strided& memory, std::int64_t word) {
+  std::int64_t words = memory.run / word;
+  for (const Axis& axis : memory.axes) words *= axis.count;
+  return words > UINT32_MAX;
+}
+
+Work work_of(const Strided& dst, const Strided& src, std::int64_t bytes, std::int64_t word,
+             bool may_fold) {
+  std::uint32_t words = bytes / word, tiles = divide_up(words, kTileSide * kTileSide);
+  Work work{
+      words, static_cast<std::uint32_t>(word), tiles, is_huge(dst, word) || is_huge(src, word), {}};
+  std::int64_t width = std::max(fold_width(dst, words, word), fold_width(src, words, word));
+  if (may_fold && width) {
+    work.fold = kernel_axis(divide_up(width, kTileSide), width);
+    work.tiles = work.fold.count * divide_up(words, kTileSide * width);
+  }
+  return work;
 }
 
 template <std::size_t kAxes>
@@ -98,10 +111,8 @@ Status arrange(Stream& stream, const CopyKernels& kernels, Stretch dst, Stretch 
   std::int64_t word =
       lowest_bit(word_of(dst.memory) | word_of(src.memory) | dst.offset | src.offset | bytes);
   std::int64_t blocks = is_mapped ? kMappedBlocks : kMostBlocks;
-  std::int64_t words = bytes / word;
-  std::int64_t width =
-      std::max(fold_width(dst.memory, words, word), fold_width(src.memory, words, word));
-  Work work = work_of(words, word, is_mapped ? 0 : width);  // The link wants long runs.
+  Work work =
+      work_of(dst.memory, src.memory, bytes, word, !is_mapped);  // The link wants long runs.
   if (std::max(dst.memory.axes.size(), src.memory.axes.size()) < kFewAxes)
     return launch_arrange<kFewAxes>(stream, kernels.arrange, dst, src, work, blocks);
   return launch_arrange<kMostAxes>(stream, kernels.arrange_deep, dst, src, work, blocks);

@@ -19,7 +19,7 @@ struct Stretch {
 std::int64_t word_of(const Strided& memory);
 
 // With `is_mapped`, one side is host memory. A few blocks then fill the link, and more would only
-// keep SMs from other work.
+// keep SMs from other work. One launch counts its words in 32 bits, so `bytes` is at most 512 MiB.
 Status arrange(Stream& stream, const CopyKernels& kernels, Stretch dst, Stretch src,
                std::int64_t bytes, bool is_mapped);
 // A launch that needs an SM as `arrange` does, and touches nothing.
