@@ -9,7 +9,7 @@ from typing import Any, Literal
 from .._copies.copy_kernels import load_copy_kernels
 from .._errors import DeviceLostError
 from .._interop.streams import consumer_streams
-from .._loop.backends import LateLoop, Loop, running_loop
+from .._loop.backends import LateLoop, Loop, load_anyio, running_loop
 from .._loop.wakeups import Wakeups
 from .._resources.backend import Backend, Gpu
 from .._resources.resources import Limits, Resources
@@ -119,9 +119,13 @@ def _prepare(
     backend: Backend = device._backend if isinstance(device, Simulator) else Gpu(device)
     wakeups, teardown = Wakeups(loop), Teardown()
     find_streams = partial(consumer_streams, backend.ordinal)
-    acquire = partial(
-        Resources, backend, limits, teardown, wakeups.wakeup_fd, find_streams, load_copy_kernels
-    )
+
+    def acquire() -> Resources:
+        load_anyio(loop.library)
+        return Resources(
+            backend, limits, teardown, wakeups.wakeup_fd, find_streams, load_copy_kernels
+        )
+
     return wakeups, Closer(wakeups, backend, teardown), acquire
 
 

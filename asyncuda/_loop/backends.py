@@ -5,6 +5,7 @@ Waits use each loop's own primitive, because anyio's events double the cost of a
 
 import asyncio
 import contextvars
+import functools
 import os
 import sys
 import threading
@@ -35,6 +36,7 @@ def wake(waiter: Waiter) -> None:
 
 class Loop(ABC):
     waiter: Callable[[], Waiter]
+    library = "asyncio"
 
     def __init__(self) -> None:
         self._forked = False
@@ -155,6 +157,8 @@ _set_trio_result = _TrioWaiter.set_result
 
 
 class _TrioLoop(Loop):
+    library = "trio"
+
     def __init__(self) -> None:
         super().__init__()
         self._trio = sys.modules["trio"]
@@ -250,6 +254,12 @@ def running_loop() -> Loop:
         else:
             return _TrioLoop()
     return AsyncioLoop(asyncio.get_running_loop())
+
+
+@functools.cache
+def load_anyio(library: str) -> None:
+    """For a thread. anyio imports its parts on first use, which would stall the loop."""
+    anyio.run(anyio.sleep, 0, backend=library)
 
 
 _loops: weakref.WeakSet[Loop] = weakref.WeakSet()

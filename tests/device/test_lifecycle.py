@@ -1,3 +1,4 @@
+import textwrap
 import threading
 
 import anyio
@@ -173,3 +174,39 @@ def test_the_command_line_reports_the_link_or_what_is_missing():
     assert "NVRTC 1" in child.stdout
     expected = (0, "GB/s up") if asyncuda.devices() else (1, "No GPU is usable")
     assert (child.returncode, expected[1] in child.stdout) == (expected[0], True), child.stdout
+
+
+@pytest.mark.parametrize("library", ["asyncio", "trio"])
+def test_an_open_device_imports_nothing_on_its_loop(device, library):
+    program = f"""
+        import {library}, sys, threading
+        import numpy as np
+        import asyncuda
+
+        imported = []
+
+        def note(event, args):
+            if event == "import" and threading.current_thread() is threading.main_thread():
+                imported.append(args[0])
+
+        async def main():
+            a, rows = np.ones((300, 300)), np.arange(0, 300, 2)
+            async with asyncuda.open() as gpu:
+                sys.addaudithook(note)
+                async with gpu.prefetch([{{"a": a.T}}]) as batches:
+                    [x] = [batch["a"] async for batch in batches]
+                async with gpu.map(gpu.download, [x]) as results:
+                    assert [each.sum() async for each in results] == [a.sum()]
+                gpu.upload(a, out=x, index=(rows, rows))
+                await gpu.download(x, index=(rows + 1, None))
+                await gpu.stack([a[0], a[1, :5]], pad=0)
+                await gpu.kernel("__global__ void f() {{}}", "f")
+                await gpu.run(lambda: None)
+                with gpu.pinned_numpy():
+                    await gpu.upload(a * 2)
+            print(imported)
+
+        {library}.run(main{"()" if library == "asyncio" else ""})
+    """
+    child = run_python(device, "-c", textwrap.dedent(program))
+    assert (child.stdout, child.stderr) == ("[]\n", "")
