@@ -12,6 +12,8 @@ from .results import Figure, Row
 OURS, LINK = "asyncuda", "link"
 Contestant = Callable[[], Awaitable[Any]]
 _SETTLE = 0.002  # Seconds for the last contestant's threads to stop spinning.
+_TEAM = 3  # A contestant that kept more cores busy than this may leave them spinning for longer.
+_TICK, _MOST_TICKS = 0.005, 40  # Linux counts a running thread's CPU time only at each tick.
 
 
 @dataclass
@@ -69,12 +71,13 @@ async def race(
     timings = Race({who: Timing() for who in contestants})
     for who, run in contestants.items():
         await check(who, await run())
+    had_a_team = True
     for _ in range(rounds):
         for who, run in contestants.items():
             timing = timings[who]
             if timing.wall > budget and timing.samples:
                 continue
-            time.sleep(_SETTLE)
+            _let_threads_settle(had_a_team)
             cpu, start, runs = time.process_time(), time.perf_counter(), 0
             while (elapsed := time.perf_counter() - start) < burst or not runs:
                 await run()
@@ -82,7 +85,18 @@ async def race(
             timing.samples.append(elapsed / runs)
             timing.wall += elapsed
             timing.cpu += time.process_time() - cpu
+            had_a_team = timing.cores > _TEAM
     return timings
+
+
+def _let_threads_settle(had_a_team: bool) -> None:
+    """OpenMP's threads spin on after their work, on the next contestant's cores and account."""
+    time.sleep(_SETTLE)
+    for _ in range(_MOST_TICKS * had_a_team):
+        cpu = time.process_time()
+        time.sleep(_TICK)
+        if time.process_time() - cpu < _TICK / 2:
+            break
 
 
 def blocking(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
