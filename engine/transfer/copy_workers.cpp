@@ -66,15 +66,35 @@ bool CopyWorkers::copy(Chunk* chunk) {
   return false;
 }
 
+bool CopyWorkers::help() {
+  if (queued_.load(std::memory_order_relaxed) == 0) return false;
+  Share share;
+  if (auto lock = lock_eagerly(mutex_); stopping_ || !pop(share)) return false;
+  finish(share);
+  return true;
+}
+
 void CopyWorkers::work() {
-  for (Share share; take(share);) {
-    run(share);
-    // Releases this share's bytes; the last one acquires them all, for whoever takes the chunk.
-    std::size_t count = share.end - share.first;
-    if (share.chunk->unstaged_parts.fetch_sub(count, std::memory_order_acq_rel) == count) {
-      on_copied_(share.chunk);
-    }
+  for (Share share; take(share);) finish(share);
+}
+
+void CopyWorkers::finish(const Share& share) {
+  run(share);
+  // Releases this share's bytes; the last one acquires them all, for whoever takes the chunk.
+  std::size_t count = share.end - share.first;
+  if (share.chunk->unstaged_parts.fetch_sub(count, std::memory_order_acq_rel) == count) {
+    on_copied_(share.chunk);
   }
+}
+
+// The caller holds the mutex.
+bool CopyWorkers::pop(Share& share) {
+  auto& line = urgent_.empty() ? ordinary_ : urgent_;
+  if (line.empty()) return false;
+  share = line.front();
+  line.pop_front();
+  queued_.store(urgent_.size() + ordinary_.size(), std::memory_order_relaxed);
+  return true;
 }
 
 bool CopyWorkers::should_spin() const {
@@ -92,13 +112,7 @@ bool CopyWorkers::take(Share& share) {
     while (queued_.load(std::memory_order_relaxed) == 0 && should_spin()) relax(settings_.crowded);
     auto lock = lock_eagerly(mutex_);
     if (stopping_) return false;
-    auto& line = urgent_.empty() ? ordinary_ : urgent_;
-    if (!line.empty()) {
-      share = line.front();
-      line.pop_front();
-      queued_.store(urgent_.size() + ordinary_.size(), std::memory_order_relaxed);
-      return true;
-    }
+    if (pop(share)) return true;
     if (!should_spin()) {
       ++sleepers_;
       wanted_.wait(lock, [this] { return wakes_ > 0 || stopping_; });

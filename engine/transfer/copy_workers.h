@@ -16,7 +16,7 @@ namespace asyncuda {
 
 class CopyWorkers {
  public:
-  // `on_copied` is called, on a worker, when the last part of a chunk is done.
+  // `on_copied` is called, on the thread that copied it, when the last part of a chunk is done.
   CopyWorkers(const Settings& settings, std::function<void(Chunk*)> on_copied)
       : settings_(settings), on_copied_(std::move(on_copied)) {}
   ~CopyWorkers() { stop(); }
@@ -27,6 +27,8 @@ class CopyWorkers {
 
   // Copies a chunk that needs no thread at once, and returns true. Hands any other to the threads.
   bool copy(Chunk* chunk);
+  // Copies one waiting share on the caller's thread. Returns whether there was one.
+  bool help();
   bool are_asleep() const { return sleepers_.load(std::memory_order_relaxed) == threads_.size(); }
 
  private:
@@ -36,6 +38,8 @@ class CopyWorkers {
   };
 
   void work();
+  void finish(const Share& share);
+  bool pop(Share& share);
   bool take(Share& share);
   bool should_spin() const;
   void run(const Share& share) const;

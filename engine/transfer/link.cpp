@@ -7,7 +7,7 @@ namespace asyncuda {
 namespace {
 
 constexpr std::size_t kMaxCopiesInFlight = 256;
-constexpr std::int64_t kChunksPerTransfer = 8, kTaper = 4;
+constexpr std::int64_t kChunksPerTransfer = 8, kTaper = 2;
 constexpr std::int64_t kPage = 4096;
 constexpr std::int64_t kAwakeThreadsPerWake = 10;
 constexpr std::size_t kSlotsKeptForUrgent = 1;
