@@ -58,7 +58,8 @@ int copy(Address dst, Address src, std::size_t size, Handle stream) {
   return enqueue(stream, [=] { std::memcpy(at(dst), at(src), size); });
 }
 
-// The arguments are two sides of equal size, the number of words, and their size.
+// The arguments are two sides of equal size, and five fields. The first of those holds the number
+// of words and their size.
 void arrange_on_cpu(const std::vector<std::int64_t>& fields) {
   auto locate = [](const std::int64_t* side, std::int64_t word) {
     std::int64_t address = side[0], rest = side[1] + word;
@@ -68,10 +69,10 @@ void arrange_on_cpu(const std::vector<std::int64_t>& fields) {
     }
     return at(address);
   };
-  for (std::int64_t word = 0; word < fields.end()[-2]; ++word) {
-    std::memcpy(locate(&fields[0], word), locate(&fields[fields.size() / 2 - 1], word),
-                fields.back());
-  }
+  std::int64_t words = fields.end()[-5] & UINT32_MAX, word_bytes = fields.end()[-5] >> 32;
+  const std::int64_t *dst = &fields[0], *src = &fields[(fields.size() - 5) / 2];
+  for (std::int64_t word = 0; word < words; ++word)
+    std::memcpy(locate(dst, word), locate(src, word), word_bytes);
 }
 
 EntryPoints fake_driver() {
@@ -226,7 +227,7 @@ int main() {
   settings.lone_chunk_bytes = settings.shared_chunk_bytes = 8192;
   settings.copy_threads = settings.download_threads = 3;
   settings.thread_bytes = 8192, settings.bulk_bytes = 32768;
-  settings.caches_slots = settings.stays_awake = true;
+  settings.caches_slots = settings.stays_awake = settings.crowded = true;
   settings.spin = settings.worker_spin = Microseconds(20);
 
   Engine engine(settings);
@@ -241,8 +242,8 @@ int main() {
   Client client(engine);
   std::map<Id, Outcome> outcomes;
   int arrived = 0;
-  for (int round = 0; round < 100; ++round) {
-    std::vector<Trip> trips(8);
+  for (int round = 0; round < 200; ++round) {
+    std::vector<Trip> trips(round % 2 ? 1 : 8);  // The engine helps to copy a lone task's bytes.
     if (round % 3 == 0) engine.hold(true);
     for (std::size_t i = 0; i < trips.size(); ++i)
       client.start(trips[i], i * pinned.size() / trips.size());
