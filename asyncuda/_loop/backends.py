@@ -259,7 +259,11 @@ def running_loop() -> Loop:
 @functools.cache
 def load_anyio(library: str) -> None:
     """For a thread. anyio imports its parts on first use, which would stall the loop."""
-    anyio.run(anyio.sleep, 0, backend=library)
+    # The program's own kind of loop, such as Qt's, may work only on the main thread. And a context
+    # that this thread inherited would say that a loop is running here already.
+    options = {"loop_factory": asyncio.SelectorEventLoop} if library == "asyncio" else None
+    run = functools.partial(anyio.run, anyio.sleep, 0, backend=library, backend_options=options)
+    contextvars.Context().run(run)
 
 
 _loops: weakref.WeakSet[Loop] = weakref.WeakSet()

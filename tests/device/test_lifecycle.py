@@ -210,3 +210,24 @@ def test_an_open_device_imports_nothing_on_its_loop(device, library):
     """
     child = run_python(device, "-c", textwrap.dedent(program))
     assert (child.stdout, child.stderr) == ("[]\n", "")
+
+
+def test_opening_makes_no_loop_of_the_programs_kind_on_another_thread(device):
+    program = """
+        import threading, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        makers = []
+
+        class Policy(asyncio.DefaultEventLoopPolicy):
+            def new_event_loop(self):
+                makers.append(threading.current_thread().name)
+                return super().new_event_loop()
+
+        async def main():
+            async with asyncuda.open():
+                print(makers)
+
+        asyncio.set_event_loop_policy(Policy())
+        asyncio.run(main())
+    """
+    assert run_child(device, program).stdout == "['MainThread']\n"
