@@ -12,7 +12,7 @@ from .results import Figure, Row
 OURS, LINK = "asyncuda", "link"
 Contestant = Callable[[], Awaitable[Any]]
 _SETTLE = 0.002  # Seconds for the last contestant's threads to stop spinning.
-_TEAM = 3  # A contestant that kept more cores busy than this may leave them spinning for longer.
+_TEAM = 2.2  # A contestant that kept more cores busy than this may leave them spinning for longer.
 _TICK, _MOST_TICKS = 0.005, 40  # Linux counts a running thread's CPU time only at each tick.
 
 

@@ -307,7 +307,7 @@ void Engine::publish() {
 }
 
 void Engine::pause(Clock::duration quiet) {
-  // With few CPUs, spinning would waste one. Only a task that is alone can be kept waiting by this.
+  // With few CPUs, spinning would waste one. A new call waits for the share, so it must be quick.
   if (settings_.crowded && graph_.lanes() == 1 && !is_on_streams() && workers_.help()) return;
   if (!in_flight()) {  // Whatever comes next will wake this thread.
     return expects_more_ && quiet < settings_.idle_spin ? relax(settings_.crowded) : inbox_.sleep();

@@ -61,8 +61,8 @@ __device__ __forceinline__ void locate(const Side<kAxes>& side, const unsigned* 
 struct Work {
   unsigned words, word_bytes, tiles;
   unsigned is_huge;  // Whether a side needs 64 bits to count its words, which is slower.
-  // If its count is not zero, the stream is folded into rows of `stride` words, each of which
-  // crosses `count` square tiles. A transpose then uses whole cache lines on both sides.
+  // If its count is not zero, the stream is folded into rows of `stride` words, with `count`
+  // square tiles across them. A transpose then uses whole cache lines on both sides.
   Axis fold;
 };
 

@@ -10,6 +10,8 @@ namespace asyncuda {
 namespace {
 
 constexpr std::size_t kSharesPerThread = 16;
+constexpr auto kSlowShare = Microseconds(1000);
+constexpr int kRestAfterSlow = 20;
 
 }  // namespace
 
@@ -68,9 +70,21 @@ bool CopyWorkers::copy(Chunk* chunk) {
 
 bool CopyWorkers::help() {
   if (queued_.load(std::memory_order_relaxed) == 0) return false;
+  Clock::time_point start = Clock::now();
+  if (start < helps_from_) return false;
   Share share;
-  if (auto lock = lock_eagerly(mutex_); stopping_ || !pop(share)) return false;
+  {
+    auto lock = lock_eagerly(mutex_);
+    // Each short run may fault in a page of a file.
+    auto is_long = [this](const Share& next) {
+      return next.chunk->parts[next.first].segment->other.run >= settings_.inline_bytes;
+    };
+    if (stopping_ || next_line().empty() || !is_long(next_line().front())) return false;
+    share = pop();
+  }
   finish(share);
+  Clock::duration took = Clock::now() - start;
+  if (took > kSlowShare) helps_from_ = start + kRestAfterSlow * took;
   return true;
 }
 
@@ -87,14 +101,11 @@ void CopyWorkers::finish(const Share& share) {
   }
 }
 
-// The caller holds the mutex.
-bool CopyWorkers::pop(Share& share) {
-  auto& line = urgent_.empty() ? ordinary_ : urgent_;
-  if (line.empty()) return false;
-  share = line.front();
-  line.pop_front();
+CopyWorkers::Share CopyWorkers::pop() {
+  Share share = next_line().front();
+  next_line().pop_front();
   queued_.store(urgent_.size() + ordinary_.size(), std::memory_order_relaxed);
-  return true;
+  return share;
 }
 
 bool CopyWorkers::should_spin() const {
@@ -112,7 +123,10 @@ bool CopyWorkers::take(Share& share) {
     while (queued_.load(std::memory_order_relaxed) == 0 && should_spin()) relax(settings_.crowded);
     auto lock = lock_eagerly(mutex_);
     if (stopping_) return false;
-    if (pop(share)) return true;
+    if (!next_line().empty()) {
+      share = pop();
+      return true;
+    }
     if (!should_spin()) {
       ++sleepers_;
       wanted_.wait(lock, [this] { return wakes_ > 0 || stopping_; });

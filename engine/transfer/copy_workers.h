@@ -27,7 +27,7 @@ class CopyWorkers {
 
   // Copies a chunk that needs no thread at once, and returns true. Hands any other to the threads.
   bool copy(Chunk* chunk);
-  // Copies one waiting share on the caller's thread. Returns whether there was one.
+  // Copies a waiting share on the engine's thread, unless that may be slow. Returns whether it did.
   bool help();
   bool are_asleep() const { return sleepers_.load(std::memory_order_relaxed) == threads_.size(); }
 
@@ -39,7 +39,9 @@ class CopyWorkers {
 
   void work();
   void finish(const Share& share);
-  bool pop(Share& share);
+  // Both need the mutex.
+  std::deque<Share>& next_line() { return urgent_.empty() ? ordinary_ : urgent_; }
+  Share pop();
   bool take(Share& share);
   bool should_spin() const;
   void run(const Share& share) const;
@@ -47,6 +49,7 @@ class CopyWorkers {
   const Settings& settings_;
   std::function<void(Chunk*)> on_copied_;
   std::vector<std::thread> threads_;
+  Clock::time_point helps_from_;  // After a slow share, as from a cold file, the engine holds off.
 
   std::mutex mutex_;
   std::condition_variable wanted_;

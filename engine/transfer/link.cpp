@@ -7,7 +7,8 @@ namespace asyncuda {
 namespace {
 
 constexpr std::size_t kMaxCopiesInFlight = 256;
-constexpr std::int64_t kChunksPerTransfer = 8, kTaper = 2;
+constexpr std::int64_t kChunksPerTransfer = 8;
+constexpr std::int64_t kTaper = 2;  // Chunks halve towards the end. More of them would cost more.
 constexpr std::int64_t kPage = 4096;
 constexpr std::int64_t kAwakeThreadsPerWake = 10;
 constexpr std::size_t kSlotsKeptForUrgent = 1;
@@ -79,9 +80,7 @@ bool Link::poll() {
     chunk->has_device_work() ? for_device_.push_back(chunk) : deliver(chunk);
     requeue(op);
   }
-  // Not with slots, which the copy threads need back as soon as they are across.
-  if (sent_.size() > 1 && !sent_.back()->slot)
-    pace_.note_waiting(bytes_in_flight_ - sent_.front()->bytes);
+  note_waiting_bytes();
   expect_if_near();
   while (!on_device_.empty() && device_stream_.has_reached(on_device_.front()->ticket)) {
     Chunk* chunk = on_device_.front();
@@ -94,6 +93,16 @@ bool Link::poll() {
     moved = true;
   }
   return moved;
+}
+
+// Chunks that share the first one's event may be crossing already.
+void Link::note_waiting_bytes() {
+  std::int64_t bytes = 0;
+  for (const Chunk* chunk : sent_) {
+    if (chunk->slot) return;  // The copy threads need it back as soon as it is across.
+    if (chunk->ticket != sent_.front()->ticket) bytes += chunk->bytes;
+  }
+  if (bytes) pace_.note_waiting(bytes);
 }
 
 // The device is done with it. A download may still have its slot to empty.

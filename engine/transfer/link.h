@@ -61,6 +61,7 @@ class Link {
   CopyStyle style_of(const Chunk& chunk) const;
   bool send();
   void send_chunk(Chunk* chunk);
+  void note_waiting_bytes();
   void pass_on(Chunk* chunk);
   void deliver(Chunk* chunk);
   bool work_on_device();
