@@ -59,6 +59,7 @@ async def measure(names: list[str], smoke: bool, path: Path) -> int:
         for name in names:
             gc.collect()
             gc.freeze()  # Or every full collection would walk the peers' modules and models.
+            gpu._pool.collect()  # Or this row would pay for taking back the last one's arrays.
             start = time.perf_counter()
             try:
                 # Each thread keeps an OpenMP team, and leftover teams would halve PyTorch's speed.

@@ -27,7 +27,6 @@ def _wake_ups() -> int:
 async def idle(bench: Context) -> Row:
     row = Row("CPU while awaiting a 1 s kernel, and with nothing in flight")
     second = bench.scaled(1000) / 1000
-    await bench.gpu.wait()  # The first wake-up takes back what the last row dropped.
     await asyncio.sleep(second / 4)
     cpu, start = time.process_time(), time.perf_counter()
     await bench.spin.launch(second, None, grid=1, block=1)

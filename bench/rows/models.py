@@ -19,7 +19,7 @@ from ..results import Figure, Row
 from ..timing import OURS, lateness_during, percentile
 
 Serve = Callable[[Array], Awaitable[Array]]
-_CLIENTS, _ROUNDS, _SECONDS = 16, 3, 0.6
+_CLIENTS, _ROUNDS, _SECONDS = 16, 3, 0.5
 _ONE_THREAD, _GRAPHS = "PyTorch, one thread", "PyTorch, four graphs, polled"
 
 

@@ -18,6 +18,7 @@ from ..results import Figure, Row
 from ..timing import OURS
 
 Case = Callable[[Context, int], Awaitable[float]]
+_WORTH_REPEATING = 1.5  # Seconds. A quicker case runs twice, and the better run counts.
 
 
 @asynccontextmanager
@@ -194,7 +195,10 @@ async def turns(bench: Context) -> Row:
             full = max(bench.scaled(full), 40)
             times = []
             for size in (full // 10, full):
-                times.append(min([await case(bench, size) for _ in range(2)]) * 1e3)
+                start, seconds = time.perf_counter(), await case(bench, size)
+                if time.perf_counter() - start < _WORTH_REPEATING:
+                    seconds = min(seconds, await case(bench, size))
+                times.append(seconds * 1e3)
                 row.figures.append(Figure(name.format(size), OURS, times[-1], "ms"))
                 gc.collect()
             row.at_most(f"{name.format(full)}, in ms", times[1], limit)
