@@ -33,7 +33,7 @@ _MOST_PADDING = 1.34  # Padding may cross the link if pitch / row bytes is at mo
 # A kernel costs about as much as this many driver calls, or runs on a copy thread.
 _FEW_COPIES, _FEW_RUNS = 12, 16_384
 _FAIR_COPY = 512 * KiB  # The link carries this much in the time that a few driver calls take.
-_FAIR_BLOCK = 64 * KiB  # The same for indexed rows, which share a call.
+_FAIR_BLOCK = 128 * KiB  # The same for indexed rows, which share a call.
 _FAIR_STAGED_BLOCK = 32 * KiB  # Pinned rows this big are not worth gathering.
 _FEW_ROWS = 32
 
