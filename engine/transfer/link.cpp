@@ -293,11 +293,12 @@ bool Link::send() {
 
 void Link::send_chunk(Chunk* chunk) {
   chunk->op->stamp(Operation::kIssued);
+  // First, or a thread that is paused in between would find the link faster than it is, for good.
+  pace_.note_sent(chunk->bytes, sent_.empty());
   Status status = stream_.copy(direction_, chunk->copies);
   if (status.failed()) chunk->op->fail(status);
   --chunk->op->unsent_chunks;
   chunk->ticket = stream_.next_ticket();
-  pace_.note_sent(chunk->bytes, sent_.empty());
   sent_.push_back(chunk);
   is_expected_ = false;
   bytes_in_flight_ += chunk->bytes;
