@@ -17,15 +17,15 @@ constexpr auto kEngineWaking = Microseconds(200), kPrompt = Microseconds(200);
 // A paced program that is catching up makes a few prompt calls too.
 constexpr int kFlatOut = 16;
 // A larger copy outlasts a wake-up, and the link wakes the loop in time for its end.
-constexpr std::int64_t kQuickCopy = 128 << 10, kQuickPromptCopy = 8 << 20;
+constexpr std::int64_t kQuickCopy = 128 << 10;
 
 struct EngineObject {
   PyObject ob_base;
   Engine* engine;
   pid_t owner;
   Clock::time_point last_asked, last_submitted, last_reaped;
-  bool may_end_soon;  // Of the last operation: whether its waiter should spin from the start.
-  int prompt_calls;   // How many in a row, up to `kFlatOut`.
+  bool is_worth_a_spin;  // Of the last operation: whether its waiter should spin from the start.
+  int prompt_calls;      // How many in a row, up to `kFlatOut`.
   Id last_lane;
   int calls_in_lane;  // Likewise.
 };
@@ -40,7 +40,7 @@ PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
     self->last_asked = self->last_submitted = self->last_reaped = {};
     self->prompt_calls = self->calls_in_lane = 0;
     self->last_lane = 0;
-    self->may_end_soon = false;
+    self->is_worth_a_spin = false;
     return &self->ob_base;
   });
 }
@@ -72,7 +72,7 @@ PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t co
     op->is_flat_out = self->prompt_calls == kFlatOut;
     std::int64_t bytes = 0;
     for (const Step& step : op->steps) bytes += step.link_bytes();
-    self->may_end_soon = bytes <= (op->is_prompt ? kQuickPromptCopy : kQuickCopy);
+    self->is_worth_a_spin = op->is_prompt || bytes <= kQuickCopy;
     self->engine->submit(std::move(op));
     Py_RETURN_NONE;
   });
@@ -155,7 +155,7 @@ PyObject* engine_stay_awake(EngineObject* self, PyObject* for_waiter) {
   enum { kFar, kNear, kNearAndIdle };
   const Outbox& outbox = self->engine->outbox();
   auto is_near = [&] {
-    return outbox.is_expecting() || (for_waiter == Py_True && self->may_end_soon &&
+    return outbox.is_expecting() || (for_waiter == Py_True && self->is_worth_a_spin &&
                                      Clock::now() - self->last_submitted < kEngineWaking);
   };
   if (!is_near()) return PyLong_FromLong(kFar);

@@ -99,7 +99,8 @@ bool Link::poll() {
 void Link::note_waiting_bytes() {
   std::int64_t bytes = 0;
   for (const Chunk* chunk : sent_) {
-    if (chunk->slot) return;  // The copy threads need it back as soon as it is across.
+    // The copy threads need a slot back at once, and the loop needs early word of a copy's end.
+    if (chunk->slot || !chunk->op->has_segment()) return;
     if (chunk->ticket != sent_.front()->ticket) bytes += chunk->bytes;
   }
   if (bytes) pace_.note_waiting(bytes);
