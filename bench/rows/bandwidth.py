@@ -24,7 +24,10 @@ async def pinned(bench: Context) -> Row:
     async def measure(case: str, up: bool, host: Array) -> None:
         host[:] = a if up else 0
         ours = partial(gpu.upload, host, out=x) if up else partial(gpu.download, x, out=host)
-        timings = await race({OURS: ours, **bench.bare(up, a.nbytes)}, partial(bench.check, a))
+        contestants: dict[str, Contestant] = {OURS: ours}
+        if bench.link:
+            contestants[LINK] = partial(bench.link.between(host, x.ptr).copy, up, a.nbytes)
+        timings = await race(contestants, partial(bench.check, a))
         timings.report_speed(row, case, a.nbytes)
         if bench.link:
             row.at_least(f"{case}, share of the link", timings.share_of_link(), 0.93)
