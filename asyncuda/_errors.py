@@ -54,6 +54,10 @@ class ClosedError(AsyncudaError):
     """The device was closed."""
 
 
+class ChangedError(AsyncudaError, RuntimeError):
+    """The program changed something that an operation or a graph was still relying on."""
+
+
 class NotOnHostError(ValueError, TypeError):
     """`of_another_device`, in an upload. That raises TypeError for any array in device memory."""
 

@@ -6,6 +6,7 @@
 #include <system_error>
 #include <utility>
 
+#include "transfer/host_sources.h"
 #include "transfer/small_upload.h"
 
 namespace asyncuda {
@@ -239,9 +240,9 @@ void Engine::settle() {
         op->stamp(Operation::kCrossed);
         uploads_.return_slot(std::exchange(op->slot, 0));
       }
+      if (sources_changed(op->step())) op->fail(kSourceChanged);
       if (!op->stopped()) count_moved(op->step());
-      ++op->step_index;
-      op->segment_index = 0;
+      op->next_step();
       if (op->has_step() && op->cancelled) op->withdraw();
       op->stopped() ? graph_.end(op) : start_step(op);
     }
@@ -256,6 +257,7 @@ void Engine::start_step(Operation* op) {
   if (early_read_.take(op)) return;
   switch (op->step().kind) {
     case StepKind::kUpload:
+      read_sources(op->step());
       if (!op->slot && holds_ == 0 && graph_.lanes() == 1 && !in_flight())
         stage_if_small(op, settings_, uploads_);
       return op->slot ? pools_[op->priority]->start(op) : uploads_.start(op);

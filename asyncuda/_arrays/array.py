@@ -1,7 +1,7 @@
 """Arrays in device memory."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -97,8 +97,20 @@ class DeviceArray:
             raise TypeError(f"{self!r} has no first axis, and so no len().")
         return self.shape[0]
 
-    def __bool__(self) -> bool:
-        return True
+    def _needs_values(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(
+            f"{self!r} is in device memory, so its values cannot be read, tested or compared here; "
+            "`await gpu.download(x)` first. To test the object itself, use `is`."
+        )
+
+    __array__ = __bool__ = __contains__ = __eq__ = __ne__ = _needs_values
+    __hash__ = object.__hash__
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError(
+            f"{self!r} is in device memory, so it cannot be copied or pickled here; use "
+            "`await gpu.copy(x)`, or `await gpu.download(x)` first."
+        )
 
     def reshape(self, *shape: int | Sequence[int]) -> "DeviceArray":
         """A view of another shape, in which one size may be -1. It never copies."""
@@ -187,9 +199,6 @@ class DeviceArray:
             raise BufferError(f"{self!r} is another library's read-only array; pass the original.")
         self._note_whole(block)  # It may come back as a foreign view of a part.
         return self._owner.exports, block
-
-    def __array__(self, *args: object, **kwargs: object) -> Any:
-        raise TypeError(f"{self!r} is in device memory; use `await gpu.download(x)` to read it.")
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"

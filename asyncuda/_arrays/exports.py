@@ -11,6 +11,7 @@ from .._engine import Exporter, WakeupFd
 from .._errors import ClosedError
 from .._layout.byte_set import ByteSet
 from .._layout.region import Region
+from .._layout.region_index import RegionIndex
 from .._ordering.block import Access, Block, ExportState
 from .._ordering.dependencies import Dependencies, Lane, Streams
 from . import dlpack
@@ -27,20 +28,23 @@ class Permit:
     def __init__(self, accesses: Iterable[Access]) -> None:
         self.streams: set[int] = set()  # The run's own, which later work need not wait for.
         self.lent: set[Block] = set()
-        self._regions: dict[Block, list[Region | None]] = {}
+        self._regions: dict[Block, RegionIndex[Region] | None] = {}  # None for all of the block.
         for block, region, _ in accesses:
-            self._regions.setdefault(block, []).append(region)
+            if region is None:
+                self._regions[block] = None
+            elif (index := self._regions.setdefault(block, RegionIndex())) is not None:
+                index.add(region, region)
 
     def clear(self) -> None:
         """Let go of the blocks, some of which keep other libraries' arrays alive."""
         self.lent, self._regions = set(), {}
 
     def covers(self, block: Block, region: Region | None) -> bool:
-        left = ByteSet((region or block.whole or Region(block.address, 1),))
-        for granted in self._regions.get(block, ()):
-            if granted is None or (left := left.without(granted)).is_empty():
-                return True
-        return False
+        index = self._regions.get(block)
+        if index is None or region in index:
+            return block in self._regions
+        region = region or block.whole or Region(block.address, 1)
+        return ByteSet((region,)).without_all(index.near(region)).is_empty()
 
 
 class Exports:

@@ -17,11 +17,17 @@ def is_inside_callback() -> bool:
 class Callbacks:
     def __init__(self) -> None:
         self._worker: Worker | None = None  # Most programs never need it.
+        self._lock = threading.RLock()
+
+    def start(self) -> None:
+        """Call it as a callback is added, since Python may start no thread once it is exiting."""
+        with self._lock:
+            if self._worker is None:
+                self._worker = Worker("asyncuda-callbacks")
+                self._worker.submit(partial(setattr, _thread, "is_for_callbacks", True))
 
     def submit(self, callback: Callable[[], object]) -> None:
-        if self._worker is None:
-            self._worker = Worker("asyncuda-callbacks")
-            self._worker.submit(partial(setattr, _thread, "is_for_callbacks", True))
+        assert self._worker is not None
         self._worker.submit(partial(_call, callback))
 
     def stop(self) -> None:

@@ -138,6 +138,7 @@ class Future(concurrent.futures.Future[_T]):
         """Call `fn(future)` on the device's thread for callbacks, or here if it is done already."""
         with self._lock:
             if not self.done():
+                self._futures.callbacks.start()
                 return self._callbacks.append(fn)
         super().add_done_callback(fn)  # type: ignore[arg-type]
 

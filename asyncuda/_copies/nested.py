@@ -10,16 +10,17 @@ import numpy as np
 
 from .._arrays.array import DeviceArray
 from .._engine import address
-from .._errors import OutOfMemoryError
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_host_array
 from .._interop.pytorch import tensors_in, to_torch
 from .._layout.dtypes import scalar_as
 from .._memory.device_pool import DevicePool
 from .._scheduler.op import Op
-from .._structures.kinds import kind_of
+from .._structures.kinds import assignment, kind_of
 from .._structures.left_behind import LeftBehind, looks_like_data
-from .._structures.tree import Place, Tree, name_the_leaf
+from .._structures.state import are_equal
+from .._structures.tree import Other, Place, Tree, name_the_leaf
+from .._util.checks import brief
 from .._util.units import KiB
 from .builder import Array, CopyBuilder, Pack
 from .many_layers import are_alike
@@ -54,6 +55,8 @@ class NestedCopy:
         self._builder = builder
         self._foreign = foreign
         self._warnings = warnings
+        self._copied: set[Place] = set()  # The other leaves that go into arrays of `out`.
+        self.assignments: list[Callable[[], None]] = []  # To `out`, once nothing is refused.
         if direction is Direction.UP:
             self._tree = Tree(src, np.ndarray, is_host_array, f"{name}: the source", skip)
             if not self._tree.is_structure:
@@ -76,10 +79,26 @@ class NestedCopy:
             self._warn_of(tree.others, has_arrays=bool(arrays))
         else:
             arrays, unconverted = self._route_to(out, wants_arrays=convert is not None)
-            if convert is None:
-                return None
+        if builder.is_indexed():
+            self._check_nothing_else_has_rows()
+        if out is not None and convert is None:
+            return None
         tree.plan_rebuilding(self._warnings.leaf)
         return Result(self._name, tree, arrays, pack, pool, convert, unconverted)
+
+    def _check_nothing_else_has_rows(self) -> None:
+        """What lies beside the arrays and is as long, such as their names, would be out of step."""
+        tree = self._tree
+        for rows in {shape[0] for leaf in tree.leaves if (shape := getattr(leaf, "shape", ()))}:
+            paths = [node.path for node in tree.plain_lists(rows)]
+            for place, other in tree.others:
+                if getattr(other, "shape", ())[:1] == (rows,) and place not in self._copied:
+                    paths.append(place.path)
+            if paths:
+                raise ValueError(
+                    f"{self._name}: the source{paths[0]} has {rows} items, one for each row, but "
+                    "index= does not pick from it; name its key in skip=, and pick them yourself."
+                )
 
     def _route_to_new(self, pack: Pack | None) -> list[Any]:
         builder, count = self._builder, len(self._tree.leaves)
@@ -116,11 +135,10 @@ class NestedCopy:
         writers = set(last.values())
         is_last = [position in writers for position in range(len(targets))]
         self._each(self._copy_if_last, sources, targets, is_last, leave_out=done)
-        copied = {(place.node, place.position) for place, *_ in others}
         written = set(last)
-        for place, value, given in reversed(others):
-            self._copy_other_leaf(place, value, given, written)
-        rest = [each for each in tree.others if (each[0].node, each[0].position) not in copied]
+        for other in reversed(others):
+            self._move_other_leaf(other, written)
+        rest = [each for each in tree.others if each[0] not in self._copied]
         self._warn_of(rest, has_arrays=bool(outs or others))
         is_on_device = self._direction is not Direction.DOWN
         return targets, {
@@ -197,20 +215,26 @@ class NestedCopy:
         else:
             builder.copy_on_host(source, target)
 
-    def _copy_other_leaf(self, place: Place, value: Any, given: Any, written: set[Any]) -> None:
-        """For a scalar, or an array that is not on the side that the call copies from."""
-        if value is given:
-            return
+    def _move_other_leaf(self, other: Other, written: set[Any]) -> None:
+        """For a plain value, or an array that is not on the side that the call copies from."""
+        place, value, given, holder = other
         try:
+            if not (self._is_any_array(given) or _holds_arrays(given)):
+                if not are_equal(value, given):
+                    self.assignments.append(assignment(holder, place.key, value))
+                return
             source, target = self._fitting_pair(value, given)
             view = _view_of(target), target.dtype.names
             if view not in written and _view_of(source) != view[0]:
                 self._copy(source, target)
             written.add(view)
-        except (TypeError, ValueError, OverflowError, OutOfMemoryError):
-            if _is_data(given) if kind_of(type(given)) is None else _holds_arrays(given):
-                self._warnings.unwritten(f"{self._name}: out{place.path}", given, value)
-            self._warn_of([(place, value)], has_arrays=True)
+            self._copied.add(place)
+        except Exception as error:
+            name_the_leaf(error, f"{self._name}: out", place, may_skip=True)
+            raise
+
+    def _is_any_array(self, value: object) -> bool:
+        return is_host_array(value) or self._foreign.is_array(value)
 
     def _fitting_pair(self, value: Any, given: Any) -> tuple[Array, Array]:
         source: Array
@@ -220,9 +244,14 @@ class NestedCopy:
             source = scalar_as(value, target.dtype)
         elif is_host_array(value) and is_host_array(given):
             source, target = as_host_array(value, "the source"), self._as_target(given, True)
+        elif self._is_any_array(value):
+            is_on_host = not self._foreign.is_array(value)
+            source = (
+                as_host_array(value, "it") if is_on_host else self._builder.on_device(value, "it")
+            )
+            target = self._as_target(given, not self._foreign.is_array(given))
         else:
-            source = self._builder.on_device(value, "the source")
-            target = self._as_target(given, False)
+            raise TypeError(f"the source has {brief(value)}, which cannot be written to an array.")
         self._builder.check_fit(source, target)
         return source, target
 
@@ -259,7 +288,7 @@ def _is_data(value: object) -> bool:
 
 
 def _holds_arrays(container: object) -> bool:
-    return bool(
+    return kind_of(type(container)) is not None and bool(
         Tree(container, np.ndarray, lambda each: hasattr(type(each), "dtype"), "out").leaves
     )
 

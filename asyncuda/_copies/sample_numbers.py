@@ -49,6 +49,10 @@ def list_as_array(value: object) -> NDArray[Any]:
                 value = max(items.flat, key=abs)
                 raise ValueError(f"it has {brief(value)}, and no dtype holds all its numbers.")
             array = items.astype(np.uint64)
+    if array.dtype in (np.float64, np.complex128) and (abs(array) >= 2**53).any():
+        for item, rounded in zip(np.array(value, object).flat, array.flat, strict=True):
+            if isinstance(item, int | np.integer) and int(item) != int(rounded.real):
+                raise ValueError(f"it has {item}, which the floats beside it would round.")
     if array.dtype.kind not in _NUMERIC or not array.ndim:
         raise TypeError(f"it is {brief(value)}, where other samples have a list of numbers.")
     return array
@@ -65,11 +69,14 @@ def converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Floats may lose precision, as they do when assigned to an array. Nothing else may change."""
     if array.dtype == dtype:
         return array
-    if array.size and not np.can_cast(array.dtype, dtype):
+    is_int_as_float = array.dtype.kind in "iu" and dtype.kind in "fc"
+    if array.size and (is_int_as_float or not np.can_cast(array.dtype, dtype)):
         with np.errstate(all="ignore"):
             is_complex = array.dtype.kind == "c" and dtype.kind != "c"
             new = (array.real if is_complex else array).astype(dtype)
             is_kept = new == array
+            if is_int_as_float:  # NumPy compares them as floats, which round alike.
+                is_kept &= new.real.astype(array.dtype) == array
             if array.dtype.kind in "fc" and dtype.kind not in "biu" and not is_complex:
                 is_kept = np.isfinite(new) == np.isfinite(array)
         if not is_kept.all():

@@ -1,6 +1,7 @@
 """`gpu.stack`: each sample goes from where it lies to its place in one device batch."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from operator import gt
 from typing import Any
 
@@ -48,6 +49,7 @@ class Stack:
         self._planner = planner
         self._warnings = warnings
         self._pad = pad
+        self.assignments: list[Callable[[], None]] = []  # To `out`, once nothing is refused.
 
     def route(
         self,
@@ -73,6 +75,8 @@ class Stack:
                 self._warn_if_data(column)
                 lists[len(batches)] = column.values
                 batches.append(column.values)
+                if type(given) is list:
+                    self.assignments.append(partial(given.__setitem__, slice(None), column.values))
                 continue
             if out is not None and given is None:
                 raise TypeError(f"{STACK}: out{column.path} is None; pass an array there.")

@@ -162,7 +162,10 @@ class Transfers:
         skip, builder = _checked(STACK, skip, convert), self.new_builder(None, padding)
         stack = Stack(builder, self._planner, self._foreign, self._warnings, pad)
         result = stack.route(samples, skip, out, convert, self._pool)
-        return self._submit_built(lane, STACK, builder, None, result, frees_sources=True)
+        op = self._submit_built(lane, STACK, builder, None, result, frees_sources=True)
+        for assign in stack.assignments:
+            assign()
+        return op
 
     def new_builder(self, rows: Index | None = None, padding: Padding = _TIGHT) -> CopyBuilder:
         return CopyBuilder(
@@ -207,9 +210,12 @@ class Transfers:
         )
         nested = NestedCopy(direction, src, skip, builder, self._foreign, self._warnings)
         result = nested.route(out, convert, self._pool)
-        return self._submit_built(
+        op = self._submit_built(
             lane, name, builder, out, result, frees_sources=direction is Direction.UP
         )
+        for assign in nested.assignments:
+            assign()
+        return op
 
     def _submit_built(
         self,

@@ -50,9 +50,14 @@ class Engine:
         steps: Sequence[Step],
         ops: dict[int, _T],
         op: _T,
+        filler: int,
         /,
     ) -> None:
-        """Also sets `ops[id] = op`, so that Ctrl-C cannot come between the two."""
+        """Also sets `ops[id] = op`, so that Ctrl-C cannot come between the two.
+
+        Uploads read or sample their sources now, unless a download has yet to write those, or the
+        id `filler` is still in `ops`. Then they do so when they start.
+        """
     def next_run(self) -> tuple[int, int] | None:
         """Block, without the GIL, for a run's id and stream. None once the engine has stopped."""
     def end_run(self, id: int, raised: bool, /) -> None: ...

@@ -7,6 +7,8 @@ from ._native import FAILED as FAILED
 from ._native import LOST as LOST
 from ._native import WITHDRAWN as WITHDRAWN
 
+SOURCE_CHANGED = "the source"  # In place of a driver call, when an upload's sample has changed.
+
 
 class Stopped(NamedTuple):
     """An operation that did not do its work."""

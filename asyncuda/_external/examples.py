@@ -72,7 +72,7 @@ class Examples:
             leaves, others = self.tree.counterparts(args, f"{name}: args", "the examples")
         except TypeError as error:
             raise ValueError(*error.args) from None
-        for place, example, given in others:
+        for place, example, given, _ in others:
             if given is not example and (self._is_array(given) or given != example):
                 raise ValueError(
                     f"{name}: args{place.path} is {brief(given)}, but the graph was captured with "

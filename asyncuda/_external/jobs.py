@@ -132,9 +132,11 @@ class Jobs:
         release = partial(self._release, permit, caller.streams)
         hooks = Hooks(None, release, lambda: finish(job.result), job)
         steps = [*first, run_step()]
-        return self._scheduler.submit(
+        op = self._scheduler.submit(
             lane, name, RUNNING, steps, accesses, None, keep, hooks, needs, followed_stream
         )
+        lane.filler = op._id
+        return op
 
     def _release(self, permit: Permit, streams: Streams) -> None:
         if permit.lent:

@@ -274,7 +274,9 @@ class Foreign:
                     f"not {brief(thing)}."
                 )
         needs = [scheduler.fence(step, keep=thing) for step, thing in fences]
-        return scheduler.follow(lane, work, needs=needs, ops=ops)
+        op = scheduler.follow(lane, work, needs=needs, ops=ops)
+        lane.filler = op._id
+        return op
 
 
 def check_not_op(value: object, what: str) -> None:

@@ -90,6 +90,11 @@ class Region:
         repeated.stop += offsets.reach
         return repeated
 
+    def split(self) -> "list[Region]":
+        """A region for each of its offsets."""
+        assert self.offsets is not None
+        return [Region(self.start + at, self.run, self.axes) for at in self.offsets.values.tolist()]
+
     def moved(self, by: int) -> "Region":
         moved = Region(self.start + by, self.run)
         moved.axes, moved.offsets, moved.stop = self.axes, self.offsets, self.stop + by
@@ -179,6 +184,10 @@ class Scattered(Region):
 
     def surely_contains(self, other: Region) -> bool:
         return other is self
+
+    def split(self) -> list[Region]:
+        starts, stops = (each.tolist() for each in self.spans)
+        return [Region(start, stop - start) for start, stop in zip(starts, stops, strict=True)]
 
 
 def array_at(

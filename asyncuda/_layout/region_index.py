@@ -27,7 +27,7 @@ class RegionIndex(Generic[_T]):
     def __iter__(self) -> Iterator[_T]:
         return iter(self._places)
 
-    def __contains__(self, thing: _T) -> bool:
+    def __contains__(self, thing: object) -> bool:
         return thing in self._places
 
     def add(self, thing: _T, region: Region) -> None:

@@ -225,7 +225,14 @@ class LateLoop(Loop):
     def _join_running_loop(self) -> None:
         if self._thread not in (None, threading.current_thread()):
             raise self._misuse()
-        loop = running_loop()
+        try:
+            loop = running_loop()
+        except RuntimeError:
+            raise RuntimeError(
+                "This device needs an event loop, and none is running. Make the test async, or in "
+                "a plain one ask for the asyncuda_device fixture and write "
+                "`with asyncuda.open_blocking(asyncuda_device) as gpu`."
+            ) from None
         if self._watched is not None:
             if self._loop is not None:
                 self._loop.unwatch(self._watched[0])

@@ -1,5 +1,6 @@
 """A thread for calls that are too slow for the loop."""
 
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -7,10 +8,11 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 _T = TypeVar("_T")
+_log = logging.getLogger("asyncuda")
 
 
 class Worker:
-    """Runs jobs in order. A job catches its own errors.
+    """Runs jobs in order. An error that a job lets out is logged.
 
     Unlike an executor's, the thread is a daemon: a driver call stuck behind an endless kernel
     must not hold up exit. `submit` and `stop` are safe in a finalizer.
@@ -50,5 +52,8 @@ class Worker:
 
     def _run(self) -> None:
         while (job := self._jobs.get()) is not None:
-            job()
+            try:
+                job()
+            except BaseException:  # Later jobs, closing among them, need this thread.
+                _log.exception("A job on the thread %s raised.", self._thread.name)
             del job  # It may hold memory, and the next one may be long in coming.

@@ -1,10 +1,10 @@
 """`gpu.pin_in_place`: pins memory that the user owns, and unpins it once no copy uses it."""
 
-import mmap
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from types import TracebackType
+from types import SimpleNamespace, TracebackType
 from typing import Any
 
 import anyio
@@ -19,7 +19,6 @@ from .._ordering.failure import Failure
 from .._resources.resources import Resources
 from .._scheduler.op import BORROWING, RUNNING, Op
 from .._scheduler.scheduler import Scheduler
-from .._util.checks import round_up
 from .pinned_pool import PinnedPool
 from .registration import Registration
 
@@ -28,10 +27,17 @@ _PATIENCE = 0.5  # Seconds that a cancelled block still waits, since a kernel ma
 
 
 class _Pin(Registration):
-    """The pages under a user's array. Blocks on arrays that lie within them share it."""
+    """The bytes of a user's array. Blocks on arrays that lie within them share it.
 
-    def __init__(self, address: int, size: int, keep: object) -> None:
-        super().__init__(address, size, keep)
+    They are not rounded out to pages, since CUDA refuses to copy a neighbour that is partly pinned.
+    """
+
+    def __init__(self, address: int, size: int, host: NDArray[Any]) -> None:
+        owner = _owner_of(host)
+        super().__init__(address, size, (host, _export_of(owner)))
+        # Nothing that we can hold stops `share_memory_()` from moving a tensor and freeing these.
+        self.locate: Callable[[], int] | None = getattr(owner, "data_ptr", None)
+        self.location = self.locate and self.locate()
         self.uses: set[_Use] = set()
 
 
@@ -53,15 +59,14 @@ class InPlacePins:
         scheduler.on_stop.append(self._leave_to_closing)
         scheduler.wakeups.listeners.append(self.collect)
 
-    async def begin(self, host: NDArray[Any], keep: object, leases: "list[Lease[_Use]]") -> None:
+    async def begin(self, host: NDArray[Any], leases: "list[Lease[_Use]]") -> None:
         """Pin the array. The caller must end what this adds to `leases`, even if it raises."""
         scheduler, (low, high) = self._scheduler, byte_bounds(host)
         scheduler.enter()
         self.collect()
         if not host.nbytes or self._is_the_pools(low):
             return await scheduler.follow(Lane(), ())
-        start = low // mmap.PAGESIZE * mmap.PAGESIZE
-        size = round_up(high, mmap.PAGESIZE) - start
+        start, size = low, high - low
         while not leases:
             met = self._meeting(start, size)
             if unpinning := next((pin.unpinning for pin in met if pin.unpinning), None):
@@ -76,7 +81,7 @@ class InPlacePins:
                 _check_writable(host)
                 self._pool.check_size(size, PIN_IN_PLACE, "pin a part of it, or leave it unpinned")
                 await self._pool.when_there_is_room(
-                    partial(self._try_pin, start, size, keep, leases), size
+                    partial(self._try_pin, start, size, host, leases), size
                 )
             scheduler.enter()
         await self._until_pinned(host, leases[0])
@@ -112,6 +117,9 @@ class InPlacePins:
                 await self._scheduler.wakeups.run(self._resources.driver_thread.submit, bool)
 
     def collect(self) -> None:
+        for pin in self._pins:
+            if pin.locate and pin.locate() != pin.location:
+                self._ended += pin.uses  # A new array may come to lie there, on other pages.
         if self._ended and self._scheduler.guard.settle():
             self._collect()
 
@@ -124,10 +132,10 @@ class InPlacePins:
 
     async def _is_pinned_elsewhere(self, host: NDArray[Any], start: int, size: int) -> bool:
         """Asking first also keeps closing from unpinning what another library pinned."""
-        resources, (low, high) = self._resources, byte_bounds(host)
+        resources, high = self._resources, start + size
 
         def ask() -> list[range | None]:
-            return [resources.driver.allocation_at(address) for address in (low, start, high - 1)]
+            return [resources.driver.allocation_at(address) for address in (start, high - 1)]
 
         while True:
             before = self._pool.changes
@@ -142,17 +150,19 @@ class InPlacePins:
         raise _partly_pinned(host, "another library or device")
 
     def _try_pin(
-        self, start: int, size: int, keep: object, leases: "list[Lease[_Use]]"
+        self, start: int, size: int, host: NDArray[Any], leases: "list[Lease[_Use]]"
     ) -> bool | None:
         """None if there is no room yet. It adds no lease if another block has got there first."""
         if self._meeting(start, size):
             return False
-        self._join(_Pin(start, size, keep), leases)
+        self._join(_Pin(start, size, host), leases)
         return bool(leases) or None
 
     def _join_or_pin(self, pin: _Pin, leases: "list[Lease[_Use]]") -> None:
         if pin.pinning is None:
             self._pins.add(pin)
+            if pin.locate:
+                self._scheduler.on_enter = self.collect
             if not self._pool.add(pin, self._scheduler.usage.get(), is_in_use=True):
                 return self._pins.discard(pin)
             self._pool.pin(pin, PIN_IN_PLACE, partial(self._pinned, pin))
@@ -195,6 +205,8 @@ class InPlacePins:
         self._pool.remove(pin)
         self._scheduler.unpinning.discard(pin)
         self._pins.discard(pin)
+        if not self._pins:
+            self._scheduler.on_enter = None
 
     def _leave_to_closing(self, _: Failure) -> None:
         """Closing unpins them all, and keeps each array alive until then."""
@@ -221,7 +233,7 @@ class PinnedBlock:
             raise RuntimeError(f"This block was already entered; call {PIN_IN_PLACE} again.")
         host, self._host = self._host, None
         try:
-            await self._pins.begin(host, (host, _export_of(host)), self._leases)
+            await self._pins.begin(host, self._leases)
         except BaseException:
             for lease in self._leases:
                 lease.end()
@@ -251,12 +263,16 @@ class PinnedBlock:
                     await self._pins.until_unpinned(unpinning)
 
 
-def _export_of(host: Any) -> memoryview | None:
-    """A view of the buffer behind the array, which then cannot be closed or resized."""
+def _owner_of(host: Any) -> object:
     while getattr(host, "base", None) is not None:
         host = host.base
+    return host.owner if type(host) is SimpleNamespace else host
+
+
+def _export_of(owner: Any) -> memoryview | None:
+    """A view of the buffer behind an array, which then cannot be closed or resized."""
     try:
-        return memoryview(host.obj if isinstance(host, memoryview) else host)
+        return memoryview(owner.obj if isinstance(owner, memoryview) else owner)
     except (TypeError, ValueError, BufferError):
         return None
 
@@ -272,6 +288,5 @@ def _check_writable(host: NDArray[Any]) -> None:
 def _partly_pinned(host: NDArray[Any], by: str) -> ValueError:
     return ValueError(
         f"{PIN_IN_PLACE}: the array of {host.nbytes:,} bytes at {byte_bounds(host)[0]:#x} "
-        f"overlaps, or shares a page with, memory that {by} has pinned. Pin one array that holds "
-        "both, give each pages of its own with mmap, or use gpu.pinned()."
+        f"overlaps memory that {by} has pinned. Pin one array that holds both, or use gpu.pinned()."
     )

@@ -8,6 +8,7 @@ from .export_rule import Record
 from .failure import Failure
 
 _MOST_SETTLED = 4
+_FEWEST_TO_SPLIT = 8
 
 
 class _Entry:
@@ -47,6 +48,9 @@ class AccessLog:
     def __init__(self, failed: dict[int, Failure]) -> None:
         self.failed = failed
         self._entries: RegionIndex[_Entry] = RegionIndex()
+        # Scatters into one array all span it, so each would be compared with all the others. Once
+        # they outnumber its rows, a scatter is logged here instead, row by row.
+        self._rows: RegionIndex[_Entry] = RegionIndex()
         self._prune_at = FEWEST_TO_PRUNE
 
     def note(self, id: int, lane: Lane | None, region: Region, *, writes: bool) -> None:
@@ -59,22 +63,43 @@ class AccessLog:
             entries.add(_Entry(dependencies.id, dependencies.lane, region, writes), region)
             self._entries = entries
             return
-        near = self._entries.near(region)
+        near, rows = self._entries.near(region), None
+        if region.offsets is not None:
+            is_crowded = len(near) + len(self._rows) > len(region.offsets.rows) + _FEWEST_TO_SPLIT
+            rows = region.split() if is_crowded else None
+        self._log(self._entries, near, dependencies, region, mode, is_noted=not rows)
+        for row in rows or ([region] if self._rows else ()):
+            self._log(
+                self._rows, self._rows.near(row), dependencies, row, mode, is_noted=bool(rows)
+            )
+        if len(self._entries) + len(self._rows) + len(self.failed) >= self._prune_at:
+            self._prune(dependencies)
+
+    def _log(
+        self,
+        index: RegionIndex[_Entry],
+        near: list[_Entry],
+        dependencies: Dependencies,
+        region: Region,
+        mode: int,
+        *,
+        is_noted: bool,
+    ) -> None:
+        writes = mode != READ
         followed = self._follow(dependencies, region, near, bool(mode & READ), writes)
-        self.note(dependencies.id, dependencies.lane, region, writes=writes)
+        if is_noted:
+            index.add(_Entry(dependencies.id, dependencies.lane, region, writes), region)
         for earlier in followed if writes else ():
             if earlier.writes:
                 earlier.add_cover(region)
         for earlier in near:
             is_implied = writes or (not earlier.writes and earlier.lane is dependencies.lane)
             if is_implied and region.surely_contains(earlier.region):
-                self._entries.remove(earlier)
-        if len(self._entries) + len(self.failed) >= self._prune_at:
-            self._prune(dependencies)
+                index.remove(earlier)
 
     def _is_settled(self, dependencies: Dependencies) -> bool:
         """Whether it has only a few accesses, which succeeded and were awaited."""
-        if self.failed or len(self._entries) > _MOST_SETTLED:
+        if self.failed or self._rows or len(self._entries) > _MOST_SETTLED:
             return False
         for entry in self._entries:
             if (
@@ -89,7 +114,8 @@ class AccessLog:
         self, dependencies: Dependencies, region: Region, *, reads: bool, writes: bool
     ) -> None:
         """Add what such an access must follow to `dependencies`, without recording it."""
-        self._follow(dependencies, region, self._entries.near(region), reads, writes)
+        near = self._entries.near(region) + self._rows.near(region)
+        self._follow(dependencies, region, near, reads, writes)
 
     def _follow(
         self,
@@ -118,16 +144,18 @@ class AccessLog:
         return followed
 
     def records(self, region: Region) -> list[Record]:
-        met = self._entries.overlapping(region)
+        met = self._entries.overlapping(region) + self._rows.overlapping(region)
         return [Record(entry.id, entry.lane, entry.region, entry.writes) for entry in met]
 
     def _prune(self, dependencies: Dependencies) -> None:
         """Keep what is unfinished, and failed writes that have not been wholly replaced."""
-        for entry in list(self._entries):
-            if entry.id == dependencies.id or entry.id in dependencies.unfinished:
-                continue
-            if not (entry.writes and entry.id in self.failed) or entry.apply_covers().is_empty():
-                self._entries.remove(entry)
-        kept = {entry.id for entry in self._entries}
-        self.failed = {id: failure for id, failure in self.failed.items() if id in kept}
-        self._prune_at = 2 * (len(self._entries) + len(self.failed)) + FEWEST_TO_PRUNE
+        for index in (self._entries, self._rows):
+            for entry in list(index):
+                if entry.id == dependencies.id or entry.id in dependencies.unfinished:
+                    continue
+                has_failed = entry.writes and entry.id in self.failed
+                if not has_failed or entry.apply_covers().is_empty():
+                    index.remove(entry)
+        kept = [entry.id for entry in (*self._entries, *self._rows)]
+        self.failed = {id: self.failed[id] for id in kept if id in self.failed}
+        self._prune_at = 2 * (len(kept) + len(self.failed)) + FEWEST_TO_PRUNE

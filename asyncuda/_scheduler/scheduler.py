@@ -11,9 +11,9 @@ from weakref import ref
 from .._arrays.exports import Exports
 from .._cuda.status import cuda_error
 from .._engine import HIGH, LOW, NORMAL, Engine
-from .._engine.completions import ABORTED, FAILED, LOST, WITHDRAWN, Stopped, Timed
+from .._engine.completions import ABORTED, FAILED, LOST, SOURCE_CHANGED, WITHDRAWN, Stopped, Timed
 from .._engine.steps import Step, host_addresses, stream_fence
-from .._errors import AbortedError, ClosedError, DeviceLostError, code_name
+from .._errors import AbortedError, ChangedError, ClosedError, DeviceLostError, code_name
 from .._layout.region import Region
 from .._loop.wakeups import Wakeups
 from .._ordering.block import Access, Block
@@ -58,6 +58,7 @@ class Scheduler:
         self.errors = ErrorLog(wakeups)
         self.stop_reason: Failure | None = None  # Why nothing more may be submitted.
         self.on_stop: list[Callable[[Failure], None]] = []
+        self.on_enter: Callable[[], None] | None = None
         self.in_flight = [0] * KINDS  # Operations that are not done, by kind.
         self.ended = [0] * KINDS  # Those that are.
         # All that the engine still knows of. A failed one stays until its predecessors are over.
@@ -99,6 +100,8 @@ class Scheduler:
             self.reap()
         if self.stop_reason is not None:
             raise self.stop_reason.error()
+        if self.on_enter is not None:
+            self.on_enter()
         lane = self._lanes.get(ref(task))
         if lane is None:
             # Not a WeakKeyDictionary, whose callback is Python code, which swallows Ctrl-C.
@@ -143,7 +146,9 @@ class Scheduler:
                     self._finish(op, op._failure)
             else:  # All that `_send` would do, without the call.
                 after, needs = dependencies.after, dependencies.needs
-                self._engine.submit(op_id, lane.id, self._priority(), after, needs, steps, ops, op)
+                self._engine.submit(
+                    op_id, lane.id, self._priority(), after, needs, steps, ops, op, lane.filler
+                )
                 self.in_flight[kind] += 1
             guard.depth -= 1
         except BaseException:
@@ -224,6 +229,7 @@ class Scheduler:
             steps,
             self.ops,
             op,
+            op._lane.filler,
         )
         self.in_flight[op._kind] += 1
 
@@ -343,8 +349,7 @@ class Scheduler:
             failure = self._consequence(op, earlier)
         else:
             assert outcome == FAILED
-            raised = None if op._hooks.job is None else op._hooks.job.error
-            failure = Failure(cuda_error(f"{op._name}: {call}", code) if raised is None else raised)
+            failure = Failure(_error_of(op, call, code))
             if op._kind != INTERNAL:  # An internal failure matters only to those that need it.
                 self.errors.add(failure)
         self._finish(op, failure)
@@ -391,6 +396,17 @@ class Scheduler:
             self._finish(op, Failure(ClosedError(message)))
         self.ops.clear()
         self.reap()
+
+
+def _error_of(op: Op[Any], call: str, code: int) -> Exception:
+    if op._hooks.job is not None and op._hooks.job.error is not None:
+        return op._hooks.job.error
+    if call == SOURCE_CHANGED:
+        return ChangedError(
+            f"{op._name}: a host array changed before it had been read. Await the operation "
+            "before you refill its source, or pass a copy of that."
+        )
+    return cuda_error(f"{op._name}: {call}", code)
 
 
 def _count_as_awaited(operations: list[tuple[Lane, int]]) -> None:

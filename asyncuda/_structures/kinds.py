@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import sys
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -86,6 +87,19 @@ def items_of(container: Any, kind: Kind) -> tuple[Sequence[Any], list[Any]]:
         container = _unpack(container)
     items = container if isinstance(container, dict) else dict(container.items())
     return list(items), list(items.values())
+
+
+def assignment(container: Any, key: Any, value: object) -> Callable[[], None]:
+    """What will put the value there, or an error if the container cannot be changed."""
+    cls, kind = type(container), kind_of(type(container))
+    if kind is Kind.MAPPING or isinstance(container, list) or custom_for(cls) is _TENSORDICT:
+        return partial(container.__setitem__, key, value)
+    if kind is Kind.DATACLASS and not container.__dataclass_params__.frozen:
+        return partial(setattr, container, key, value)
+    raise TypeError(
+        f"the source has {brief(value)}, which cannot be put into a {cls.__name__}; give out "
+        "that value, or use a dict or a list there."
+    )
 
 
 def _unpack(container: object) -> Mapping[Any, Any]:

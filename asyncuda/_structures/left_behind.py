@@ -4,11 +4,13 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from .._util.memo import per_class
 from .kinds import SCALARS
 from .state import contents_of
 
 _log = logging.getLogger("asyncuda")
 _MOST_WARNINGS = 256
+_MOST_LOOKED_AT = 1024
 _WAYS_OUT = (
     "If that is intended, name its key in skip=. Otherwise convert it to an array, or tell "
     "asyncuda.register_structure() how to find the arrays inside it."
@@ -27,12 +29,6 @@ class LeftBehind:
     def leaf(self, where: str, value: object) -> None:
         self._warn("leaf", value, f"{where} is a {_name(value)}, which stays where it is.")
 
-    def unwritten(self, where: str, value: object, source: object) -> None:
-        problem = (
-            f"is not written, since the source's {_name(source)} there could not be copied into it."
-        )
-        self._warn(where, value, f"{where}, a {_name(value)}, {problem}")
-
     def no_arrays(self, where: str, value: object) -> None:
         problem = "with no array in it, so nothing is copied."
         self._warn("bare", value, f"{where} is a {_name(value)} {problem}")
@@ -48,14 +44,21 @@ def _name(value: object) -> str:
 
 
 def looks_like_data(value: Any) -> bool:
-    return (
-        isinstance(value, Mapping)
-        or callable(getattr(type(value), "to", None))
-        or any(map(_looks_like_an_array, (value, *contents_of(value, 3))))
-    )
+    """Whether it is an array, or holds one at any depth. The nearest are looked at first."""
+    if isinstance(value, Mapping) or callable(getattr(type(value), "to", None)):
+        return True
+    found, seen = [value], {id(value)}
+    for each in found:
+        if _is_like_an_array(type(each)):
+            return True
+        if len(found) < _MOST_LOOKED_AT and not isinstance(each, logging.Logger):
+            inside = {id(part): part for part in contents_of(each, 1) if type(part) not in SCALARS}
+            found += [part for key, part in inside.items() if key not in seen]
+            seen.update(inside)
+    return False
 
 
-def _looks_like_an_array(value: object) -> bool:
-    cls = type(value)
+@per_class
+def _is_like_an_array(cls: type) -> bool:
     protocols = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__")
     return cls not in SCALARS and any(hasattr(cls, name) for name in protocols)

@@ -65,6 +65,14 @@ class Instance:
         self.setters: list[Setter] = []
         self.attributes: Values | None = None
 
+    def add_attribute(self, setter: Setter, value: object, target: Target | None = None) -> None:
+        """It is set after all the others, to `value` or else to what `target` becomes."""
+        self.attributes = attributes = self.attributes or Values([], {})
+        if target is not None:
+            attributes.holes[len(attributes.kept)] = target
+        attributes.kept.append(value if target is None else None)
+        self.setters.append(setter)
+
     def make(self, arrays: list[Any], made: Made) -> Any:
         if self in made:
             return made[self]

@@ -7,8 +7,9 @@ import numpy as np
 
 from .._util.checks import brief
 from .kinds import SCALARS, Kind, kind_of
-from .recipes import Target, Values
-from .tree import MOST_DEPTH, Node, Place, Tree
+from .recipes import Instance, Setter, Target, Values
+from .state import differing_state, shallow_copy
+from .tree import MOST_DEPTH, PLAIN, Node, Place, Tree
 
 _TORCH_SIZE = ("torch", "Size")
 
@@ -35,6 +36,7 @@ class SampleTree(Tree):
     ) -> None:
         self._samples = samples
         self._name = name
+        self._differing: dict[Node, list[tuple[Setter, list[Any]]]] = {}
         first = None if is_list_of_scalars(samples[0]) else samples[0]
         super().__init__(first, np.ndarray, is_array, f"{name}: sample 0", skip)
 
@@ -68,6 +70,21 @@ class SampleTree(Tree):
             return [Column(samples, None, (), False)]
         return list(self._columns_in(self._root, samples, ()))
 
+    def plan_rebuilding(self, on_left_behind: Callable[[str, Any], None]) -> None:
+        """An attribute on which the samples differ becomes a list, as an item would."""
+        for at, (node, first, items) in enumerate(self._walked):
+            if node.kind is Kind.CUSTOM and self._differing.get(node):
+                self._walked[at] = node, self._merged(node, shallow_copy(first)).make([], {}), items
+        super().plan_rebuilding(on_left_behind)
+        for node in self._differing:
+            if isinstance(node.recipe, Instance) and node.recipe.cls is node.cls:
+                self._merged(node, node.recipe)
+
+    def _merged(self, node: Node, recipe: Instance) -> Instance:
+        for setter, values in self._differing[node]:
+            recipe.add_attribute(setter, values)
+        return recipe
+
     def _columns_in(
         self, node: Node, samples: list[Any], keys: tuple[Any, ...]
     ) -> Iterator[Column]:
@@ -86,6 +103,8 @@ class SampleTree(Tree):
                     way = f"To have them in a list, pass skip={brief([keys[0]])}."
                     error.args = (f"{error} {way}",)
                 raise
+        if node.cls not in PLAIN:
+            self._differing[node] = differing_state(samples, node.keys, rows[0])
         skipped = self._skipped_in(node)
         for position, values in enumerate(zip(*rows, strict=True)):
             target = node.values.holes[position]

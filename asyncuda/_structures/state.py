@@ -112,11 +112,8 @@ class _Copy:
         for position, (name, item) in enumerate(zip(container.keys, container.items, strict=True)):
             is_computed = hasattr(type(inspect.getattr_static(recipe.cls, name, None)), "__set__")
             if id(item) not in self.seen and (is_computed or position in self._holes):
-                recipe.attributes = attributes = recipe.attributes or Values([], {})
-                if position in self._holes:
-                    attributes.holes[len(attributes.kept)] = self._holes[position]
-                attributes.kept.append(None if position in self._holes else item)
-                recipe.setters.append(partial(_set_attribute, name))
+                target = self._holes.get(position)
+                recipe.add_attribute(partial(_set_attribute, name), item, target)
 
     def _copy(self, value: Any, depth: int) -> Instance:
         cls = type(value)
@@ -210,6 +207,44 @@ class _Copy:
         if isinstance(method, MethodType):
             return Call(lambda pair: MethodType(*pair), Values([method.__func__, None], {1: owner}))
         return Call(lambda pair: getattr(*pair), Values([None, method.__name__], {0: owner}))
+
+
+def differing_state(
+    samples: list[Any], keys: Sequence[Any], items: list[Any]
+) -> list[tuple[Setter, list[Any]]]:
+    """Each attribute on which the samples differ, and all their values of it.
+
+    `items` are the first sample's. An attribute that holds those is the container's own storage.
+    """
+    states = [{name: value for name, _, value in _state_of(each)} for each in samples]
+    objects = {id(each) for each in (samples[0], *items) if type(each) not in SCALARS}
+    differing = []
+    for name, setter, first in _state_of(samples[0]):
+        held = set(map(id, (first, *contents_of(first))))
+        is_storage = not objects.isdisjoint(held) or name in keys or name.lstrip("_") in keys
+        if is_storage or callable(first) or (len(held) > 1 and held.issuperset(map(id, items))):
+            continue
+        values = [state.get(name) for state in states]
+        if not all(are_equal(first, each) for each in values):
+            differing.append((setter, values))
+    return differing
+
+
+def are_equal(one: object, other: object) -> bool:
+    """False unless they plainly are, since an array's `==` gives an array, or raises."""
+    try:
+        return one is other or (type(one) is type(other) and bool(one == other))
+    except Exception:
+        return False
+
+
+def shallow_copy(value: object) -> Instance:
+    """A recipe for an object that shares all of this one's items and attributes."""
+    keys, stored = _stored_in(value)
+    recipe = Instance(type(value), _base_of(type(value)), keys, Values(stored, {}))
+    for _, setter, attribute in _state_of(value):
+        recipe.add_attribute(setter, attribute)
+    return recipe
 
 
 def contents_of(value: object, depth: int = 2) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from .state import Container, StatePlanner
 
 MOST_DEPTH = 64
 _SOURCE = "the source"
-_PLAIN = (dict, list, tuple)
+PLAIN = (dict, list, tuple)
 
 
 class Node:
@@ -37,6 +37,23 @@ class Node:
     def make(self, arrays: list[Any], made: Made) -> Any:
         return self.recipe.make(arrays, made)
 
+    def is_scalars(self) -> bool:
+        """Whether it is a plain list or tuple of scalars, or of such lists."""
+        inner = self.values.all_holes().values()
+        return (
+            self.cls in (list, tuple)
+            and SCALARS.issuperset(map(type, self.values.kept))
+            and all(isinstance(each, Node) and each.is_scalars() for each in inner)
+        )
+
+    def plain_value(self) -> Any:
+        """A copy of one that `is_scalars`."""
+        inner = self.values.holes
+        return self.cls(
+            cast(Node, inner[at]).plain_value() if at in inner else value
+            for at, value in enumerate(self.values.kept)
+        )
+
     def path_to(self, position: int) -> str:
         if self.kind is Kind.DATACLASS or (self.kind is Kind.SEQUENCE and self.names):
             return f"{self.path}.{self.names[position]}"
@@ -55,12 +72,22 @@ class Place(NamedTuple):
         return self.node.path_to(self.position)
 
     @property
+    def key(self) -> Any:
+        return self.node.keys[self.position]
+
+    @property
     def names(self) -> list[Any]:
         """The name that `skip` could be given to leave it alone, if it has one."""
         return list(self.node.names[self.position : self.position + 1])
 
 
-Other = tuple[Place, Any, Any]  # A leaf that is no array to copy, and what `out` has in its place.
+class Other(NamedTuple):
+    """A value that is no array to copy, and what `out` has in its place."""
+
+    place: Place
+    value: Any
+    given: Any
+    holder: Any  # The container of `given`.
 
 
 class _Pairing(NamedTuple):
@@ -146,7 +173,7 @@ class Tree:
                 continue
             kind = kind_of(cls)
             try:
-                is_array = cls not in _PLAIN and kind is not Kind.CUSTOM and self._is_array(item)
+                is_array = cls not in PLAIN and kind is not Kind.CUSTOM and self._is_array(item)
             except Exception as error:
                 name_the_leaf(error, self._what, Place(node, position), may_skip=True)
                 raise
@@ -184,8 +211,7 @@ class Tree:
     ) -> tuple[list[Any], list[Other]]:
         """What `out`, which must have the same structure, holds in the place of each array.
 
-        Also returns the place and both values of each other leaf where `out` has no plain scalar.
-        With `model`, which is what errors call this tree, scalars are among those too.
+        Also returns the other leaves. `model` is what errors call this tree.
         """
         if self._root is None:
             return [out], []
@@ -199,18 +225,24 @@ class Tree:
         values, theirs = node.values, self._items_like(node, out, what, model or _SOURCE)
         if values.only_arrays():
             return outs.extend(theirs)
-        is_plain = not values.holes and SCALARS.issuperset(map(type, theirs))
-        if is_plain and (model is None or theirs == values.kept):
-            return
         skipped = self._skipped_in(node)
         for position, other in enumerate(theirs):
             target = values.holes.get(position)
-            if isinstance(target, Node):
+            if isinstance(target, Node) and target.is_scalars() and _is_scalars(other):
+                # A tuple cannot be written into, and a list may have grown, so they go whole.
+                others.append(Other(Place(node, position), target.plain_value(), other, out))
+            elif isinstance(target, Node):
                 self._pair(target, other, pairing)
             elif target is not None:
                 outs.append(other)
-            elif (model or type(other) not in SCALARS) and position not in skipped:
-                others.append((Place(node, position), values.kept[position], other))
+            elif position not in skipped and values.kept[position] is not other:
+                others.append(Other(Place(node, position), values.kept[position], other, out))
+
+    def plain_lists(self, length: int) -> Iterator[Node]:
+        """The lists and tuples of that length that hold no array."""
+        for node, *_ in self._walked:
+            if len(node.keys) == length and node.kind is Kind.SEQUENCE and not any(_places(node)):
+                yield node
 
     def _items_like(
         self, node: Node, other: object, what: str, model: str, *, may_skip: bool = True
@@ -246,7 +278,7 @@ class Tree:
         """
         special = []
         for node, container, items in self._walked:
-            if node.cls in _PLAIN:
+            if node.cls in PLAIN:
                 node.recipe = Instance(node.cls, node.cls, node.keys, node.values)
             elif node.kind is Kind.CUSTOM:
                 node.recipe = Call(partial(_pack, container, node.keys), node.values)
@@ -288,6 +320,11 @@ def _places(node: Node) -> Iterator[tuple[int, Place]]:
             yield target, Place(node, position)
 
 
+def _is_scalars(value: Any) -> bool:
+    is_list = type(value) in (list, tuple)
+    return all(map(_is_scalars, value)) if is_list else type(value) in SCALARS
+
+
 def _check_holds_its_items(out: object, once: list[Any], again: list[Any], what: str) -> None:
     """A mapping that loads its values, as a Shelf does, would have only its copies written."""
     for first, second in zip(once, again, strict=True):
@@ -301,7 +338,7 @@ def _check_holds_its_items(out: object, once: list[Any], again: list[Any], what:
 def _memory_of(value: Any) -> object:
     if isinstance(value, np.ndarray):
         return value.ctypes.data if value.size else None
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN:
         return [_memory_of(each) for each in (value.values() if type(value) is dict else value)]
     return value.data_ptr() if hasattr(type(value), "data_ptr") else None
 

@@ -8,7 +8,7 @@
 
 namespace asyncuda {
 
-template <QueuePlace Operation::* Place>
+template <QueuePlace Progress::* Place>
 class FairQueue {
  public:
   bool empty() const { return size_ == 0; }
@@ -16,17 +16,17 @@ class FairQueue {
 
   void push(Operation* op) {
     QueuePlace& place = op->*Place;
-    if (place.priority >= 0) return;
+    if (place.queue) return;
     auto& line = lines_[op->priority];
-    place = {op->priority, line.insert(line.end(), op)};
+    place = {this, op->priority, line.insert(line.end(), op)};
     ++size_;
   }
 
   bool remove(Operation* op) {
     QueuePlace& place = op->*Place;
-    if (place.priority < 0) return false;
+    if (place.queue != this) return false;
     lines_[place.priority].erase(place.position);
-    place.priority = -1;
+    place.queue = nullptr;
     --size_;
     return true;
   }

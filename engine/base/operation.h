@@ -105,6 +105,9 @@ struct Replay {
 struct Step {
   StepKind kind;
   std::vector<Segment> segments;
+  // Of an upload: all of its sources' bytes, or those that lay at the `sampled` places.
+  std::vector<char> kept;
+  std::vector<std::pair<Address, std::int64_t>> sampled;
   Handle handle = nullptr;  // The kernel, or the foreign stream or event.
   unsigned grid[3] = {}, block[3] = {}, shared = 0;
   bool cooperative = false;
@@ -130,11 +133,28 @@ class Stream;
 class StreamPool;
 
 struct QueuePlace {
-  int priority = -1;  // Not in a queue.
+  const void* queue = nullptr;  // Several share a place, and only its own may take it out.
+  int priority = 0;
   std::list<Operation*>::iterator position;
 };
 
-struct Operation {
+// All that lasts for one step. It is reset as a whole, so that nothing reaches the next.
+struct Progress {
+  std::size_t segment_index = 0;
+  std::int64_t offset = 0;
+  QueuePlace start_place, slot_place, kernel_place, link_place;
+  StreamPool* pool = nullptr;  // The one that it waited in.
+  Stream* stream = nullptr;    // While it has work on a compute stream.
+  Address slot = 0;            // Set if it is an upload that goes on a kernel stream.
+  int recording = -1;          // The one that its replay holds.
+  bool was_passed = false;
+  std::list<Chunk*> sendable;
+  int unsent_chunks = 0, live_chunks = 0;
+  int unarranged_chunks = 0;  // Those whose work on the device is yet to be issued.
+  std::int64_t step_bytes = 0, uncut_bytes = 0;  // Of a transfer.
+};
+
+struct Operation : Progress {
   Id id = 0, lane_id = 0;
   int priority = 0;
   // Submitted the moment an earlier one was reaped. Then the next is likely to be as prompt, and
@@ -154,20 +174,8 @@ struct Operation {
   Outcome outcome = Outcome::kDone;
   Status status;  // With kFailed.
   Id cause = 0;   // With kAborted.
-  bool cancelled = false, was_passed = false;
-
-  // Progress through the steps.
-  std::size_t step_index = 0, segment_index = 0;
-  std::int64_t offset = 0;
-  QueuePlace start_place, slot_place, kernel_place, link_place;
-  StreamPool* pool = nullptr;  // The one it last waited in.
-  Stream* stream = nullptr;    // While it has work on a compute stream.
-  Address slot = 0;            // Set if it is an upload that goes on a kernel stream.
-  int recording = -1;          // The one that its replay holds.
-  std::list<Chunk*> sendable;
-  int unsent_chunks = 0, live_chunks = 0;
-  int unarranged_chunks = 0;  // Those whose work on the device is yet to be issued.
-  std::int64_t step_bytes = 0, uncut_bytes = 0;  // Of a transfer.
+  bool cancelled = false;
+  std::size_t step_index = 0;
 
   // When it was started, first issued, last on the link, and ended; kept only while tracing.
   enum Moment { kStarted, kIssued, kCrossed, kEnded };
@@ -184,6 +192,10 @@ struct Operation {
   bool has_segment() { return segment_index < step().segments.size(); }
   bool stopped() const { return outcome != Outcome::kDone; }
 
+  void next_step() {
+    ++step_index;
+    static_cast<Progress&>(*this) = {};
+  }
   void consume(std::int64_t bytes) {
     offset += bytes;
     uncut_bytes = std::max<std::int64_t>(uncut_bytes - bytes, 0);

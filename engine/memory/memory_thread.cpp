@@ -1,5 +1,7 @@
 #include "memory/memory_thread.h"
 
+#include <unistd.h>
+
 #include "base/advise.h"
 
 namespace asyncuda {
@@ -86,7 +88,8 @@ Status pin_or_unpin(const Settings& settings, const Step& step,
   Driver driver{settings.api, {}};
   bool pin = step.kind == StepKind::kPin;
   // The driver would otherwise fault the pages in while it blocks every other thread.
-  if (pin) advise_pages(step.start, step.bytes, kPopulateWrite);
+  std::int64_t into_page = step.start % sysconf(_SC_PAGESIZE);
+  if (pin) advise_pages(step.start - into_page, step.bytes + into_page, kPopulateWrite);
   hold(true);
   Status status =
       pin ? CUDA_CALL(driver, cuMemHostRegister, step.start, step.bytes, kRegisterPortable)

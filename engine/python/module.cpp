@@ -8,6 +8,7 @@
 
 #include "base/advise.h"
 #include "engine.h"
+#include "transfer/host_sources.h"
 
 namespace asyncuda {
 namespace {
@@ -22,6 +23,7 @@ constexpr std::int64_t kQuickCopy = 128 << 10;
 struct EngineObject {
   PyObject ob_base;
   Engine* engine;
+  HostWrites* host_writes;
   pid_t owner;
   Clock::time_point last_asked, last_submitted, last_reaped;
   bool is_worth_a_spin;  // Of the last operation: whether its waiter should spin from the start.
@@ -36,6 +38,7 @@ PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
     EngineObject* self = PyObject_New(EngineObject, type);
     if (!self) return nullptr;
     self->engine = engine.release();
+    self->host_writes = new HostWrites;
     self->owner = getpid();
     self->last_asked = self->last_submitted = self->last_reaped = {};
     self->prompt_calls = self->calls_in_lane = 0;
@@ -48,6 +51,7 @@ PyObject* engine_new(PyTypeObject* type, PyObject*, PyObject* keywords) {
 void engine_dealloc(EngineObject* self) {
   // In a forked child the engine's locks may be held for ever, and its threads do not exist.
   if (self->owner == getpid()) delete self->engine;
+  delete self->host_writes;
   free_instance(&self->ob_base);
 }
 
@@ -63,6 +67,12 @@ PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t co
   return guarded([&] {
     auto op = read_operation(args, count, self->engine->slot_bytes());
     if (PyDict_SetItem(args[6], args[0], args[7]) < 0) throw PythonError{};
+    int may_be_filled = PyDict_Contains(args[6], args[8]);
+    for (Step& step : op->steps) {
+      if (step.kind == StepKind::kUpload && !may_be_filled && !self->host_writes->meets(step))
+        read_sources(step);
+    }
+    self->host_writes->add(*op);
     self->last_submitted = Clock::now();
     op->is_prompt = self->last_submitted - self->last_reaped < kPrompt;
     self->prompt_calls = op->is_prompt ? std::min(self->prompt_calls + 1, kFlatOut) : 0;
@@ -132,6 +142,7 @@ PyObject* engine_reap(EngineObject* self, PyObject* const* lists, Py_ssize_t cou
     self->last_reaped = Clock::now();
     for (const Completion& done : completions) {
       unsigned long long id = done.id, cause = done.cause;
+      if (done.outcome != Outcome::kTimed) self->host_writes->remove(id);
       if (done.outcome == Outcome::kDone) {
         append(lists[0], PyLong_FromUnsignedLongLong(id));
       } else if (done.outcome == Outcome::kTimed) {

@@ -180,7 +180,7 @@ Step read_step(PyObject* object) {
 
 std::unique_ptr<Operation> read_operation(PyObject* const* args, Py_ssize_t count,
                                           std::int64_t slot_bytes) {
-  require(count == 8, "submit takes id, lane, priority, after, needs, steps, ops and op");
+  require(count == 9, "submit takes id, lane, priority, after, needs, steps, ops, op and filler");
   auto op = std::make_unique<Operation>();
   op->id = read_id(args[0]);
   op->lane_id = read_id(args[1]);

@@ -157,3 +157,25 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on(device):
 def test_the_soak(device):
     child = run_python(device, Path(__file__).with_name("soak.py"), 3)
     assert child.returncode == 0, child.stdout + child.stderr
+
+
+@pytest.mark.parametrize("ending", ["", "del gpu", "sys.exit(0)"])
+def test_a_script_that_never_closes_its_device_finishes_its_work(device, ending):
+    program = f"""
+        import time
+        gpu = asyncuda.open_blocking()
+        gpu.run(time.sleep, 0.3)
+        for number in range(3):
+            gpu.run(print, number).add_done_callback(id)
+        gpu.run(int, "unseen")
+        {ending}
+    """
+    child = run_child(device, program)
+    assert (child.returncode, child.stdout) == (0, "0\n1\n2\n"), child.stderr
+    assert "'unseen'" in child.stderr
+
+
+def test_a_job_that_raises_does_not_end_the_drivers_thread(device, caplog):
+    with asyncuda.open_blocking(device) as gpu:
+        gpu._inner._resources.driver_thread.submit(lambda: 1 / 0)
+    assert "ZeroDivisionError" in caplog.text

@@ -58,11 +58,11 @@ async def test_a_withdrawn_copy_between_host_arrays_writes_nothing(gpu, sim):
     ("value", "shape", "dtype"),
     [(None, (), "f4"), (1.5, (), "i4"), (300, (), "u1"), (1, (3,), "f4"), (1j, (), "f4")],
 )
-async def test_an_out_that_stays_unwritten_is_warned_of(gpu, caplog, value, shape, dtype):
+async def test_an_array_of_out_that_cannot_be_written_is_refused(gpu, value, shape, dtype):
     out = {"a": gpu.zeros(3, "f4"), "b": gpu.zeros(shape, dtype)}
-    await gpu.upload({"a": noise(3), "b": value}, out=out)
-    [message] = caplog.messages
-    assert "out['b']" in message and "not written" in message
+    with pytest.raises((TypeError, ValueError), match=r"out at \['b'\].*skip=\['b'\]"):
+        gpu.upload({"a": noise(3), "b": value}, out=out)
+    await gpu.upload({"a": noise(3), "b": value}, out=out, skip=["b"])
     assert not (await gpu.download(out["b"])).any()
 
 
@@ -136,10 +136,15 @@ async def test_a_wrong_index_of_a_million_rows_gets_a_short_message(gpu):
         assert len(str(caught.value)) < 300
 
 
-async def test_host_leaves_that_cannot_be_copied_do_not_stop_the_rest(device, caplog):
+async def test_host_leaves_that_cannot_be_copied_are_named(device):
     async with asyncuda.open(device, device_limit=1 << 22) as gpu:
-        step, out = np.zeros((), "f4"), np.zeros(3, "f4")
-        source = [await gpu.upload(noise(3)), np.array(["a"], object), noise(1 << 21), 1.0, 2.0]
-        await gpu.download(source, out=[out, np.array(["b"], object), 0 * source[2], step, step])
+        x, step, out = await gpu.upload(noise(3)), np.zeros((), "f4"), np.zeros(3, "f4")
+        for leaf, error in [
+            (np.array(["a"], object), TypeError),
+            (noise(1 << 21), asyncuda.OutOfMemoryError),
+        ]:
+            with pytest.raises(error, match=r"out at \[1\]"):
+                gpu.download([x, leaf], out=[out, leaf.copy()])
+        await gpu.download([x, 1.0, 2.0], out=[out, step, step])
     assert_same(out, noise(3))
-    assert step == 2 and sum("not written" in each for each in caplog.messages) == 2
+    assert step == 2

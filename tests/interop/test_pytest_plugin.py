@@ -170,3 +170,9 @@ def test_later_tests_name_the_one_that_lost_the_gpu(run):
     result.stdout.fnmatch_lines(
         ["asyncuda: the gpu fixture is GPU 0*", "*test_culprit lost the GPU*"]
     )
+
+
+def test_a_plain_test_that_uses_the_gpu_fixture_is_told_the_way_out(run):
+    result = run("def test_plain(gpu):\n    gpu.upload(np.zeros(4))")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*RuntimeError*open_blocking(asyncuda_device)*"])

@@ -95,12 +95,39 @@ async def test_bad_arrays_get_clear_errors(device):
             await block.__aenter__()
 
 
-@pytest.mark.parametrize("start", [100 * KiB, 200 * KiB + 8], ids=["overlaps", "shares a page"])
-async def test_memory_that_is_partly_pinned_is_refused(gpu, start):
+async def test_a_neighbour_on_the_same_page_is_unharmed(gpu):
+    both = paged(MiB)
+    a, neighbour = both[24 : 200 * KiB + 8], both[200 * KiB + 8 :]
+    async with gpu.pin_in_place(a):
+        assert await is_pinned(gpu, a) and not await is_pinned(gpu, neighbour[:8])
+        assert_same(await gpu.download(await gpu.upload(neighbour)), neighbour)
+        if not gpu.simulated:
+            torch = pytest.importorskip("torch")
+            assert_same(torch.from_numpy(neighbour).cuda().cpu().numpy(), neighbour)
+        async with gpu.pin_in_place(neighbour):
+            assert_same(await gpu.download(await gpu.upload(both)), both)
+        assert await is_pinned(gpu, a)
+        assert_same(await gpu.download(await gpu.upload(a)), a)
+
+
+async def test_a_tensor_that_moves_leaves_no_pin_for_the_next_array_to_lie_in(gpu):
+    torch = pytest.importorskip("torch")
+    tensor = torch.ones(40 * MiB, dtype=torch.uint8)  # The C library maps one this big by itself.
+    async with gpu.pin_in_place(tensor):
+        await gpu.upload(tensor)
+        tensor.share_memory_()
+        later = torch.full_like(tensor, 2)
+        assert (await gpu.download(await gpu.upload(later)) == 2).all()
+        await until(lambda: not gpu.statistics().pinned_in_use)
+        assert not await is_pinned(gpu, later.numpy())
+        assert (await gpu.download(await gpu.upload(tensor)) == 1).all()
+
+
+async def test_memory_that_is_partly_pinned_is_refused(gpu):
     a = paged(MiB)
     async with gpu.pin_in_place(a[: 200 * KiB + 8]):
-        with pytest.raises(ValueError, match="shares a page with, memory that another block"):
-            await pin_and_leave(gpu, a[start:])
+        with pytest.raises(ValueError, match="overlaps memory that another block"):
+            await pin_and_leave(gpu, a[100 * KiB :])
         assert_same(await gpu.download(await gpu.upload(a)), a)
     await until_empty(gpu)
 

@@ -68,7 +68,7 @@ class Program:
 
     async def task(self):
         calls = [self.upload, self.download, self.copy, self.launch, self.scatter, self.wait]
-        calls += [self.mend, self.run_function, self.call_graph]
+        calls += [self.mend, self.run_function, self.call_graph, self.stack]
         for _ in range(self.random.randint(1, 8)):
             dice = self.random.random()
             if dice < 0.1:
@@ -80,6 +80,8 @@ class Program:
                 await self.gpu.trim()
             elif dice < 0.2:
                 await self.pipeline(calls)
+            elif dice < 0.23:
+                await self.upload_pinned()
             with self.gpu.priority(self.random.choice(["high", "normal", "normal", "low"])):
                 self.random.choice(calls)()
             await self.interfere()
@@ -183,6 +185,28 @@ class Program:
         a = self.fresh_values(model[key].shape)
         self.note(self.gpu.upload(a, out=x[key]), [], (model, key), lambda: a)
 
+    async def upload_pinned(self):
+        """Leaving the block holds the engine, under whatever the other tasks are doing."""
+        a = self.fresh_values((self.columns,))
+        try:
+            async with self.gpu.pin_in_place(a):
+                (x, model), row = self.random.choice(self.slots), self.random.randrange(ROWS)
+                self.note(self.gpu.upload(a, out=x[row]), [], (model, row), lambda: a)
+        except asyncuda.CudaError:
+            assert self.injected
+
+    def stack(self):
+        """Ragged and strided samples, whose batch is filled in a step before they are sent."""
+        x, model = self.random.choice(self.slots)
+        pad, step = self.random.choice([0, 3]), self.random.choice([1, -1])
+        batch = np.full(model.shape, pad, "f4")
+        with self.gpu.pinned_numpy():
+            sizes = [self.random.randint(1, self.columns) for _ in range(ROWS)]
+            samples = [self.fresh_values((size,))[::step] for size in sizes]
+        for row, sample in zip(batch, samples, strict=True):
+            row[: len(sample)] = sample
+        self.note(self.gpu.stack(samples, pad=pad, out=x), [], (model, ...), lambda: batch)
+
     def scatter(self):
         x, model = self.random.choice(self.slots)
         rows = self.random.sample(range(ROWS), 2)
@@ -247,6 +271,8 @@ async def check_programs(device, seeds):
         add = await gpu.kernel(SOURCE, "add", cpu=add_twin)
         graph = await gpu.capture(lambda x: x, np.zeros(4, np.float32), copies=2)
         buffers = gpu.statistics().device_in_use, len(gpu._pool._blocks)
+        with gpu.pinned_numpy():  # Its first use adds a callback for good.
+            pass
         callbacks = list(gpu._scheduler.on_stop)
         for seed in seeds:
             try:
