@@ -17,10 +17,10 @@ from ._errors import (
     NoDeviceError,
     OutOfMemoryError,
 )
-from ._external.graph import Graph
-from ._external.stream import current_stream
 from ._interop.pytorch import to_torch
 from ._kernels.kernel import Kernel
+from ._models.graph import Graph
+from ._models.stream import current_stream
 from ._scheduler.op import Op
 from ._sim import Simulator
 from ._structures.kinds import register_structure

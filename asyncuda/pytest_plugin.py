@@ -151,6 +151,7 @@ def _unseen_errors(devices: list[Device]) -> list[Exception]:
             if any(op._waiters for op in scheduler.ops.values()):
                 break
             scheduler.reap()
+            scheduler.wakeups.take_turns()
             if not any(scheduler.in_flight):
                 break
             time.sleep(0.001)

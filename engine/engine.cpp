@@ -16,7 +16,7 @@ constexpr auto kShortKernel = Microseconds(50);
 constexpr auto kShortestNap = Microseconds(20), kLongestNap = Microseconds(1000);
 constexpr auto kSlowestChunk = Microseconds(5000);
 
-constexpr int kUtilityPool = kPriorities, kRunPool = kPriorities + 1;
+constexpr int kUtilityPool = kPriorities;
 constexpr Status kRaised{kInvalidValue, "the function"};
 
 using State = Operation::State;
@@ -33,20 +33,25 @@ Engine::Engine(Settings settings)
       uploads_(StepKind::kUpload, settings_, driver_, events_, workers_, finished_, outbox_),
       downloads_(StepKind::kDownload, settings_, driver_, events_, workers_, finished_, outbox_),
       early_read_(settings_, graph_, downloads_, finished_),
-      run_threads_(settings_.run_threads),
+      turns_(outbox_),
       fences_(driver_, events_, finished_),
       pager_(settings_) {
-  auto add_pool = [this](std::vector<std::vector<Handle>> handles, RunThreads* threads) {
-    pools_.push_back(std::make_unique<StreamPool>(handles, settings_.kernels, driver_, events_,
-                                                  finished_, threads));
+  auto add_pool = [this](const std::vector<Handle>& handles) {
+    pools_.push_back(
+        std::make_unique<StreamPool>(handles, settings_.kernels, driver_, events_, finished_));
   };
-  for (const auto& handles : settings_.kernel_streams) add_pool({handles}, nullptr);
-  add_pool({settings_.utility_streams}, nullptr);
-  add_pool({std::begin(settings_.run_streams), std::end(settings_.run_streams)}, &run_threads_);
+  for (const auto& handles : settings_.kernel_streams) add_pool(handles);
+  add_pool(settings_.utility_streams);
 }
 
-void Engine::end_run(Id id, bool raised) {
-  inbox_.post({Command::kRunReturned, id, nullptr, nullptr, raised ? kRaised : Status{}});
+void Engine::end_turn(Id id, Handle event, bool raised) {
+  inbox_.post({Command::kTurnEnded, id, nullptr, nullptr, raised ? kRaised : Status{}, event});
+  turns_.pass();
+}
+
+void Engine::hold(bool on) {
+  turns_.hold(on);
+  post(on ? Command::kHold : Command::kResume);
 }
 
 void Engine::submit(std::unique_ptr<Operation> op) {
@@ -72,7 +77,7 @@ void Engine::run() {
     }
   }
   workers_.stop();
-  run_threads_.stop();
+  turns_.stop();
   paging_.stop();
   pinning_.stop();
   if (!abandoned_) events_.destroy_all();
@@ -135,12 +140,10 @@ void Engine::handle(Command& command) {
       if (driver_.check(command.status.code, command.status.call).failed())
         op->fail(command.status);
       return finished_.push_back(op);
-    case Command::kRunReturned:
-      run_threads_.note_return();
-      if (!op) return;
-      if (command.status.failed()) op->fail(command.status);
-      pools_[kRunPool]->end_loan(op);
-      return graph_.mark_changed(op);  // Its task's next run can now follow it.
+    case Command::kTurnEnded:
+      turns_.forget(command.id);
+      if (op) follow_turn(op, command);
+      return;
     case Command::kAcknowledge:
       return graph_.acknowledge(command.id);
     case Command::kCopied:
@@ -176,19 +179,33 @@ void Engine::admit(std::unique_ptr<Operation> submitted) {
     if (op->state != State::kStarted || !op->has_step()) continue;
     if (Link* link = link_of(op)) {
       link->reprioritize(op);
-    } else if (recordings_.take_back(op) || (op->pool && op->pool->take_back(op))) {
+    } else if (turns_.take_back(op->id) || (op->pool && op->pool->take_back(op))) {
       start_step(op);
     }
   }
 }
 
+// A turn that was taken early may end before the operation has started.
+void Engine::follow_turn(Operation* op, const Command& ended) {
+  if (op->state >= State::kEnded) return;
+  op->turn_event = ended.event;
+  op->stamp(Operation::kStarted);
+  op->stamp(Operation::kIssued);
+  if (ended.status.failed()) op->fail(ended.status);
+  // Nothing is chained behind one that failed, since it may need what that should have written.
+  op->is_queued = !op->stopped() && op->steps.back().is_in_line;
+  if (op->state == State::kStarted) fences_.start(op);
+  graph_.mark_changed(op);
+}
+
 void Engine::interrupt(Operation* op) {
+  if (op->turn_event) return;
   op->cancelled = true;
   if (op->state == State::kWaiting) {
     op->withdraw();
     graph_.end(op);
   } else if (op->state == State::kStarted && op->has_step()) {
-    if (early_read_.take_back(op) || recordings_.take_back(op) || fences_.take_back(op) ||
+    if (early_read_.take_back(op) || turns_.take_back(op->id) || fences_.take_back(op) ||
         (op->pool && op->pool->take_back(op))) {
       op->withdraw();
       finished_.push_back(op);
@@ -214,28 +231,34 @@ bool Engine::issue() {
   for (auto& pool : pools_) {
     while (Operation* op = pool->issue()) {
       graph_.mark_changed(op);  // Its task's next kernel can now follow it.
-      // A spinning loop would only take the GIL from a run, and a graph is seldom short.
-      if (op->step().kind <= StepKind::kLaunch) outbox_.expect(kShortKernel);
+      outbox_.expect(kShortKernel);
       moved = true;
     }
   }
   return moved;
 }
 
+// Starts an operation right behind its task's previous one, where a stream keeps them in order.
+bool Engine::chain(Operation* op) {
+  if (op->steps.size() != 1) return false;
+  if (op->step().kind == StepKind::kTurn) {
+    if (!op->previous->is_queued || !op->step().is_in_line) return false;
+    start_step(op);
+    return true;
+  }
+  if (!op->previous->stream || holds_ > 0) return false;
+  if (op->step().kind == StepKind::kDownload) early_read_.offer(op);
+  return op->step().kind == StepKind::kLaunch && pools_[op->priority]->chain(op);
+}
+
 // Moves finished steps on to the next, and starts whatever that frees.
 void Engine::settle() {
   auto start = [this](Operation* op) { start_step(op); };
-  auto chain = [this](Operation* op) {
-    if (op->steps.size() != 1 || holds_ > 0) return false;
-    if (op->step().kind == StepKind::kRun) return pools_[kRunPool]->chain(op);
-    if (op->step().kind == StepKind::kDownload) early_read_.offer(op);
-    return op->step().kind == StepKind::kLaunch && pools_[op->priority]->chain(op);
-  };
+  auto follow = [this](Operation* op) { return chain(op); };
   do {
     while (!finished_.empty() && !driver_.fault.failed()) {
       Operation* op = finished_.front();
       finished_.pop_front();
-      if (Operation* next = recordings_.release(op)) start_step(next);
       if (op->slot) {
         op->stamp(Operation::kCrossed);
         uploads_.return_slot(std::exchange(op->slot, 0));
@@ -247,7 +270,7 @@ void Engine::settle() {
       op->stopped() ? graph_.end(op) : start_step(op);
     }
     if (driver_.fault.failed()) return;
-    graph_.advance(start, chain);
+    graph_.advance(start, follow);
   } while (!finished_.empty());
 }
 
@@ -265,11 +288,8 @@ void Engine::start_step(Operation* op) {
       return downloads_.start(op);
     case StepKind::kLaunch:
       return pools_[op->priority]->start(op);
-    case StepKind::kRun:
-      return pools_[kRunPool]->start(op);
-    case StepKind::kReplay:
-      if (recordings_.acquire(op)) pools_[op->priority]->start(op);
-      return;
+    case StepKind::kTurn:
+      return op->turn_event ? fences_.start(op) : turns_.offer(op);
     case StepKind::kCopy:
     case StepKind::kZero:
       return pools_[kUtilityPool]->start(op);
@@ -298,6 +318,7 @@ void Engine::lose_device() {
     uploads_.synchronize();
     downloads_.synchronize();
     for (auto& pool : pools_) pool->synchronize();
+    turns_.stop();
   }
   graph_.lose_all(driver_.fault);
 }

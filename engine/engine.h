@@ -10,8 +10,8 @@
 #include "memory/memory_thread.h"
 #include "order/graph.h"
 #include "order/outbox.h"
+#include "order/turns.h"
 #include "streams/fences.h"
-#include "streams/recordings.h"
 #include "streams/stream_pool.h"
 #include "transfer/copy_workers.h"
 #include "transfer/early_read.h"
@@ -32,21 +32,21 @@ class Engine {
   // Only once those have returned.
   const Pager& pager() const { return pager_; }
 
-  // For a run thread: blocks for its next run, and then says that the function has returned.
-  std::optional<RunThreads::Run> next_run() { return run_threads_.take(); }
-  void end_run(Id id, bool raised);
+  // Whoever takes a turn must end it. With no event, the engine marks the step's stream itself.
+  Turns& turns() { return turns_; }
+  void end_turn(Id id, Handle event, bool raised);
 
   // Any thread may call the rest, and none of them blocks.
   void submit(std::unique_ptr<Operation> op);
   void cancel(Id id) { post(Command::kCancel, id); }
   // While held, the engine issues nothing and only queries. Holds nest.
-  void hold(bool on) { post(on ? Command::kHold : Command::kResume); }
+  void hold(bool on);
   void trace(bool on) { post(on ? Command::kTrace : Command::kUntrace); }
   // `run` returns when all work is over, or, if abandoned, as soon as the copy workers stop.
   void stop(bool abandon) { post(abandon ? Command::kAbandon : Command::kStop); }
   void reap(std::vector<Completion>& completions);
   std::int64_t slot_bytes() const { return settings_.slot_bytes; }
-  const Outbox& outbox() const { return outbox_; }
+  Outbox& outbox() { return outbox_; }
   // The bytes of all finished uploads, or of all finished downloads.
   std::int64_t bytes_moved(bool up) const { return moved_[up].load(std::memory_order_relaxed); }
 
@@ -56,7 +56,7 @@ class Engine {
       kSubmit,
       kCancel,
       kMemoryStepDone,
-      kRunReturned,
+      kTurnEnded,
       kAcknowledge,
       kCopied,
       kHold,
@@ -70,6 +70,7 @@ class Engine {
     std::unique_ptr<Operation> op;
     Chunk* chunk;
     Status status = {};
+    Handle event = nullptr;
   };
 
   void post(Command::Kind kind, Id id = 0) { inbox_.post({kind, id, nullptr, nullptr}); }
@@ -79,6 +80,8 @@ class Engine {
   void handle(Command& command);
   void admit(std::unique_ptr<Operation> op);
   void interrupt(Operation* op);
+  void follow_turn(Operation* op, const Command& ended);
+  bool chain(Operation* op);
   bool poll();
   bool issue();
   void settle();
@@ -102,10 +105,9 @@ class Engine {
   Graph graph_;
   Link uploads_, downloads_;
   EarlyRead early_read_;
-  RunThreads run_threads_;
-  // Kernels by priority, then copies and fills, then runs.
+  Turns turns_;
+  // Kernels by priority, then copies and fills.
   std::vector<std::unique_ptr<StreamPool>> pools_;
-  Recordings recordings_;
   Fences fences_;
   Pager pager_;
   MemoryThread paging_, pinning_;

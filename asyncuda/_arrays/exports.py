@@ -3,8 +3,7 @@
 import itertools
 import threading
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._engine import Exporter, WakeupFd
@@ -119,13 +118,9 @@ class Exports:
         state.tokens.add(token)
         return capsules
 
-    @contextmanager
-    def permitting(self, permit: "Permit") -> Iterator[None]:
+    def permit(self, permit: Permit | None) -> None:
+        """It holds for this thread."""
         self._thread.permit = permit
-        try:
-            yield
-        finally:
-            self._thread.permit = None
 
     def follow_escaped(self, permit: "Permit", streams: Streams) -> None:
         """What a run exported and did not drop may now be used on its caller's streams."""

@@ -1,7 +1,7 @@
 """The BlockingDevice that users hold. Each method hands its call to a `Device`."""
 
 import inspect
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -15,9 +15,9 @@ from .._copies.nested import Convert
 from .._copies.stack import listed_samples
 from .._device.device import Device
 from .._errors import ClosedError
-from .._external.graph import Graph
 from .._kernels.kernel import Kernel
 from .._loop.shared import PrivateLoop, SharedLoop
+from .._models.graph import Graph
 from .._pipelines.pipeline import PipelineBlock
 from .._scheduler.op import Op
 from .._util.checks import brief
@@ -220,15 +220,18 @@ class BlockingDevice(_Face):
         fn: Callable[..., object],
         /,
         *examples: object,
-        copies: int = 4,
+        kwargs: Mapping[str, object] | None = None,
+        copies: int = 1,
         reads: object = (),
         writes: object = (),
         convert: Convert | None = None,
     ) -> BlockingGraph:
-        """Run `fn(*examples)` a few times, and then record its GPU work as a CUDA graph."""
+        """Record the GPU work of `fn(*examples, **kwargs)` as a CUDA graph."""
         check_may_wait(self._loop, "gpu.capture()")
         # Not in a task, since it takes this thread's lane, streams and modes.
-        start = partial(self._inner._capturer.capture, fn, examples, copies, reads, writes, convert)
+        start = partial(
+            self._inner._capturer.capture, fn, examples, kwargs, copies, reads, writes, convert
+        )
         return BlockingGraph(self._futures.start(start).result(), self._futures)
 
     def map(
@@ -251,7 +254,7 @@ class BlockingDevice(_Face):
             )
         block = self._loop.in_turn(partial(self._inner.map, cast(Any, fn), source, depth=depth))
         assert isinstance(block, PipelineBlock)
-        threads = ItemThreads(self._loop, None if self.simulated else self.ordinal)
+        threads = ItemThreads(self._loop, self._inner._resources.backend)
         block.line.adapt(partial(on_threads, threads))
         return BlockingPipeline(self._loop, block, threads)
 

@@ -169,6 +169,8 @@ class Future(concurrent.futures.Future[_T]):
             futures.waiting.add(token)
             if this_thread.task.is_cancelled:
                 raise asyncio.CancelledError
+            if (job := op._hooks.job) is not None:
+                job.note_wait()
             futures.spin(op, deadline)
             if op._done or (timeout is not None and timeout <= 0):
                 loop.in_turn(self._finish_if_unwatched)
@@ -186,7 +188,7 @@ class Future(concurrent.futures.Future[_T]):
     def _leave(self) -> None:
         """Cancel it, and stay for as long as it uses the caller's memory or function."""
         op, loop = self._op, self._futures.loop
-        job = op._hooks.job
+        job = op._hooks.job if op._kind == RUNNING else None
         if job is not None:
             job.on_return = partial(ring, self._bells)
 

@@ -3,15 +3,15 @@
 import asyncio
 import contextvars
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from .._interop import cupy
-from .._interop.pytorch import ThreadState
+from .._interop.pytorch import Modes
 from .._loop.backends import Waiter, wake
 from .._loop.shared import SharedLoop, ThreadTask, this_thread
 from .._loop.worker import Worker
+from .._models.stream import CurrentStreams
+from .._resources.backend import Backend
 from .future import Future
 
 _is_item = contextvars.ContextVar("asyncuda.is_item", default=False)
@@ -24,11 +24,11 @@ def is_inside_item() -> bool:
 class ItemThreads:
     """They take over the modes and current streams of the thread that makes this."""
 
-    def __init__(self, loop: SharedLoop, ordinal: int | None) -> None:
+    def __init__(self, loop: SharedLoop, backend: Backend) -> None:
         self._loop = loop
-        self._ordinal = ordinal
-        self._torch = ThreadState.of_this_thread(ordinal)
-        self._cupy = None if ordinal is None else cupy.current_stream(ordinal)
+        self._ordinal = backend.ordinal
+        self._modes = Modes.of_this_thread()
+        self._streams = CurrentStreams.of_this_thread(backend)
         self._all: list[Worker] = []
         self._idle: list[Worker] = []
 
@@ -78,14 +78,13 @@ class ItemThreads:
 
     def _call(self, fn: Callable[[Any], Any], holder: list[Any]) -> Any:
         _is_item.set(True)
-        with ExitStack() as stack:
-            if self._torch is not None:
-                self._torch.enter_modes(stack)
-                self._torch.use_stream(stack)
-            if self._ordinal is not None and self._cupy is not None:
-                cupy.use_stream(stack, self._ordinal, self._cupy)
+        self._streams.use(self._ordinal)
+
+        def call() -> Any:
             result = fn(holder.pop())
             return result.result() if isinstance(result, Future) else result
+
+        return call() if self._modes is None else self._modes.call(call)
 
     def stop(self) -> None:
         for worker in self._all:

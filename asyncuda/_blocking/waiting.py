@@ -10,8 +10,8 @@ from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 from .._errors import ClosedError
-from .._external.stream import is_inside_run
 from .._loop.shared import RECHECK, Bell, SharedLoop, ring, this_thread
+from .._models.stream import is_inside_run
 from .callbacks import is_inside_callback
 
 _T = TypeVar("_T")

@@ -124,9 +124,6 @@ class CopyBuilder:
         else:
             check_writable(out)
 
-    def check_readable(self, array: DeviceArray) -> None:
-        array._block_on(self._scheduler, "the array")
-
     def read(self, array: DeviceArray) -> DeviceArray:
         """Count it as read by the operation."""
         self._access(array, None, READ, "the array")

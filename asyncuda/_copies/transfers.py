@@ -130,7 +130,7 @@ class Transfers:
                     mark,
                     hooks,
                     (),
-                    mark.stream,
+                    mark.followed,
                 )
         return self._copy_any(lane, Direction.DOWN, src, out, _TIGHT, index, convert, skip)
 
@@ -239,7 +239,7 @@ class Transfers:
             out,
             (steps.keep, mark),
             Hooks(release=release, make=result.make if result else None),
-            followed_stream=mark.stream,
+            followed=mark.followed,
         )
 
 

@@ -1,6 +1,6 @@
 """Checked calls into CUDA, or into the simulator. Nothing above sees a status code.
 
-Any of these may block, so none is made on the loop's thread.
+Any of these may block, so only those that queue a graph's call are made on the loop's thread.
 """
 
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ from .versions import ENTRY_POINT_VERSIONS, OLDEST, Version, driver_mismatch
 _INVALID_VALUE = 1
 _NOT_FOUND = 500
 ALREADY_REGISTERED = 712
+LARGEST_UNPINNED = 64 * 1024  # The driver takes this much along in the call itself.
 _NOT_REGISTERED = 713
 _UNKNOWN = 999
 _LEGACY_DEFAULT_STREAM = 1
@@ -129,6 +130,13 @@ class Driver:
         relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._call("cuThreadExchangeStreamCaptureMode", relaxed)
 
+    def push_context(self, context: int) -> None:
+        """For a thread of the program's, which must get its own back by `pop_context`."""
+        self._call("cuCtxPushCurrent", context)
+
+    def pop_context(self) -> None:
+        self._call("cuCtxPopCurrent")
+
     def entry_points(self) -> dict[str, int]:
         """The address of each call that the engine makes, or 0 if the driver is too old for it."""
         addresses, offered = dict.fromkeys(ENTRY_POINTS, 0), self.version().code
@@ -161,12 +169,38 @@ class Driver:
     def destroy_stream(self, stream: int) -> None:
         self._call("cuStreamDestroy", stream)
 
+    def create_event(self) -> int:
+        return int(self._call("cuEventCreate", int(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+
+    def destroy_event(self, event: int) -> None:
+        self._call("cuEventDestroy", event)
+
+    def record(self, event: int, stream: int) -> None:
+        self._call("cuEventRecord", event, stream)
+
+    def wait_for_event(self, stream: int, event: int) -> None:
+        self._call("cuStreamWaitEvent", stream, event, 0)
+
+    def copy_up(self, dst: int, src: int, size: int, stream: int) -> None:
+        """From memory that is not pinned, over `LARGEST_UNPINNED` bytes wait for the stream."""
+        self._call("cuMemcpyHtoDAsync", dst, src, size, stream)
+
+    def copy_down(self, dst: int, src: int, size: int, stream: int) -> None:
+        self._call("cuMemcpyDtoHAsync", dst, src, size, stream)
+
+    def copy_within(self, dst: int, src: int, size: int, stream: int) -> None:
+        self._call("cuMemcpyDtoDAsync", dst, src, size, stream)
+
     # Graphs
 
     def begin_capture(self, stream: int) -> None:
         """In relaxed mode, which lets this thread and all others make any call meanwhile."""
         relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._call("cuStreamBeginCapture", stream, relaxed)
+
+    def is_capture_empty(self, stream: int) -> bool:
+        """The count of the nodes that the next one would follow comes last in every version."""
+        return not self._call("cuStreamGetCaptureInfo", stream)[-1]
 
     def end_capture(self, stream: int) -> int:
         """Return an executable graph."""
@@ -179,9 +213,8 @@ class Driver:
             self._call("cuGraphDestroy", graph)
         return executable
 
-    def upload_graph(self, executable: int, stream: int) -> None:
-        """Or its first launch would, and block the engine."""
-        self._call("cuGraphUpload", executable, stream)
+    def launch_graph(self, executable: int, stream: int) -> None:
+        self._call("cuGraphLaunch", executable, stream)
 
     def destroy_graph(self, executable: int) -> None:
         self._call("cuGraphExecDestroy", executable)

@@ -35,7 +35,6 @@ ENTRY_POINT_VERSIONS = {
     "cuMemsetD8Async": 3020,
     "cuLaunchKernel": 4000,
     "cuLaunchKernelEx": 11060,
-    "cuGraphLaunch": 10000,
     "cuEventCreate": 2000,
     "cuEventDestroy": 4000,
     "cuEventRecord": 2000,

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Callable
@@ -83,7 +84,11 @@ class Closer:
     def close_without_loop(self) -> None:
         """Block until closed. For when the loop has stopped, as it has after a test."""
         self._start()
-        if not self._over.wait(_TEST_PATIENCE) and self.scheduler:
+        give_up = time.monotonic() + _TEST_PATIENCE
+        while not self._over.wait(0.001) and self.scheduler and time.monotonic() < give_up:
+            self.scheduler.reap()
+            self._wakeups.take_turns()
+        if not self._over.is_set() and self.scheduler:
             self.scheduler.withdraw_all()
             self._over.wait(_TEST_PATIENCE)
         self._detach()

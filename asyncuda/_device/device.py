@@ -20,10 +20,6 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from .._arrays.array import DeviceArray
 from .._copies.nested import Convert
 from .._copies.transfers import Transfers
-from .._external.capture import Capturer
-from .._external.graph import Graph, Services
-from .._external.jobs import Jobs
-from .._external.run import Runner
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_cpu_tensor
 from .._kernels.kernel import Kernel
@@ -33,6 +29,11 @@ from .._memory.device_pool import DevicePool
 from .._memory.pinned_in_place import PIN_IN_PLACE, InPlacePins, PinnedBlock
 from .._memory.pinned_numpy import PinnedNumpy
 from .._memory.pinned_pool import PinnedPool
+from .._models.capture import Capturer
+from .._models.graph import Graph
+from .._models.run import run
+from .._models.services import Services
+from .._models.turns import Turns
 from .._pipelines.pipeline import pipeline
 from .._resources.resources import Resources
 from .._scheduler.op import Op
@@ -70,10 +71,11 @@ class Device:
         self._transfers = Transfers(scheduler, self._pool, self._pinned, self._foreign, resources)
         self._handle = closer.close_when_dropped(self._pool.is_empty)
         self._kernels = KernelLoader(scheduler, resources, self._foreign, self._handle)
-        jobs = Jobs(scheduler, resources, self._pool)
-        self._runner = Runner(scheduler, resources, self._foreign, jobs)
-        services = Services(scheduler, resources, self._transfers, jobs, self._handle)
-        self._capturer = Capturer(services, self._foreign)
+        turns = Turns(scheduler, resources)
+        self._services = Services(
+            scheduler, resources, self._pool, self._foreign, self._transfers, turns, self._handle
+        )
+        self._capturer = Capturer(self._services)
 
     @property
     def ordinal(self) -> int:
@@ -293,8 +295,12 @@ class Device:
         reads: object = (),
         writes: object = (),
         convert: Convert | None = None,
+        stream: object = None,
     ) -> Op[_Result]:
-        """Call `fn(*args, **kwargs)` on a thread, on this task's stream in PyTorch and CuPy.
+        """Call `fn(*args, **kwargs)` on a thread, with the caller's streams current there.
+
+        Runs and graph calls take turns, as they would on one thread. With `stream`, a PyTorch or
+        CuPy stream, its work goes there instead, and may overlap theirs.
 
         It is done when the GPU work that `fn` queued is. Device arrays among the arguments count as
         read and written, unless they are in `reads`. `reads` and `writes` also name what `fn`
@@ -303,27 +309,30 @@ class Device:
         Once `fn` has begun it cannot be stopped: a cancelled waiter stays until it returns. If it
         raises, or is cancelled before it begins, reading what it writes raises `AbortedError`.
         """
-        return self._runner.run(fn, args, kwargs, reads, writes, convert)
+        return run(self._services, fn, args, kwargs, reads, writes, convert, stream)
 
     async def capture(
         self,
         fn: Callable[..., object],
         /,
         *examples: object,
-        copies: int = 4,
+        kwargs: Mapping[str, object] | None = None,
+        copies: int = 1,
         reads: object = (),
         writes: object = (),
         convert: Convert | None = None,
     ) -> Graph:
-        """Run `fn(*examples)` a few times, and then record its GPU work as a CUDA graph.
+        """Record the GPU work of `fn(*examples, **kwargs)` as a CUDA graph.
+
+        It calls `fn` a few times, and leaves the model's state as it found it.
 
         Args:
-            copies: How many calls may be on the GPU at once. Each has buffers of its own.
-            reads: Device arrays that every call reads, such as weights that may be uploaded again.
-            writes: Device arrays that every call changes. With any, calls take turns.
+            copies: How many calls may overlap on the GPU. Each has buffers of its own.
+            reads: Device arrays that every call reads, if PyTorch does not see them.
+            writes: Likewise, those that every call changes.
             convert: Applied to the device array that stands for each array among the examples.
         """
-        return await self._capturer.capture(fn, examples, copies, reads, writes, convert)
+        return await self._capturer.capture(fn, examples, kwargs, copies, reads, writes, convert)
 
     def asarray(self, array: object) -> DeviceArray:
         """A view of another library's device array, ordered after its current stream as of now.

@@ -14,8 +14,10 @@ DOWNLOAD: Final[int]
 COPY: Final[int]
 ZERO: Final[int]
 LAUNCH: Final[int]
-RUN: Final[int]
-REPLAY: Final[int]
+TURN: Final[int]
+BY_RUN: Final[int]
+BY_RUN_ALONE: Final[int]
+BY_LOOP: Final[int]
 STREAM_FENCE: Final[int]
 EVENT_FENCE: Final[int]
 MAP: Final[int]
@@ -58,9 +60,13 @@ class Engine:
         Uploads read or sample their sources now, unless a download has yet to write those, or the
         id `filler` is still in `ops`. Then they do so when they start.
         """
-    def next_run(self) -> tuple[int, int] | None:
-        """Block, without the GIL, for a run's id and stream. None once the engine has stopped."""
-    def end_run(self, id: int, raised: bool, /) -> None: ...
+    def take_turn(self, perform: Callable[[int], tuple[int, bool]], which: int | None, /) -> bool:
+        """Call `perform(id)` in an operation's turn. Returns whether there was one to take.
+
+        It gives the event behind the work that it queued, or 0, and whether it succeeded. `which`
+        is the id of an operation that is known to be ready, 0 for the next if that is the loop's,
+        or None to block, without the GIL, for the next that is a run thread's.
+        """
     def cancel(self, id: int, /) -> None: ...
     def bytes_moved(self, up: bool, /) -> int:
         """The bytes of all finished uploads, or of all finished downloads. From any thread."""
@@ -183,6 +189,13 @@ def pack(
     Returns their positions, their layouts, a table for `packed_segments`, and the total bytes of
     their elements and of their blocks. `layout_of` is called only where the shape or dtype changes.
     None in `arrays` is skipped.
+    """
+
+def first_changed(places: list[Any], start: int, /) -> int:
+    """The number of the first place from `start` on that holds another object now, or -1.
+
+    Each takes three items: a dict, a list or another object; a key, an index or an attribute's
+    name; and the object that was there. With `...` for the key, that is the holder's length.
     """
 
 def advise(start: int, size: int, advice: int, /) -> bool:

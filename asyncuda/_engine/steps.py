@@ -7,12 +7,14 @@ as much. So only this module knows the order of their fields.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ._native import BY_LOOP as BY_LOOP
+from ._native import BY_RUN as BY_RUN
+from ._native import BY_RUN_ALONE as BY_RUN_ALONE
 from ._native import COPY as COPY
 from ._native import DOWNLOAD as DOWNLOAD
 from ._native import EVENT_FENCE, MAP, PIN, RELEASE, STREAM_FENCE, UNPIN
 from ._native import LAUNCH as LAUNCH
-from ._native import REPLAY as REPLAY
-from ._native import RUN as RUN
+from ._native import TURN as TURN
 from ._native import UPLOAD as UPLOAD
 from ._native import ZERO as ZERO
 
@@ -44,14 +46,6 @@ class Staging(NamedTuple):
     pitch: int = 0
 
 
-class Recordings(NamedTuple):
-    """A captured graph."""
-
-    copies: Sequence[tuple[int, Sequence[int]]]  # Each executable, and its buffers' addresses.
-    sizes: Sequence[int]  # Of the buffers, inputs first.
-    inputs: int
-
-
 # A segment's sides in the order that suits a kernel, and the device's copy of the second's rows.
 KernelOrder = tuple[Strided, Strided, int]
 Segment = tuple[Memory, Memory | bytes, int, int, Staging | None, Memory | None, KernelOrder | None]
@@ -59,8 +53,8 @@ _Copy = tuple[int, Sequence[Segment]]
 _Launch = tuple[int, int, tuple[int, ...], bytes, bool]
 _Fence = tuple[int, int]
 _Memory = tuple[int, int, int, Sequence[int]]
-_Replay = tuple[int, int, Recordings, Sequence[int]]
-Step = _Copy | _Launch | _Replay | _Fence | _Memory
+_Turn = tuple[int, int, int, bool]
+Step = _Copy | _Launch | _Turn | _Fence | _Memory
 
 
 def segment(
@@ -109,14 +103,9 @@ def launch_step(
     return LAUNCH, function, shape, arguments, cooperative
 
 
-def run_step() -> Step:
-    """Lends a stream to a run thread, and ends with the work that is queued on it."""
-    return RUN, 0
-
-
-def replay_step(graph_id: int, recordings: Recordings, arrays: Sequence[int]) -> Step:
-    """`arrays` are the addresses that the buffers are copied from and to."""
-    return REPLAY, graph_id, recordings, arrays
+def turn_step(stream: int, taker: int, is_in_line: bool) -> Step:
+    """Waits for the turn, in which Python queues work on the stream, and ends with that work."""
+    return TURN, stream, taker, is_in_line
 
 
 def stream_fence(stream: int) -> Step:

@@ -1,11 +1,9 @@
 """What is particular to CuPy. It is used only if the program has imported it."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
-
-from .._engine.steps import Step, event_fence, stream_fence
 
 
 def _cuda() -> Any:
@@ -27,42 +25,51 @@ def current_stream(ordinal: int) -> Any:
     return cuda and cuda.get_current_stream(ordinal)
 
 
-def mark_current_stream(ordinal: int) -> tuple[Step, object]:
-    """A step that waits for the stream's work so far, and an object to keep."""
-    stream = current_stream(ordinal)
-    with _cuda().Device(ordinal):
-        if stream.ptr and stream.is_capturing():
-            return stream_fence(stream.ptr), stream  # The engine marks it after the capture.
-        event = stream.record(_cuda().Event(disable_timing=True))
-    return event_fence(event.ptr), event
-
-
 def event_handle(thing: Any) -> int | None:
     cuda = _cuda()
     return int(thing.ptr) if cuda and isinstance(thing, cuda.Event) else None
 
 
-def enter_stream(stack: ExitStack, ordinal: int, stream: Any) -> None:
-    if cuda := _cuda():
-        stack.enter_context(cuda.Device(ordinal))
+def stream_for(ordinal: int, stream: Any) -> Any:
+    """CuPy's object for one that has `__cuda_stream__`; None without CuPy."""
+    cuda = _cuda()
+    if not cuda:
+        return None
+    with cuda.Device(ordinal):
         if hasattr(cuda.Stream, "from_external"):  # CuPy 14 warns of ExternalStream.
-            stack.enter_context(cuda.Stream.from_external(stream))
-        else:
-            stack.enter_context(cuda.ExternalStream(stream.handle, ordinal))
+            return cuda.Stream.from_external(stream)
+        return cuda.ExternalStream(stream.handle, ordinal)
 
 
-def use_stream(stack: ExitStack, ordinal: int, stream: Any) -> None:
-    """Make current one of CuPy's own streams, which `current_stream` gave on another thread."""
-    stack.enter_context(_cuda().Device(ordinal))
-    stack.enter_context(stream)
+def use_stream(ordinal: int, stream: Any) -> None:
+    """Make one of CuPy's own stream objects current on a thread of ours."""
+    _cuda().Device(ordinal).use()
+    stream.use()
 
 
-def private_memory(on_free: list[Callable[[], object]]) -> AbstractContextManager[object]:
+def private_memory(keep: list[object]) -> AbstractContextManager[object]:
     """Give what is allocated inside to a graph, which goes on using it after it is dropped."""
     cuda = _cuda()
     if not cuda:
         return nullcontext()
-    pool = cuda.MemoryPool()
-    on_free.append(pool.free_all_blocks)
+    keep.append(pool := cuda.MemoryPool())
     allocating: AbstractContextManager[object] = cuda.using_allocator(pool.malloc)
     return allocating
+
+
+@contextmanager
+def private_fft_plans(keep: list[object]) -> Iterator[None]:
+    """A plan has a work area, and CuPy shares it between all of a thread's streams."""
+    if not _cuda():
+        yield
+        return
+    cache = sys.modules["cupy"].fft.config.get_plan_cache()
+    size = cache.get_size()
+    cache.clear()
+    cache.set_size(-1)
+    try:
+        yield
+        keep += [node.plan for _, node in cache]
+    finally:
+        cache.clear()
+        cache.set_size(size)

@@ -73,13 +73,16 @@ class _Borrowed(Block):
         if self.ready_after or self.export_state:
             self._follow_readiness(dependencies)
 
-    def follow(self, dependencies: Dependencies, region: Region | None, *, strict: bool) -> None:
+    def follow(
+        self, dependencies: Dependencies, region: Region | None, *, strict: bool, reads: bool = True
+    ) -> None:
         region = region or self._whole()
         if self._own is not None:
-            self._own.follow(dependencies, region, strict=strict)
+            self._own.follow(dependencies, region, strict=strict, reads=reads)
         else:
-            self._access_log.follow(dependencies, region, reads=False, writes=True)
-            self._access_log.standing.follow(dependencies, region, writes=False)
+            self._access_log.follow(dependencies, region, reads=False, writes=reads)
+            if reads:
+                self._access_log.standing.follow(dependencies, region, writes=False)
         self._follow_readiness(dependencies)
 
     def standing_reads(self) -> StandingReads:
@@ -155,10 +158,13 @@ class Foreign:
             self._check_device(dlpack.CUDA, value.get_device(), what)
             mark = mark or TorchMark(as_fence=True)
             found, ready_after = pytorch.describe(value), mark.fences
-            if not mark.stream:
+            if not mark.followed:
                 mark.set(self._scheduler, self._resources.ordinal)
         elif is_tensor and value.is_cpu and self._is_simulated:
             found, ready_after = pytorch.describe(value), []
+        elif mark is not None and mark.is_callers and cupy.is_array(value):
+            self._check_device(dlpack.CUDA, value.device.id, what)
+            found, ready_after = _describe_interface(value, what)[0], []
         else:
             found, ready_after = self._describe(value, what, may_write)
         address, shape, strides, dtype, read_only, owner = found
@@ -174,6 +180,13 @@ class Foreign:
         )
         return DeviceArray(self._scheduler, _Loan(block), layout, address)
 
+    def borrow(self, region: Region, keep: object) -> Block:
+        """A block for memory that is known only by its addresses."""
+        return _Borrowed(region, self._access_log, self._resources.exports.block_at(region), keep)
+
+    def check_is_usable(self, array: DeviceArray) -> None:
+        array._block_on(self._scheduler, "the array")
+
     def check_not_elsewhere(self, value: Any, what: str) -> None:
         """Raise if what should be in host memory is an array of another device."""
         if type(value) is DeviceArray:
@@ -186,7 +199,7 @@ class Foreign:
 
     def scattered(self, region: Scattered, keep: object, mark: TorchMark) -> Block:
         """One block for many of PyTorch's tensors, none of which is a view of our own memory."""
-        if not (mark.stream or self._is_simulated):
+        if not (mark.followed or self._is_simulated):
             mark.set(self._scheduler, self._resources.ordinal)
         if self._is_simulated:
             spans = zip(*(each.tolist() for each in region.spans), strict=True)

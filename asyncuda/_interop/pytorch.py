@@ -4,10 +4,9 @@ import importlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,7 +21,8 @@ from .._util.checks import brief
 from .._util.memo import per_class
 
 _streams: dict[tuple[int, int], Any] = {}  # By ordinal and handle.
-_MOST_STREAMS = 256
+_handles: dict[tuple[int, int], int] = {}  # By ordinal and the id that PyTorch gives a stream.
+_T = TypeVar("_T")
 # Address, bytes, shape, dtype, and what keeps the memory alive.
 Flat = tuple[int, int, tuple[int, ...], np.dtype[Any], object]
 
@@ -132,85 +132,125 @@ def tensors_in(pack: DeviceArray, layouts: list[Layout]) -> list[Any]:
 
 def _streams_using(array: DeviceArray) -> Streams:
     kind, ordinal = array._owner.exports.device
-    return {current_stream(ordinal) or dlpack.LEGACY_STREAM: None} if kind == dlpack.CUDA else {}
+    return {current_stream(ordinal): None} if kind == dlpack.CUDA else {}
 
 
-def current_stream(ordinal: int) -> int | None:
-    """The handle of this thread's, or None if PyTorch is not using CUDA."""
+def current_stream(ordinal: int) -> int:
+    """The handle of this thread's, which is the legacy one while PyTorch is not using CUDA."""
     torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda._initialized:
-        return None
-    handle: int = torch._C._cuda_getCurrentRawStream(ordinal)
+    if torch is None or not torch.cuda.is_initialized():
+        return dlpack.LEGACY_STREAM
+    # Asking torch.cuda costs four times as much, so each answer is kept.
+    key = ordinal, torch.accelerator.current_stream(ordinal).stream_id
+    handle = _handles.get(key)
+    if handle is None:
+        stream = torch.cuda.current_stream(ordinal)
+        handle = _handles[key] = stream.cuda_stream or dlpack.LEGACY_STREAM
+        _streams[ordinal, handle] = stream
     return handle
 
 
-def _stream_object(ordinal: int, handle: int) -> Any:
-    """For the current stream. Asking PyTorch for it costs more than all the rest of a copy."""
+def stream_for(ordinal: int, handle: int) -> Any:
+    """PyTorch's object for a stream."""
     stream = _streams.get((ordinal, handle))
     if stream is None:
-        if len(_streams) >= _MOST_STREAMS:
-            _streams.clear()
-        stream = _streams[ordinal, handle] = sys.modules["torch"].cuda.current_stream(ordinal)
+        cuda = sys.modules["torch"].cuda
+        is_default = handle == dlpack.LEGACY_STREAM
+        stream = (
+            cuda.default_stream(ordinal) if is_default else cuda.ExternalStream(handle, ordinal)
+        )
+        _streams[ordinal, handle] = stream
     return stream
+
+
+def is_capturing(handle: int) -> bool:
+    """Whether this thread's current stream, whose handle that is, is recording a graph."""
+    return (
+        handle != dlpack.LEGACY_STREAM and sys.modules["torch"].cuda.is_current_stream_capturing()
+    )
 
 
 def mark_current_stream(ordinal: int) -> tuple[Step, object, int]:
     """A step that waits for the stream's work so far, an object to keep, and the stream."""
-    torch = sys.modules["torch"]
-    handle = torch._C._cuda_getCurrentRawStream(ordinal)
-    if handle and torch.cuda.is_current_stream_capturing():
+    handle = current_stream(ordinal)
+    if is_capturing(handle):
         return stream_fence(handle), None, handle  # The engine marks it after the capture.
-    event = torch._C._CudaEventBase()
-    event.record(_stream_object(ordinal, handle))
-    return event_fence(event.cuda_event), event, handle or dlpack.LEGACY_STREAM
+    event = sys.modules["torch"].cuda.Event()
+    event.record(_streams[ordinal, handle])
+    return event_fence(event.cuda_event), event, handle
 
 
-class ThreadState(NamedTuple):
-    """What PyTorch keeps for each thread, and a run must take over from its caller."""
+def with_cuda() -> Any:
+    """PyTorch, if the program has imported it and it can use CUDA."""
+    torch = sys.modules.get("torch")
+    return torch if torch and (torch.cuda.is_initialized() or torch.cuda.is_available()) else None
+
+
+def use_stream(ordinal: int, handle: int) -> None:
+    """Make it current, and its device too, on a thread of ours."""
+    if torch := with_cuda():
+        torch.cuda.set_stream(stream_for(ordinal, handle))
+
+
+def on_stream(ordinal: int, function: Callable[[], object], handle: int) -> None:
+    """Call it with that stream current, on a thread of the program's."""
+    before = current_stream(ordinal)
+    if before == handle:
+        function()
+        return
+    cuda = sys.modules["torch"].cuda
+    device = cuda.current_device()
+    try:
+        cuda.set_stream(stream_for(ordinal, handle))
+        function()
+    finally:
+        cuda.set_stream(_streams[ordinal, before])
+        if device != ordinal:
+            cuda.set_device(device)
+
+
+class Modes(NamedTuple):
+    """What PyTorch keeps for each thread, and a thread of ours must take over from its caller."""
 
     grad: bool
     inference: bool
-    autocast: list[tuple[str, Any]]
-    stream: Any  # None if PyTorch is not using CUDA.
+    autocast: tuple[Any, Any]  # For the CPU and for CUDA: a dtype, or False.
+    device: Any  # The default one, or None.
 
     @classmethod
-    def of_this_thread(cls, ordinal: int | None) -> "ThreadState | None":
+    def of_this_thread(cls) -> "Modes | None":
         torch = sys.modules.get("torch")
         if torch is None:
             return None
-        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
-        autocast = [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
-        stream = None
-        if ordinal is not None and (handle := current_stream(ordinal)) is not None:
-            stream = _stream_object(ordinal, handle)
-        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, stream)
+        is_on, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+        autocast = is_on("cpu") and dtype("cpu"), is_on("cuda") and dtype("cuda")
+        # A default device is a function mode, and asking for those is far quicker.
+        device = torch.empty(0).device if torch.overrides.has_torch_function((0,)) else None
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, device)
 
-    def enter_modes(self, stack: ExitStack) -> None:
-        torch = sys.modules["torch"]
-        if self.inference:
-            stack.enter_context(torch.inference_mode())
-        stack.enter_context(torch.set_grad_enabled(self.grad))
-        for kind, dtype in self.autocast:
-            stack.enter_context(torch.autocast(kind, dtype))
-
-    def use_stream(self, stack: ExitStack) -> None:
-        if self.stream is not None:
-            stack.enter_context(sys.modules["torch"].cuda.stream(self.stream))
-
-
-def _with_cuda() -> Any:
-    torch = sys.modules.get("torch")
-    return torch if torch and (torch.cuda._initialized or torch.cuda.is_available()) else None
-
-
-def enter_stream(stack: ExitStack, ordinal: int, handle: int) -> None:
-    if torch := _with_cuda():
-        if (ordinal, handle) not in _streams:
-            _streams[ordinal, handle] = torch.cuda.ExternalStream(handle, ordinal)
-        torch.cuda.set_device(ordinal)
-        before = _stream_object(ordinal, torch._C._cuda_getCurrentRawStream(ordinal))
-        stack.callback(torch.cuda.set_stream, before)
-        torch.cuda.set_stream(_streams.get((ordinal, handle)) or torch.cuda.ExternalStream(handle))
+    def call(self, function: Callable[[], _T]) -> _T:
+        """Autocast's cache of weights is turned off, since all threads share it."""
+        torch, now = sys.modules["torch"], Modes.of_this_thread()
+        assert now is not None
+        was_caching = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            if self == now:
+                return function()
+            with ExitStack() as stack:
+                if self.inference != now.inference:
+                    stack.enter_context(torch.inference_mode(self.inference))
+                stack.enter_context(torch.set_grad_enabled(self.grad))
+                for kind, dtype, was in zip(
+                    ("cpu", "cuda"), self.autocast, now.autocast, strict=True
+                ):
+                    if dtype != was:
+                        stack.enter_context(torch.autocast(kind, dtype or None, bool(dtype)))
+                if self.device is not None:
+                    stack.enter_context(self.device)
+                return function()
+        finally:
+            torch.set_autocast_cache_enabled(was_caching)
 
 
 def is_cuda_tensor(value: Any) -> bool:
@@ -221,49 +261,6 @@ def is_flat(tensor: Any) -> bool:
     """Whether its elements are one run of bytes, and there are some."""
     is_strided = tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
     return bool(is_strided and tensor.is_contiguous() and tensor.numel())
-
-
-def hand_over(tensors: list[Any], ordinal: int, caller: ThreadState | None) -> None:
-    """Keep PyTorch from reusing the tensors' memory while the caller's stream still uses it."""
-    torch = sys.modules["torch"]
-    stream = (caller and caller.stream) or torch.cuda.default_stream(ordinal)
-    for tensor in tensors:
-        with suppress(NotImplementedError, RuntimeError):  # It has no plain storage.
-            tensor.record_stream(stream)
-
-
-@contextmanager
-def private_memory(ordinal: int, on_free: list[Callable[[], object]]) -> Iterator[None]:
-    """Give what is allocated inside to a graph, which goes on using it after it is dropped.
-
-    `torch.cuda.graph` would do this too. But it makes random numbers fail in every other thread
-    while it captures, and what it captures needs its own `replay()`.
-    """
-    with ExitStack() as stack:
-        if torch := _with_cuda():
-            # Autograd uses our stream from another thread, and `fn` may fork other streams.
-            for begin in (
-                torch._C._cuda_beginAllocateCurrentStreamToPool,
-                torch._C._cuda_beginAllocateCurrentThreadToPool,
-            ):
-                pool = torch.cuda.graph_pool_handle()
-                begin(ordinal, pool)
-                on_free.append(partial(torch._C._cuda_releasePool, ordinal, pool))
-                stack.callback(torch._C._cuda_endAllocateToPool, ordinal, pool)
-        yield
-
-
-def forget_casts() -> None:
-    """Autocast keeps its copies of weights, and a graph must make its own."""
-    if torch := sys.modules.get("torch"):
-        torch.clear_autocast_cache()
-
-
-def clear_last_error() -> None:
-    """CUDA's runtime would report a failed capture at this thread's next launch."""
-    if torch := _with_cuda():
-        with suppress(RuntimeError):
-            torch.zeros(1, device="cuda")
 
 
 def is_storage(value: object) -> bool:

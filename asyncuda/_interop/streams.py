@@ -1,5 +1,6 @@
 """Other libraries' streams and events."""
 
+from collections.abc import Collection
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -14,8 +15,8 @@ from . import cupy, pytorch
 def consumer_streams(ordinal: int, named: int | None) -> Streams:
     """The stream that a consumer named, or if it could name none, all that are current."""
     streams: Streams = {named or stream_handle(None): None}
-    if named is None and (handle := pytorch.current_stream(ordinal)):
-        streams[handle] = None  # PyTorch never destroys a stream.
+    if named is None:
+        streams[pytorch.current_stream(ordinal)] = None  # PyTorch never destroys a stream.
     owner = cupy.current_stream(ordinal)
     if owner is not None and named in (None, stream_handle(owner.ptr)):
         streams[stream_handle(owner.ptr)] = owner
@@ -26,46 +27,38 @@ class TorchMark:
     """The point that PyTorch's current stream has reached, marked once for all of a call's tensors.
 
     A copy waits for it in a first step of its own. Anything else follows a separate fence, since
-    the engine issues only a lone kernel or run right behind the one before.
+    the engine issues only a lone kernel or run right behind the one before. Work that goes on the
+    caller's own streams needs neither.
     """
 
-    __slots__ = ("fences", "keep", "steps", "stream")
+    __slots__ = ("fences", "followed", "is_callers", "keep", "steps")
 
-    def __init__(self, *, as_fence: bool = False) -> None:
+    def __init__(self, *, as_fence: bool = False, callers: Collection[int] = ()) -> None:
         self.steps: tuple[Step, ...] = ()
         self.keep: object = None
-        self.stream = 0
+        self.followed = callers  # The streams that the operation follows by this.
+        self.is_callers = bool(callers)
         self.fences: list[int] | None = [] if as_fence else None
 
     def set(self, scheduler: Scheduler, ordinal: int) -> None:
-        step, self.keep, self.stream = pytorch.mark_current_stream(ordinal)
+        step, self.keep, stream = pytorch.mark_current_stream(ordinal)
+        self.followed = (stream,)
         if self.fences is None:
             self.steps = (step,)
         else:
             self.fences.append(scheduler.fence(step, keep=self.keep))
 
 
-def follow_current_streams(scheduler: Scheduler, ordinal: int, mark: TorchMark) -> list[int]:
-    """Mark the current stream of each library. Returns the fences that `mark` does not hold."""
-    if not mark.stream and pytorch.current_stream(ordinal) is not None:
-        mark.set(scheduler, ordinal)
-    stream = cupy.current_stream(ordinal)
-    if stream is None or stream_handle(stream.ptr) == mark.stream:
-        return []
-    step, keep = cupy.mark_current_stream(ordinal)
-    return [scheduler.fence(step, keep=keep)]
-
-
 def fences_on(thing: Any) -> list[Step] | None:
     """The steps that wait for a stream or an event, or None if it is neither."""
-    if (stream := _stream_in(thing)) is not None:
+    if (stream := stream_in(thing)) is not None:
         return [stream_fence(stream_handle(int(stream)))]
     if (event := _event_in(thing)) is not None:
         return [event_fence(event)] if event else []  # One that was never recorded may be 0.
     return None
 
 
-def _stream_in(thing: Any) -> Any:
+def stream_in(thing: Any) -> Any:
     if hasattr(thing, "__cuda_stream__"):
         protocol = thing.__cuda_stream__
         return (protocol() if callable(protocol) else protocol)[1]

@@ -22,6 +22,7 @@ class Wakeups:
         self.calls: list[Callable[[], object]] = []  # Run once, on the loop, at the next wake-up.
         self.listeners: list[Callable[[], None]] = []  # Run at every wake-up.
         self.stay_awake: Callable[[], bool] = bool  # While true, the descriptor stays readable.
+        self.take_turns: Callable[[], object] = bool  # Launches the graphs whose turn has come.
         self.on_device_dropped: Callable[[], object] = bool
         self.on_close: list[Callable[[], object]] = []
         self.workers = WeakSet[Worker]()  # The pipelines' threads, which end by themselves.
@@ -74,6 +75,7 @@ class Wakeups:
             while not is_over():
                 poller.poll()
                 self.wakeup_fd.clear()
+                self.take_turns()
         finally:
             self.wakeup_fd.signal()  # The loop has yet to hear what was cleared.
 
@@ -83,6 +85,7 @@ class Wakeups:
             self.closed = True
             self.loop.unwatch(self.wakeup_fd.fd)
             self.listeners.clear()
+            self.take_turns = bool
             for waiter in self._waiters:
                 wake(waiter)
             while self.on_close:
@@ -94,6 +97,7 @@ class Wakeups:
                 self.wakeup_fd.clear()
             for listener in self.listeners.copy():
                 listener()
+            self.take_turns()
             calls = self.calls
             while calls:
                 calls[0]()

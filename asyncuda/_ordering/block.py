@@ -102,19 +102,25 @@ class Block:
                 self.readers, self.prune_at = readers, 2 * len(readers) + FEWEST_TO_PRUNE
             readers[dependencies.lane] = dependencies.id
 
-    def follow(self, dependencies: Dependencies, region: Region | None, *, strict: bool) -> None:
-        """Follow all work on the region. If `strict`, also fail if a write to it failed."""
+    def follow(
+        self, dependencies: Dependencies, region: Region | None, *, strict: bool, reads: bool = True
+    ) -> None:
+        """Follow the writes to the region, and its `reads`. If `strict`, fail if a write did."""
         dependencies.after += self.ready_after or ()
         if strict:
             self._follow_readiness(dependencies)
-        if self.export_state and self.export_state.standing:
+        if reads and self.export_state and self.export_state.standing:
             self.export_state.standing.follow(dependencies, region, writes=False)
         if region is not None and not region.run:
             return
         if self.access_log is not None:
-            self.access_log.follow(dependencies, region or self._whole(), reads=strict, writes=True)
+            self.access_log.follow(
+                dependencies, region or self._whole(), reads=strict, writes=reads
+            )
             return
-        dependencies.after += [self.writer, *(self.readers or {}).values()]
+        dependencies.after.append(self.writer)
+        if reads and self.readers:
+            dependencies.after += self.readers.values()
         if strict:
             dependencies.needs.append(self.writer)
             dependencies.failed_input = dependencies.failed_input or self.write_failure

@@ -20,11 +20,12 @@ _lane_ids = itertools.count(1)
 class Lane:
     """The operations of one task, which run in order."""
 
-    __slots__ = ("awaited", "filler", "id", "usage")
+    __slots__ = ("awaited", "filler", "id", "last", "usage")
 
     def __init__(self) -> None:
         self.id = next(_lane_ids)
         self.awaited = 0  # Someone has seen this operation succeed, so all up to it are over.
+        self.last = 0
         self.filler = 0  # Its latest run or wait, after which any host memory may have changed.
         self.usage: MemoryUsage | None = None  # Set if the task works for a pipeline's item.
 

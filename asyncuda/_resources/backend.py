@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .._cuda.driver import REAL_DRIVER, Driver
 from .._engine import Engine
 from .._layout.region import Region
@@ -18,6 +21,14 @@ class Backend(Protocol):
 
     def admit(self, region: Region) -> object:
         """Count another library's array as device memory, for as long as the result is kept."""
+
+    def read(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
+        """Device memory, once the stream's work is over. It blocks, as `write` does."""
+
+    def write(self, address: int, values: NDArray[np.uint8], stream: int) -> None: ...
+
+    def note_launch(self, stream: int) -> None:
+        """Another library is about to launch work, which the simulator may be set to fail."""
 
     def explain(self, fault: Exception) -> None:
         """Add what is known about why the device was lost."""
@@ -43,6 +54,19 @@ class Gpu:
 
     def admit(self, region: Region) -> object:
         return None
+
+    def read(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
+        values = np.empty(nbytes, np.uint8)
+        self.driver.copy_down(values.ctypes.data, address, nbytes, stream)
+        self.driver.synchronize(stream)
+        return values
+
+    def write(self, address: int, values: NDArray[np.uint8], stream: int) -> None:
+        self.driver.copy_up(address, values.ctypes.data, values.nbytes, stream)
+        self.driver.synchronize(stream)
+
+    def note_launch(self, stream: int) -> None:
+        """A GPU fails by itself."""
 
     def explain(self, fault: Exception) -> None:
         """A GPU tells nothing beyond the status code."""

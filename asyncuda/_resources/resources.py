@@ -21,7 +21,6 @@ from . import tuning
 from .address_space import AddressSpace
 from .backend import Backend
 from .host_memory import Mapping
-from .lasting_streams import LastingStreams
 from .teardown import Teardown, clean_up, exiting
 
 _NORMAL_STREAMS = 32
@@ -93,7 +92,6 @@ class Resources:
 
         self.priorities = driver.stream_priorities()
         self.handover_streams = self.make_streams(_OTHER_STREAMS, self.priorities[0])
-        self.lasting_streams = LastingStreams(backend, teardown)
         self.run_threads = limits.run_threads
         self.copy_kernels = load_copy_kernels(self)
         self.engine = self._make_engine(wakeup_fd)
@@ -128,10 +126,6 @@ class Resources:
             high_streams=self.make_streams(_OTHER_STREAMS, max(least - 2, greatest)),
             normal_streams=self.make_streams(_NORMAL_STREAMS, max(least - 1, greatest)),
             low_streams=self.make_streams(_OTHER_STREAMS, least),
-            high_run_streams=self._run_streams("high", 2, max(least - 2, greatest)),
-            normal_run_streams=self._run_streams("normal", 8, max(least - 1, greatest)),
-            low_run_streams=self._run_streams("low", 2, least),
-            run_threads=self.run_threads,
             rdma=bool(self.space.size) and self.driver.has_rdma(self.ordinal),
             **dataclasses.asdict(self.tuning),
         )
@@ -149,11 +143,6 @@ class Resources:
             return 0
         self.teardown.at_release(partial(self.driver.free, address))
         return address
-
-    def _run_streams(self, level: str, count: int, priority: int) -> list[int]:
-        """Few, since PyTorch caches memory and a cuBLAS workspace for each that it meets."""
-        count = max(count, self.run_threads) if level == "normal" else count
-        return [self.lasting_streams.take(level, priority) for _ in range(count)]
 
     def _start_threads(self) -> None:
         self.teardown.stop_first(self.stop)

@@ -26,13 +26,15 @@ OnDone = Callable[[Failure | None], None]
 
 
 class Job(Protocol):
-    """A call of the user's function on a run thread."""
+    """What an operation does in its turn: a call of the user's function, or a graph's launch."""
 
     has_returned: bool
+    is_queued: bool  # Its work is on a stream, and the next turn's will follow it there.
     error: Exception | None
-    on_return: Callable[[], None] | None  # Called on that thread.
+    on_return: Callable[[], None] | None  # Called on the thread that had the turn.
 
-    def perform(self, stream: int) -> None: ...
+    def note_wait(self) -> None:
+        """Someone has begun to wait for the operation."""
 
 
 class Hooks(NamedTuple):
@@ -138,6 +140,8 @@ class Op(Coroutine[Any, Any, _T_co]):
             yield from loop.checkpoint()
         else:
             loop.current_task()
+            if self._hooks is not NO_HOOKS and self._hooks.job is not None:
+                self._hooks.job.note_wait()
             waiter = loop.waiter()
             try:
                 self._waiters[waiter] = None
@@ -168,7 +172,7 @@ class Op(Coroutine[Any, Any, _T_co]):
         return result
 
     def _leave(self) -> Generator[Any, Any, None]:
-        job = self._hooks.job
+        job = self._hooks.job if self._kind == RUNNING else None
         if self._waiters or not self.cancel() or self._kind not in (BORROWING, RUNNING):
             return
         if job is not None:

@@ -17,7 +17,7 @@ from .._errors import AbortedError, ChangedError, ClosedError, DeviceLostError, 
 from .._layout.region import Region
 from .._loop.wakeups import Wakeups
 from .._ordering.block import Access, Block
-from .._ordering.dependencies import READ, Dependencies, Lane
+from .._ordering.dependencies import READ, Dependencies, Lane, Streams
 from .._ordering.export_rule import Record
 from .._ordering.failure import Failure
 from .._ordering.memory_usage import MemoryUsage
@@ -120,26 +120,27 @@ class Scheduler:
         keep: object = None,
         hooks: Hooks = NO_HOOKS,
         needs: Iterable[int] = (),
-        followed_stream: int = 0,
+        followed: Iterable[int] = (),
         after: Iterable[int] = (),
     ) -> Op[_T]:
         """Queue `steps` in the task's lane. `keep` stays alive until they are over.
 
-        `followed_stream` is one that the steps already wait for.
+        `followed` are other libraries' streams that the steps already wait for.
         """
         if self.unpinning:
             after = [*after, *self._unpins_before(steps)]
         guard, ops = self.guard, self.ops
         guard.depth += 1
-        self._last_id = op_id = self._last_id + 1
+        self._last_id = lane.last = op_id = self._last_id + 1
         dependencies = Dependencies(op_id, lane, ops, [*after], [*needs])
         op = Op(self, op_id, name, kind, lane, accesses, result, keep, hooks)
         try:
             for block, region, mode in accesses:
                 block.uses += 1
                 block.access(dependencies, region, mode)
-            if followed_stream and dependencies.streams:
-                dependencies.streams.pop(followed_stream, None)
+            if dependencies.streams:
+                for stream in followed:
+                    dependencies.streams.pop(stream, None)
             if dependencies.streams or dependencies.failed_input or self.tracer.traces:
                 self._send(op, dependencies, steps)
                 if op._failure is not None:
@@ -159,6 +160,25 @@ class Scheduler:
             guard.wake_loop()
             raise
         return op
+
+    def is_ready(
+        self, lane: Lane, accesses: Iterable[Access], followed: Streams, is_in_line: bool = True
+    ) -> bool:
+        """Whether work that follows those streams would have nothing else to wait for."""
+        ops = self.ops
+        dependencies = Dependencies(0, lane, ops, [lane.last], [])
+        for block, region, mode in accesses:
+            block.follow(dependencies, region, strict=True, reads=mode != READ)
+        for id in dependencies.after + dependencies.needs:
+            if id in ops and not (is_in_line and (job := ops[id]._hooks.job) and job.is_queued):
+                return False
+        return not (dependencies.failed_input or (dependencies.streams or {}).keys() - followed)
+
+    def is_host_settled(self, lane: Lane) -> bool:
+        """Whether none of the task's unfinished work could write to host memory."""
+        last = self.ops.get(lane.last)
+        job = last and last._hooks.job
+        return last is None or bool(job and job.is_queued and lane.filler not in self.ops)
 
     def _unpins_before(self, steps: Sequence[Step]) -> list[int]:
         """What a new copy must follow, or it could start on pages that are then unpinned."""
@@ -191,7 +211,7 @@ class Scheduler:
         ops: Sequence[Op[Any]] = (),
     ) -> Op[None]:
         """An operation that does nothing, after the task's work and that on the given bytes."""
-        self._last_id = op_id = self._last_id + 1
+        self._last_id = lane.last = op_id = self._last_id + 1
         dependencies = Dependencies(op_id, lane, self.ops, [], [*needs])
         work = list(work)
         for block, region in work:

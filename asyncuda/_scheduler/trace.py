@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from .._engine.completions import Timed
-from .._engine.steps import COPY, DOWNLOAD, LAUNCH, REPLAY, RUN, UPLOAD, Step, bytes_copied, kind_of
+from .._engine.steps import COPY, DOWNLOAD, LAUNCH, TURN, UPLOAD, Step, bytes_copied, kind_of
 from .._loop.backends import Loop
 from .nvtx import Ranges, ranges_if_profiled
 from .op import INTERNAL, Op
 from .trace_formats import Span, to_perfetto, to_svg
 
 _FORMATS = {".json": to_perfetto, ".svg": to_svg}
-_KINDS = {UPLOAD: "upload", DOWNLOAD: "download", LAUNCH: "kernel", RUN: "kernel", REPLAY: "kernel"}
+_KINDS = {UPLOAD: "upload", DOWNLOAD: "download", LAUNCH: "kernel", TURN: "kernel"}
 _OWN_STEPS = {
     "gpu.upload()": UPLOAD,
     "gpu.stack()": UPLOAD,

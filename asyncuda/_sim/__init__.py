@@ -13,7 +13,7 @@ from .backend import SimulatedBackend
 # The driver calls that each kind stands for, and how they fail.
 _FAILURES = {
     "copy": (("cuMemcpy",), status_codes.UNKNOWN),
-    "launch": (("cuLaunchKernel",), status_codes.LAUNCH_OUT_OF_RESOURCES),
+    "launch": (("cuLaunchKernel", "cuGraphLaunch"), status_codes.LAUNCH_OUT_OF_RESOURCES),
     "allocate": (("cuMemCreate", "cuMemAlloc"), status_codes.OUT_OF_MEMORY),
     "pin": (("cuMemHostRegister",), status_codes.OUT_OF_MEMORY),
 }
@@ -42,7 +42,7 @@ class Simulator:
             self._backend.pause(False)
 
     def fault_next_launch(self) -> None:
-        """Make the next kernel fault, which loses the device."""
+        """Make the next kernel, run or graph fault, which loses the device."""
         with self._api.streams.changed:
             self._api.issuer.faulty_launches += 1
 

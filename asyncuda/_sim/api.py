@@ -34,7 +34,7 @@ _ATTRIBUTES = {
     **{f"MAX_GRID_DIM_{axis}": most for axis, most in zip("XYZ", LIMITS.grid, strict=True)},
     **{f"MAX_BLOCK_DIM_{axis}": most for axis, most in zip("XYZ", LIMITS.block, strict=True)},
 }
-_NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxSetCurrent", "cuGetProc", "cuThread")
+_NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxSet", "cuCtxP", "cuGetProc", "cuThread")
 
 # Asked before each call, with its name. A status other than 0 fails the call.
 CallHook = Callable[[str], int]
@@ -143,6 +143,16 @@ class SimulatedDriver:
     def cuCtxSetCurrent(self, context: int) -> None:
         require(context in (0, _CONTEXT), status_codes.INVALID_CONTEXT)
         self._thread.context = context
+
+    @_call
+    def cuCtxPushCurrent(self, context: int) -> None:
+        require(context == _CONTEXT, status_codes.INVALID_CONTEXT)
+        vars(self._thread).setdefault("below", []).append(getattr(self._thread, "context", 0))
+        self._thread.context = context
+
+    @_call
+    def cuCtxPopCurrent(self) -> None:
+        self._thread.context = self._thread.below.pop()
 
     @_call
     def cuThreadExchangeStreamCaptureMode(self, mode: int) -> int:
@@ -391,8 +401,8 @@ class SimulatedDriver:
 
     @_call
     def cuGraphLaunch(self, graph: int, stream: int) -> None:
-        """Nothing is captured here: a graph's function runs again for each call."""
-        raise Refusal(status_codes.NOT_SUPPORTED)
+        """It stands for all that a run or a graph launches, which the host itself works out."""
+        self.issuer.launch_elsewhere(stream)
 
     @_call
     def cuLaunchKernel(

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .._cuda.driver import Driver
 from .._engine import Engine
-from .._layout.region import Region
+from .._layout.region import Region, array_at
 from .api import SimulatedDriver
 from .streams import Touch
 from .work import CopyTwin
@@ -53,6 +56,17 @@ class SimulatedBackend:
         with self._api.streams.changed:
             self._api.memory.foreign.add(admitted)
         return admitted
+
+    def read(self, address: int, nbytes: int, stream: int) -> NDArray[np.uint8]:
+        self.driver.synchronize(stream)
+        return array_at(address, (nbytes,)).copy()
+
+    def write(self, address: int, values: NDArray[np.uint8], stream: int) -> None:
+        self.driver.synchronize(stream)
+        array_at(address, values.shape)[:] = values
+
+    def note_launch(self, stream: int) -> None:
+        self.driver.launch_graph(0, stream)
 
     def explain(self, fault: Exception) -> None:
         """Add what the simulator knows of a fault, which a GPU could not tell."""

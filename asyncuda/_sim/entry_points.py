@@ -51,7 +51,6 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuMemsetD8Async": (_Word, c_ubyte, c_size_t, _Word),
     "cuLaunchKernel": (_Word, *[c_uint] * 7, _Word, _Word, POINTER(_Word)),
     "cuLaunchKernelEx": (POINTER(_LaunchConfig), _Word, _Word, POINTER(_Word)),
-    "cuGraphLaunch": (_Word, _Word),
     "cuEventCreate": (POINTER(_Word), c_uint),
     "cuEventDestroy": (_Word,),
     "cuEventRecord": (_Word, _Word),

@@ -11,7 +11,7 @@ from .._layout.region import Region
 from . import status_codes
 from .status_codes import require
 
-_LEGACY_STREAM = 1
+LEGACY_STREAM = 1
 Touch = tuple[Region, bool]  # Some bytes, and whether they are written.
 
 
@@ -86,7 +86,7 @@ class Streams:
         return handle
 
     def stream(self, handle: int) -> Stream:
-        if handle == _LEGACY_STREAM:
+        if handle == LEGACY_STREAM:
             return self._legacy
         if handle not in self.streams:
             self.lose(status_codes.ILLEGAL_ADDRESS, "A stream was used after it was destroyed.")

@@ -5,20 +5,23 @@ import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._cuda.driver import LARGEST_UNPINNED
 from .._layout.region import Region, array_at
 from . import status_codes
 from .functions import Function
 from .memory import Memory
 from .status_codes import require
-from .streams import Streams, Touch, Work
+from .streams import LEGACY_STREAM, Streams, Touch, Work
 
 _MAX_PITCH = 2**31 - 1
 _TOKEN_BYTES = 8
+_ASKED_FOR = "fault_next_launch() was set."
 _SAMPLED_BYTES = 4096
 # From a built-in kernel's arguments: what to run, the bytes that it needs, and what it touches.
 CopyTwin = Callable[[bytes], tuple[Callable[[], object], list[Region], list[Touch]]]
@@ -48,6 +51,9 @@ class Issuer:
         self._tokens = itertools.count()
 
     def copy(self, dst: Side, src: Side, width: int, rows: int, stream: int) -> None:
+        is_pinned = self._memory.pinned.holds(src.address, src.address + width)
+        if stream == LEGACY_STREAM and src.on_host and width <= LARGEST_UNPINNED and not is_pinned:
+            return self._copy_taken_along(dst, ctypes.string_at(src.address, width), stream)
         require(rows == 1 or all(width <= side.pitch <= _MAX_PITCH for side in (dst, src)))
         target, source = (self._checked_region(side, width, rows) for side in (dst, src))
         require(not target.overlaps(source))
@@ -61,6 +67,11 @@ class Issuer:
             to[...] = of
 
         self._streams.enqueue(stream, Work("a copy", run, [(target, True), (source, False)]))
+
+    def _copy_taken_along(self, dst: Side, data: bytes, stream: int) -> None:
+        touches = [(self._checked_region(dst, len(data), 1), True)]
+        move = partial(ctypes.memmove, dst.address, data, len(data))
+        self._streams.enqueue(stream, Work("a copy", move, touches))
 
     def copy_by_kernel(
         self, move: Callable[[], object], needs: list[Region], touches: list[Touch], stream: int
@@ -97,6 +108,12 @@ class Issuer:
         twin = self._twins[token] = Twin(run, touches)
         return token, twin
 
+    def launch_elsewhere(self, stream: int) -> None:
+        if self.faulty_launches:
+            self.faulty_launches -= 1
+            lose = partial(self._streams.lose, status_codes.LAUNCH_FAILED, _ASKED_FOR)
+            self._streams.enqueue(stream, Work("a launch", lose, []))
+
     def launch(self, function: Function, stream: int, arguments: bytes) -> None:
         size = sum(function.parameters[-1]) if function.parameters else 0
         require(len(arguments) == size + _TOKEN_BYTES, status_codes.LAUNCH_OUT_OF_RESOURCES)
@@ -108,9 +125,7 @@ class Issuer:
         def run() -> None:
             with self._streams.changed:
                 if faulty:
-                    return self._streams.lose(
-                        status_codes.LAUNCH_FAILED, "fault_next_launch() was set."
-                    )
+                    return self._streams.lose(status_codes.LAUNCH_FAILED, _ASKED_FOR)
                 if not all(self._memory.is_on_device(region) for region, _ in twin.touches):
                     explanation = f"Use after free: {name} was given memory that is not mapped."
                     return self._streams.lose(status_codes.ILLEGAL_ADDRESS, explanation)

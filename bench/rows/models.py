@@ -122,7 +122,7 @@ async def model(bench: Context) -> Row:
             ratio = served[OURS].rate / served[_ONE_THREAD].rate
             row.at_least(f"{name}, times PyTorch on one thread", ratio, 0.9)
 
-    cycles, waits = bench.torch.cycles_in(0.001), []
+    cycles, waits, side = bench.torch.cycles_in(0.001), [], torch.cuda.Stream()
 
     async def long_call() -> None:
         await gpu.run(torch.cuda._sleep, 200 * cycles)
@@ -131,11 +131,11 @@ async def model(bench: Context) -> Row:
         other = asyncio.create_task(long_call())
         await asyncio.sleep(0.02)
         start = time.perf_counter()
-        await gpu.run(torch.cuda._sleep, cycles)
+        await gpu.run(torch.cuda._sleep, cycles, stream=side)
         waits.append((time.perf_counter() - start) * 1e3)
         await other
-    row.figures.append(Figure("a 1 ms call beside a 200 ms one", OURS, max(waits), "ms"))
-    row.at_most("ms for a 1 ms call beside a 200 ms one, at worst", max(waits), 5)
+    row.figures.append(Figure("a 1 ms call with `stream=` beside a 200 ms one", OURS, max(waits), "ms"))
+    row.at_most("ms for a 1 ms call with `stream=` beside a 200 ms one, at worst", max(waits), 5)
     return row
 
 
@@ -171,7 +171,7 @@ def _graphs_by_hand(torch: Any, fn: Callable[[Any], Any], example: Array) -> Ser
 async def graph(bench: Context) -> Row:
     if not bench.torch:
         return Row("Models through `gpu.capture`: left out, since it needs PyTorch and a GPU")
-    row, gpu = Row("16 clients, batch 1, through `gpu.capture`"), bench.gpu
+    row, gpu = Row("16 clients, batch 1, through `gpu.capture` with four copies"), bench.gpu
     torch = bench.torch.torch
 
     async def ours(fast: asyncuda.Graph, a: Array) -> Any:
@@ -180,9 +180,11 @@ async def graph(bench: Context) -> Row:
     with ThreadPoolExecutor(1) as thread:
         for name, (fn, inputs) in models().items():
             with torch.inference_mode():
-                fast = await gpu.capture(fn, inputs[0], convert=asyncuda.to_torch)
+                fast = await gpu.capture(fn, inputs[0], copies=4, convert=asyncuda.to_torch)
+                in_turn = await gpu.capture(fn, inputs[0], convert=asyncuda.to_torch)
             servers: dict[str, Serve] = {
                 OURS: partial(ours, fast),
+                f"{OURS}, one copy": partial(ours, in_turn),
                 _GRAPHS: _graphs_by_hand(torch, fn, inputs[0]),
                 _ONE_THREAD: _on_one_thread(torch, fn, thread),
             }

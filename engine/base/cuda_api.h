@@ -89,7 +89,6 @@ struct EntryPoints {
   int (*cuLaunchKernel)(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                         unsigned, Handle, void**, void**);
   int (*cuLaunchKernelEx)(const LaunchConfig*, Handle, void**, void**);
-  int (*cuGraphLaunch)(Handle, Handle);
   int (*cuEventCreate)(Handle*, unsigned);
   int (*cuEventDestroy)(Handle);
   int (*cuEventRecord)(Handle, Handle);
@@ -121,7 +120,6 @@ struct EntryPoints {
   X(cuMemsetD8Async) \
   X(cuLaunchKernel) \
   X(cuLaunchKernelEx) \
-  X(cuGraphLaunch) \
   X(cuEventCreate) \
   X(cuEventDestroy) \
   X(cuEventRecord) \

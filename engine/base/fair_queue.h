@@ -52,7 +52,6 @@ class FairQueue {
   }
 
  private:
-  static constexpr int kMostPassedOver = 16;  // A lower priority gets one turn in this many.
   static constexpr int kLongestSearch = 32;
   static constexpr std::int64_t kSmallestToGiveWay = 1 << 20;
 

@@ -21,6 +21,7 @@ using Id = std::uint64_t;
 using Times = std::array<std::int64_t, 4>;  // Nanoseconds of CLOCK_MONOTONIC, or zero.
 
 constexpr int kHigh = 0, kPriorities = 3;  // A smaller number goes first.
+constexpr int kMostPassedOver = 16;        // A lower priority gets one turn in this many.
 
 // The bytes to reverse in each item of `period` bytes. With no fields, nothing is swapped.
 struct ByteSwap {
@@ -77,8 +78,7 @@ enum class StepKind {
   kCopy,
   kZero,
   kLaunch,
-  kRun,
-  kReplay,
+  kTurn,
   kStreamFence,
   kEventFence,
   kMap,
@@ -87,20 +87,8 @@ enum class StepKind {
   kUnpin
 };
 
-// One recording of a CUDA graph, and the buffers that it reads and writes.
-struct Recording {
-  Handle graph;
-  std::vector<Address> buffers;
-};
-
-// A call of a graph: its inputs are copied into a free recording's buffers, and its outputs out.
-struct Replay {
-  Id graph = 0;
-  std::vector<Recording> recordings;
-  std::vector<std::int64_t> sizes;  // Of the buffers, inputs first.
-  std::size_t inputs = 0;
-  std::vector<Address> arrays;  // The caller's array for each buffer.
-};
+// Who takes a turn: a run thread, beside any others or alone, or else the loop.
+enum class Taker { kRun, kRunAlone, kLoop };
 
 struct Step {
   StepKind kind;
@@ -112,7 +100,8 @@ struct Step {
   unsigned grid[3] = {}, block[3] = {}, shared = 0;
   bool cooperative = false;
   std::string arguments;
-  std::shared_ptr<const Replay> replay;
+  Taker taker = Taker::kRun;
+  bool is_in_line = false;  // Whether its turn's work follows the last turn's on the device too.
   Address start = 0;  // The memory to map, pin or unpin.
   std::int64_t bytes = 0;
   std::vector<Address> addresses;  // Pages to move there, or to release.
@@ -146,8 +135,6 @@ struct Progress {
   StreamPool* pool = nullptr;  // The one that it waited in.
   Stream* stream = nullptr;    // While it has work on a compute stream.
   Address slot = 0;            // Set if it is an upload that goes on a kernel stream.
-  int recording = -1;          // The one that its replay holds.
-  bool was_passed = false;
   std::list<Chunk*> sendable;
   int unsent_chunks = 0, live_chunks = 0;
   int unarranged_chunks = 0;  // Those whose work on the device is yet to be issued.
@@ -175,6 +162,9 @@ struct Operation : Progress {
   Status status;  // With kFailed.
   Id cause = 0;   // With kAborted.
   bool cancelled = false;
+  // Set once its turn is over: the event behind the work that was queued, or null for none.
+  std::optional<Handle> turn_event;
+  bool is_queued = false;  // Then its task's next turn need not wait for that work.
   std::size_t step_index = 0;
 
   // When it was started, first issued, last on the link, and ended; kept only while tracing.

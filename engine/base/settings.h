@@ -24,8 +24,7 @@ struct Settings {
   int wakeup_fd;  // An eventfd, signalled when completions arrive.
 
   std::vector<Handle> link_streams;  // For each direction: the link's, then the scratch copies'.
-  std::vector<Handle> kernel_streams[kPriorities], run_streams[kPriorities], utility_streams;
-  std::int64_t run_threads;
+  std::vector<Handle> kernel_streams[kPriorities], utility_streams;
 
   Address ring;         // `slots` slots for uploads, then as many for downloads.
   Address device_ring;  // As large, for chunks that a kernel arranges. Zero if there was no room.

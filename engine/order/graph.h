@@ -41,7 +41,7 @@ class Graph {
   void lose_all(Status fault);
 
   // Calls `start(op)` for each operation with no predecessor left, and `chain(op)` for each whose
-  // only predecessors are running in its lane. `chain` returns whether it took the operation.
+  // only predecessors are in its lane. `chain` returns whether it took the operation.
   template <class Start, class Chain>
   void advance(Start start, Chain chain) {
     while (!changed_.empty()) {
@@ -49,7 +49,7 @@ class Graph {
       while (lane && lane->unstarted) {
         Operation* op = lane->unstarted;
         if (op->state != Operation::State::kWaiting || op->blockers) break;
-        if (op->previous && !(op->previous->stream && chain(op))) break;
+        if (op->previous && !chain(op)) break;
         op->state = Operation::State::kStarted;
         lane->unstarted = op->next;
         if (!op->previous) start(op);

@@ -107,6 +107,9 @@ bool add_exporter_type(PyObject* module);
 // numpy_hook.cpp
 bool add_numpy_hook(PyObject* module);
 
+// watch.cpp
+PyObject* first_changed(PyObject* module, PyObject* const* args, Py_ssize_t count);
+
 // wakeup.cpp
 bool add_wakeup_types(PyObject* module);
 

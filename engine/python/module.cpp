@@ -88,20 +88,28 @@ PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t co
   });
 }
 
-PyObject* engine_next_run(EngineObject* self, PyObject*) {
-  PyThreadState* state = PyEval_SaveThread();
-  std::optional<RunThreads::Run> run = self->engine->next_run();
-  PyEval_RestoreThread(state);
-  if (!run) Py_RETURN_NONE;
-  return Py_BuildValue("(KN)", static_cast<unsigned long long>(run->id),
-                       PyLong_FromVoidPtr(run->stream));
-}
-
-PyObject* engine_end_run(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
+// The turn ends here and not in Python, where Ctrl-C could keep it from ever ending.
+PyObject* engine_take_turn(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
   return guarded([&] {
-    require(count == 2, "end_run takes id and raised");
-    self->engine->end_run(integer(args[0]), args[1] == Py_True);
-    Py_RETURN_NONE;
+    require(count == 2, "take_turn takes a function and which");
+    Turns& turns = self->engine->turns();
+    Id id = args[1] == Py_None ? 0 : integer(args[1]);
+    if (args[1] == Py_None) {
+      PyThreadState* state = PyEval_SaveThread();
+      id = turns.take_on_thread();
+      PyEval_RestoreThread(state);
+    } else {
+      id = id ? turns.take_early(id) : turns.take_on_loop();
+    }
+    if (!id) Py_RETURN_FALSE;
+    Owned ended{PyObject_CallFunction(args[0], "K", static_cast<unsigned long long>(id)), Py_DecRef};
+    unsigned long long event = 0;
+    int succeeded = 0;
+    bool is_read = ended && PyArg_ParseTuple(ended.get(), "Kp", &event, &succeeded);
+    self->engine->end_turn(id, reinterpret_cast<Handle>(event), !succeeded);
+    if (!is_read) throw PythonError{};
+    self->last_submitted = Clock::now();
+    Py_RETURN_TRUE;
   });
 }
 
@@ -164,7 +172,7 @@ PyObject* engine_unreaped(EngineObject* self, PyObject*) {
 
 PyObject* engine_stay_awake(EngineObject* self, PyObject* for_waiter) {
   enum { kFar, kNear, kNearAndIdle };
-  const Outbox& outbox = self->engine->outbox();
+  Outbox& outbox = self->engine->outbox();
   auto is_near = [&] {
     return outbox.is_expecting() || (for_waiter == Py_True && self->is_worth_a_spin &&
                                      Clock::now() - self->last_submitted < kEngineWaking);
@@ -221,8 +229,7 @@ PyMethodDef engine_methods[] = {
     {"run_pager", method(engine_serve<&Engine::run_pager>), METH_NOARGS, nullptr},
     {"run_pinner", method(engine_serve<&Engine::run_pinner>), METH_NOARGS, nullptr},
     {"submit", method(engine_submit), METH_FASTCALL, nullptr},
-    {"next_run", method(engine_next_run), METH_NOARGS, nullptr},
-    {"end_run", method(engine_end_run), METH_FASTCALL, nullptr},
+    {"take_turn", method(engine_take_turn), METH_FASTCALL, nullptr},
     {"cancel", method(engine_cancel), METH_O, nullptr},
     {"bytes_moved", method(engine_bytes_moved), METH_O, nullptr},
     {"list_pages", method(engine_list_pages), METH_O, nullptr},
@@ -245,6 +252,7 @@ PyMethodDef functions[] = {{"address", address, METH_O, nullptr},
                            {"demangle", demangle, METH_O, nullptr},
                            {"read_capsule", read_capsule, METH_O, nullptr},
                            {"advise", advise, METH_VARARGS, nullptr},
+                           {"first_changed", method(first_changed), METH_FASTCALL, nullptr},
                            {"pack", method(pack), METH_FASTCALL, nullptr},
                            {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT,

@@ -139,22 +139,6 @@ void read_launch(const Items& items, Step& step) {
   step.arguments = read_bytes(items[3]);
 }
 
-Recording read_recording(PyObject* object) {
-  Items items(object);
-  return {read_handle(items[0]), read_each(items[1], read_id)};
-}
-
-std::shared_ptr<const Replay> read_replay(const Items& items) {
-  Items graph(items[2]);
-  auto replay = std::make_shared<Replay>(
-      Replay{read_id(items[1]), read_each(graph[0], read_recording), read_each(graph[1], integer),
-             static_cast<std::size_t>(integer(graph[2])), read_each(items[3], read_id)});
-  std::size_t count = replay->sizes.size();
-  require(!replay->recordings.empty() && replay->arrays.size() == count, "replay");
-  for (const Recording& each : replay->recordings) require(each.buffers.size() == count, "buffers");
-  return replay;
-}
-
 Step read_step(PyObject* object) {
   Items items(object);
   std::int64_t kind = integer(items[0]);
@@ -172,7 +156,10 @@ Step read_step(PyObject* object) {
     step.addresses = read_each(items[3], read_id);
   }
   if (step.kind == StepKind::kLaunch) read_launch(items, step);
-  if (step.kind == StepKind::kReplay) step.replay = read_replay(items);
+  if (step.kind == StepKind::kTurn) {
+    step.taker = static_cast<Taker>(integer(items[2]));
+    step.is_in_line = items[3] == Py_True;
+  }
   return step;
 }
 
@@ -232,10 +219,6 @@ Settings read_settings(PyObject* keywords) {
   settings.kernel_streams[0] = handles("high_streams");
   settings.kernel_streams[1] = handles("normal_streams");
   settings.kernel_streams[2] = handles("low_streams");
-  settings.run_streams[0] = handles("high_run_streams");
-  settings.run_streams[1] = handles("normal_run_streams");
-  settings.run_streams[2] = handles("low_run_streams");
-  settings.run_threads = positive("run_threads");
   settings.rdma = value("rdma") == Py_True;
   settings.utility_streams = handles("utility_streams");
   settings.ring = positive("ring");

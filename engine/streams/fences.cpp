@@ -5,7 +5,11 @@
 namespace asyncuda {
 
 void Fences::start(Operation* op) {
-  fences_.push_back({op, op->step().kind == StepKind::kEventFence ? op->step().handle : nullptr});
+  const Step& step = op->step();
+  Handle event = step.kind == StepKind::kEventFence ? step.handle
+                 : step.kind == StepKind::kTurn     ? *op->turn_event
+                                                    : nullptr;
+  fences_.push_back({op, event, !event});
 }
 
 bool Fences::take_back(Operation* op) {
@@ -18,15 +22,17 @@ bool Fences::take_back(Operation* op) {
 }
 
 void Fences::give_back_event(const Fence& fence) {
-  if (fence.event && fence.op->step().kind == StepKind::kStreamFence)
-    events_.give_back(fence.event);
+  if (fence.event && fence.is_own) events_.give_back(fence.event);
 }
 
 bool Fences::poll(bool held) {
   std::size_t kept = 0;
+  bool is_line_busy = false;  // Turns in line end in order, so only the first is asked.
   for (Fence& fence : fences_) {
-    Status status = check(fence, held);
+    bool is_in_line = fence.op->step().is_in_line;
+    Status status = is_in_line && is_line_busy ? Status{kNotReady} : check(fence, held);
     if (status.code == kNotReady) {
+      is_line_busy |= is_in_line;
       fences_[kept++] = fence;
       continue;
     }

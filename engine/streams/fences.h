@@ -1,4 +1,4 @@
-// Waits for other libraries' streams and events.
+// Waits for other libraries' streams and events, and for the work that a turn has queued.
 #pragma once
 
 #include <vector>
@@ -24,6 +24,7 @@ class Fences {
   struct Fence {
     Operation* op;
     Handle event;  // Null until one is recorded on the stream.
+    bool is_own;
   };
 
   void give_back_event(const Fence& fence);

@@ -119,19 +119,6 @@ Status Stream::launch(Handle kernel, unsigned blocks, unsigned threads, void* ar
                    nullptr, extra);
 }
 
-Status Stream::replay(const Replay& replay, int recording) {
-  const auto& [graph, buffers] = replay.recordings[recording];
-  Status status;
-  for (std::size_t i = 0; i <= buffers.size() && !status.failed(); ++i) {
-    if (i == replay.inputs) status = CUDA_CALL(driver_, cuGraphLaunch, graph, handle_);
-    if (i == buffers.size() || !replay.sizes[i] || status.failed()) continue;
-    Address dst = replay.arrays[i], src = buffers[i];
-    if (i < replay.inputs) std::swap(dst, src);
-    status = CUDA_CALL(driver_, cuMemcpyDtoDAsync, dst, src, replay.sizes[i], handle_);
-  }
-  return status;
-}
-
 Stream::Ticket Stream::mark() {
   // The work is already issued, so a failure here cannot end it: the stream is queried instead.
   Handle event = nullptr;

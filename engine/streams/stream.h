@@ -40,8 +40,6 @@ class Stream {
   Status launch(Step& step);
   Status launch(Handle kernel, unsigned blocks, unsigned threads, void* arguments,
                 std::size_t size);
-  Status replay(const Replay& replay, int recording);
-  Handle handle() const { return handle_; }
 
   // The ticket that the next mark will carry.
   Ticket next_ticket() const { return reached_ + marks_.size() + 1; }

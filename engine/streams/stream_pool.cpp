@@ -44,43 +44,21 @@ Status issue_segments(Stream& stream, const CopyKernels& kernels, Operation& op)
 
 }  // namespace
 
-StreamPool::StreamPool(const std::vector<std::vector<Handle>>& handles, const CopyKernels& kernels,
-                       Driver& driver, EventPool& events, Finished& finished, RunThreads* threads)
-    : kernels_(kernels), finished_(finished), threads_(threads) {
-  for (int priority = 0; priority < static_cast<int>(handles.size()); ++priority) {
-    for (Handle handle : handles[priority]) {
-      all_.push_back({Stream(driver, events, handle), priority, {}});
-    }
-  }
+StreamPool::StreamPool(const std::vector<Handle>& handles, const CopyKernels& kernels,
+                       Driver& driver, EventPool& events, Finished& finished)
+    : kernels_(kernels), finished_(finished) {
+  for (Handle handle : handles) all_.push_back({Stream(driver, events, handle), {}});
   for (Leased& leased : all_) idle_.push_back(&leased);
 }
 
 void StreamPool::start(Operation* op) {
   op->pool = this;
   waiting_.push(op);
-  // It passes a less urgent run that is only next in line. Each is passed once, so none starves.
-  for (Leased* leased : busy_) {
-    Operation* other = leased->lent_to;
-    if (other && other->priority > op->priority && !other->was_passed && end_loan_early(*leased)) {
-      other->was_passed = true;
-      waiting_.push(other);
-    }
-  }
 }
 
-bool StreamPool::take_back(Operation* op) {
-  auto is_its = [&](Leased* each) { return each->lent_to == op && end_loan_early(*each); };
-  return waiting_.remove(op) || std::any_of(busy_.begin(), busy_.end(), is_its);
-}
-
-bool StreamPool::end_loan_early(Leased& leased) {
-  if (!threads_->take_back(leased.lent_to->id)) return false;
-  leased.lent_to = nullptr;
-  return true;
-}
+bool StreamPool::take_back(Operation* op) { return waiting_.remove(op); }
 
 bool StreamPool::chain(Operation* op) {
-  if (!has_thread()) return false;
   if (!waiting_.empty()) return false;  // Or one task could keep its stream for ever.
   for (Leased* leased : busy_) {
     if (&leased->stream != op->previous->stream) continue;
@@ -94,7 +72,7 @@ bool StreamPool::chain(Operation* op) {
 bool StreamPool::poll() {
   bool moved = false;
   for (std::size_t i = 0; i < busy_.size();) {
-    auto& [stream, priority, issued, lent_to] = *busy_[i];
+    auto& [stream, issued] = *busy_[i];
     while (!issued.empty() && stream.has_reached(issued.front().ticket)) {
       Operation* op = issued.front().op;
       issued.pop_front();
@@ -105,7 +83,7 @@ bool StreamPool::poll() {
       op->has_segment() && !op->stopped() ? waiting_.push(op) : finished_.push_back(op);
       moved = true;
     }
-    if (issued.empty() && !lent_to) {
+    if (issued.empty()) {
       idle_.push_back(busy_[i]);
       moved = true;
       busy_[i] = busy_.back();
@@ -118,14 +96,10 @@ bool StreamPool::poll() {
 }
 
 Operation* StreamPool::issue() {
-  if (idle_.empty() || waiting_.empty() || !has_thread()) return nullptr;
+  if (idle_.empty() || waiting_.empty()) return nullptr;
   Operation* op = waiting_.pop();
-  // The one that was used last, since PyTorch caches memory for each stream that it meets.
-  auto suits = [&](Leased* each) { return !threads_ || each->priority == op->priority; };
-  auto found = std::find_if(idle_.rbegin(), idle_.rend(), suits);
-  auto chosen = found == idle_.rend() ? idle_.end() - 1 : found.base() - 1;
-  busy_.push_back(*chosen);
-  idle_.erase(chosen);
+  busy_.push_back(idle_.back());
+  idle_.pop_back();
   issue_on(*busy_.back(), op);
   return op;
 }
@@ -134,29 +108,12 @@ void StreamPool::issue_on(Leased& leased, Operation* op) {
   Stream& stream = leased.stream;
   Step& step = op->step();
   op->stamp(Operation::kIssued);
-  if (threads_) {
-    op->pool = this;
-    leased.lent_to = op;
-    return threads_->hand_over({op->id, stream.handle()});
-  }
   bool is_kernel = step.kind == StepKind::kLaunch;
-  Status status = is_kernel     ? stream.launch(step)
-                  : step.replay ? stream.replay(*step.replay, op->recording)
-                                : issue_segments(stream, kernels_, *op);
+  Status status = is_kernel ? stream.launch(step) : issue_segments(stream, kernels_, *op);
   if (status.failed()) op->fail(status);
   if (status.failed() && is_kernel) return finished_.push_back(op);
   if (!op->stopped()) op->stream = &stream;  // Or work that needs it could be chained behind it.
   leased.issued.push_back({op, stream.mark()});
-}
-
-void StreamPool::end_loan(Operation* op) {
-  for (Leased* leased : busy_) {
-    if (leased->lent_to != op) continue;
-    leased->lent_to = nullptr;
-    // Nothing is chained behind a run that failed, since it may need what that should have written.
-    if (!op->stopped()) op->stream = &leased->stream;
-    leased->issued.push_back({op, leased->stream.mark()});
-  }
 }
 
 bool StreamPool::in_flight() const {

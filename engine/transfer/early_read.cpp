@@ -12,7 +12,7 @@ using State = Operation::State;
 bool EarlyRead::suits(Operation* op) const {
   Operation* before = op->previous;
   bool ends_on_its_stream = before->step_index + 1 == before->steps.size() && !before->stopped() &&
-                            (before->step().kind == StepKind::kLaunch || before->step().replay);
+                            before->step().kind == StepKind::kLaunch;
   if (!ends_on_its_stream || op->step().segments.size() != 1) return false;
   const Segment& segment = op->segment();
   // Only the pool's memory, since only its unmapping can be held back. Reading what that kernel

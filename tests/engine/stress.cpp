@@ -46,8 +46,7 @@ struct FakeStream {
 };
 
 using FakeEvent = std::atomic<bool>;
-constexpr std::int64_t kLargestTrip = 1 << 17;
-std::vector<char> pinned(1 << 20), recorded(4 * kLargestTrip);
+std::vector<char> pinned(1 << 20);
 
 int enqueue(Handle stream, std::function<void()> work) {
   static_cast<FakeStream*>(stream)->queue.post(std::move(work));
@@ -95,12 +94,8 @@ EntryPoints fake_driver() {
     std::vector<std::int64_t> fields(first, first + *static_cast<std::size_t*>(extra[3]) / 8);
     return enqueue(stream, [fields] { arrange_on_cpu(fields); });
   };
-  // A graph copies its first buffer to its second.
-  api.cuGraphLaunch = [](Handle graph, Handle stream) {
-    Address buffers = reinterpret_cast<Address>(graph);
-    return copy(buffers + kLargestTrip, buffers, kLargestTrip, stream);
-  };
   api.cuEventCreate = [](Handle* event, unsigned) { return *event = new FakeEvent(true), 0; };
+  api.cuStreamIsCapturing = [](Handle, int* status) { return *status = 0; };
   api.cuEventDestroy = [](Handle event) { return delete static_cast<FakeEvent*>(event), 0; };
   api.cuEventRecord = [](Handle event, Handle stream) {
     *static_cast<FakeEvent*>(event) = false;
@@ -125,7 +120,7 @@ struct Trip {
 
 class Client {
  public:
-  explicit Client(Engine& engine) : engine_(engine) {}
+  Client(Engine& engine, Handle callers_stream) : engine_(engine), callers_stream_(callers_stream) {}
 
   void start(Trip& trip, std::int64_t pinned_offset) {
     std::int64_t row = 1 + random_() % 300, pitch = row + random_() % 3 * 8,
@@ -147,9 +142,10 @@ class Client {
     submit(lane, upload, launch);
     submit(lane, upload, launch);
     Step run{};
-    run.kind = StepKind::kRun;
+    run.kind = StepKind::kTurn, run.handle = callers_stream_, run.is_in_line = true;
     Id ran = submit(lane, submit(lane, upload, run), run);
-    Id kernel = submit(lane, ran, replay(trip));
+    run.taker = Taker::kLoop;
+    Id kernel = submit(lane, ran, run);
     Step down = transfer(StepKind::kDownload, trip, address_of(trip.result), row, pitch);
     trip.download = submit(1 + random_() % 5, kernel, down);
     if (random_() % 4 == 0) engine_.cancel(upload + random_() % 7);
@@ -158,19 +154,6 @@ class Client {
   Id last_id = 0;
 
  private:
-  // Through one of two recordings and back, so that two calls that shared one would mix bytes.
-  Step replay(Trip& trip) {
-    std::int64_t bytes = trip.device.size();
-    Replay replay{1, {}, {bytes, bytes}, 1, {address_of(trip.device), address_of(trip.device)}};
-    for (Address at : {address_of(recorded), address_of(recorded) + 2 * kLargestTrip}) {
-      replay.recordings.push_back({reinterpret_cast<Handle>(at), {at, at + kLargestTrip}});
-    }
-    Step step{};
-    step.kind = StepKind::kReplay;
-    step.replay = std::make_shared<Replay>(replay);
-    return step;
-  }
-
   Step transfer(StepKind kind, Trip& trip, Address host, std::int64_t row, std::int64_t pitch) {
     Segment segment;
     segment.bytes = trip.source.size();
@@ -202,13 +185,14 @@ class Client {
   }
 
   Engine& engine_;
+  Handle callers_stream_;
   std::mt19937 random_{1};
 };
 
 }  // namespace
 
 int main() {
-  std::vector<FakeStream> streams(12);
+  std::vector<FakeStream> streams(10);
   std::vector<char> ring(2 * 4 * 16384), device_ring(ring.size());
   Settings settings{};
   settings.api = fake_driver();
@@ -216,8 +200,6 @@ int main() {
   settings.link_streams = {&streams[0], &streams[1], &streams[2], &streams[3]};
   for (int i = 0; i < kPriorities; ++i) settings.kernel_streams[i] = {&streams[4 + i]};
   settings.utility_streams = {&streams[7], &streams[8]};
-  for (int i = 0; i < kPriorities; ++i) settings.run_streams[i] = {&streams[9 + i]};
-  settings.run_threads = 2;
   settings.ring = address_of(ring);
   settings.device_ring = address_of(device_ring);
   settings.kernels.arrange = &device_ring;
@@ -232,14 +214,17 @@ int main() {
 
   Engine engine(settings);
   std::thread dispatcher([&] { engine.run(); }), pinner([&] { engine.run_pinner(); });
+  std::atomic<int> runs{0};
   auto serve_runs = [&] {
-    while (auto run = engine.next_run()) {
-      enqueue(run->stream, [] {});
-      engine.end_run(run->id, run->id % 50 == 0);
+    while (Id id = engine.turns().take_on_thread()) {
+      ++runs;
+      enqueue(&streams[9], [] {});
+      --runs;
+      engine.end_turn(id, nullptr, id % 50 == 0);
     }
   };
   std::thread runners[] = {std::thread(serve_runs), std::thread(serve_runs)};
-  Client client(engine);
+  Client client(engine, &streams[9]);
   std::map<Id, Outcome> outcomes;
   int arrived = 0;
   for (int round = 0; round < 200; ++round) {
@@ -253,6 +238,10 @@ int main() {
       check(poll(&wakeup_fd, 1, 30'000) == 1, "the engine rings within 30 s");
       eventfd_t count;
       eventfd_read(settings.wakeup_fd, &count);
+      while (Id id = engine.turns().take_on_loop()) {
+        check(runs == 0, "no run has the turn beside the loop");
+        engine.end_turn(id, nullptr, false);
+      }
       engine.reap(completions);
       for (const Completion& each : completions) outcomes.emplace(each.id, each.outcome);
     }

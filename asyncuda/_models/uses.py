@@ -1,39 +1,40 @@
 """The device arrays that a function uses: those in its arguments, in `reads` and in `writes`."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from .._arrays.array import DeviceArray
-from .._interop.foreign import Foreign
 from .._interop.host_arrays import is_host_array
-from .._interop.streams import TorchMark, follow_current_streams
+from .._interop.streams import TorchMark
 from .._ordering.block import Access
 from .._ordering.dependencies import READ, UPDATE
-from .._resources.resources import Resources
-from .._scheduler.scheduler import Scheduler
 from .._structures.kinds import kind_of
 from .._structures.tree import Tree, name_the_leaf
 from .._util.checks import brief
+from .services import Services
 
 
-def check_functions(name: str, fn: object, convert: object) -> None:
+def check_call(name: str, fn: object, kwargs: object, convert: object) -> None:
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         raise TypeError(
             f"{name}: fn must be a plain function, which is not async, not {brief(fn)}."
         )
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"{name}: kwargs must be a dict, not {brief(kwargs)}.")
     if convert is not None and not callable(convert):
         raise TypeError(f"{name}: convert must be a function, not {brief(convert)}.")
 
 
 class Uses:
-    def __init__(self, scheduler: Scheduler, foreign: Foreign, name: str) -> None:
+    def __init__(self, services: Services, name: str, callers: Collection[int]) -> None:
+        """`callers` are the caller's streams, if the function's work goes on those."""
         self.accesses: list[Access] = []
         self.arrays: list[DeviceArray] = []  # One for each access.
-        self.mark = TorchMark(as_fence=True)
-        self._scheduler = scheduler
-        self._foreign = foreign
+        self.mark = TorchMark(as_fence=True, callers=callers)
+        self._scheduler = services.scheduler
+        self._foreign = services.foreign
         self._name = name
         self._only_read: set[object] = set()
 
@@ -43,15 +44,10 @@ class Uses:
                 for array in self._views(self._listed(given, what), what, mode):
                     self._add(array, what, mode)
 
-    def follow_streams(self, resources: Resources) -> list[int]:
-        """Fences on what the caller's streams have queued. Call it after adding every array."""
-        needs = []
-        if not resources.backend.is_simulated:
-            needs = follow_current_streams(self._scheduler, resources.ordinal, self.mark)
-        return [*needs, *(self.mark.fences or ())]
-
-    def has_writes(self) -> bool:
-        return any(mode != READ for *_, mode in self.accesses)
+    def written(self) -> list[DeviceArray]:
+        return [
+            x for x, access in zip(self.arrays, self.accesses, strict=True) if access[2] != READ
+        ]
 
     def add_argument(self, value: object, what: str) -> Tree | None:
         """Return its tree, if it has any arrays of ours to convert."""

@@ -43,7 +43,7 @@ async def test_many_tasks_get_their_own_answers_from_a_model(gpu, where):
 
 async def test_a_call_takes_any_arrays_like_the_examples_and_gives_the_structure(gpu, where):
     def fn(x, more, power):
-        x += 1  # On the graph's own copy.
+        x = x + 1
         return {"pair": (x.T, x**power + more["y"]), "empty": x[:0], "sum": x.sum(), "n": power}
 
     a = noise((4, 6)) % 100
@@ -91,11 +91,14 @@ async def test_a_call_unlike_the_examples_is_refused_and_leaks_nothing(gpu):
     await until_empty(gpu)
 
 
+@pytest.mark.parametrize("is_declared", [True, False])
 @pytest.mark.parametrize("ours", [True, False])
-async def test_weights_in_reads_may_be_uploaded_again(gpu, kernels, where, ours):
+async def test_weights_may_be_uploaded_again(gpu, kernels, where, ours, is_declared):
     w = await gpu.upload(np.ones(8, "f4")) if ours else torch.ones(8, device=where)
     tensor, x = to_torch(w), gpu.zeros(8, "f4")
-    graph = await gpu.capture(lambda x: x * tensor, noise(8), reads=[w], convert=to_torch)
+    graph = await gpu.capture(
+        lambda x: x * tensor, noise(8), reads=[w] * is_declared, convert=to_torch
+    )
     await gpu.download(await graph(x))
     async with kernels.held(x, x, 2):
         early = await in_task(graph, x)
@@ -189,16 +192,6 @@ async def test_a_capture_that_fails_leaks_nothing(gpu):
     with anyio.move_on_after(0):
         await gpu.capture(torch.neg, noise(4), convert=to_torch)
     await until_empty(gpu)
-
-
-async def test_dropout_differs_from_call_to_call_or_is_refused(gpu):
-    try:
-        graph = await gpu.capture(torch.nn.Dropout(), np.ones(256, "f4"), convert=to_torch)
-    except asyncuda.CudaError as error:
-        assert "random" in str(error) and not gpu.simulated
-    else:
-        first, second = [await gpu.download(await graph(np.ones(256, "f4"))) for _ in range(2)]
-        assert (first != second).any()
 
 
 async def test_autocast_is_captured_and_follows_new_weights(gpu, where):

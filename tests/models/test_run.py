@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import json
 import threading
+from functools import partial
 
 import anyio
 import numpy as np
@@ -204,9 +205,11 @@ async def test_only_the_function_is_waited_for_and_the_next_run_begins_at_once(g
         await until(lambda: len(streams) == 2)
         with anyio.move_on_after(0):
             await first
-        await (await in_task(gpu.run, note_stream, gpu.empty(0, "u1")))
-        assert not (first.done() or second.done())
-    assert streams[0] == streams[1] != streams[2]
+        other = await in_task(gpu.run, note_stream, gpu.empty(0, "u1"))
+        await until(lambda: len(streams) == 3)
+        await let_device_work(gpu)
+        assert not (first.done() or second.done() or other.done())
+    assert len(set(streams)) == 1
     assert (await gpu.download(x) == 5).all()
 
 
@@ -223,10 +226,48 @@ async def test_runs_wait_for_a_thread_by_priority(device):
         await let_device_work(gpu)
         assert not order
         gates[0].open()
-        await gpu.wait(*ops)
+        await until(lambda: all(op.done() for op in ops))
         gates[1].open()
         assert order == ["high", "normal", "low"]
     assert not any(thread.name == "asyncuda-run" for thread in threading.enumerate())
+
+
+async def test_an_urgent_run_goes_next_and_the_rest_keep_their_order(gpu):
+    gate, order = Gate(), []
+    await in_task(gpu.run, gate.wait)
+    await gate.until_reached()
+    ops = [await in_task(gpu.run, order.append, number) for number in range(10)]
+    with gpu.priority("high"):
+        ops.append(await in_task(gpu.run, order.append, "urgent"))
+    await let_device_work(gpu)
+    gate.open()
+    await gpu.wait(*ops)
+    assert order == ["urgent", *range(10)]
+
+
+async def test_a_run_that_raises_or_waits_for_its_input_holds_up_no_other(gpu, kernels):
+    x = gpu.zeros(8, "f4")
+    async with kernels.held(x, x, 1):
+        waiting, failing = await in_task(gpu.run, len, x), await in_task(gpu.run, _raise, KeyError)
+        assert await (await in_task(gpu.run, int, "7")) == 7
+    with pytest.raises(KeyError):
+        await failing
+    assert await waiting == 8
+
+
+@only_simulated
+@pytest.mark.parametrize("is_graph", [False, True])
+async def test_the_simulators_faults_reach_runs_and_graphs(sim, is_graph):
+    gpu = await asyncuda.open(sim)
+    call = await gpu.capture(lambda x: x, noise(4)) if is_graph else partial(gpu.run, len)
+    sim.fail_next("launch")
+    with pytest.raises(asyncuda.CudaError, match="LAUNCH_OUT_OF_RESOURCES"):
+        await call(noise(4))
+    await call(noise(4))
+    sim.fault_next_launch()
+    with pytest.raises(asyncuda.DeviceLostError, match="fault_next_launch"):
+        await call(noise(4))
+    await gpu.aclose()
 
 
 async def test_waiting_for_an_operation_orders_the_task_and_passes_on_its_error(gpu, kernels):
@@ -276,6 +317,7 @@ async def test_wrong_arguments_raise_at_the_call(gpu, torch):
         ((3,), {}, TypeError, "plain function.*not 3"),
         ((anyio.sleep,), {}, TypeError, "not async"),
         ((int,), {"kwargs": [1]}, TypeError, "kwargs must be a dict"),
+        ((int,), {"stream": 7}, TypeError, "stream must be a PyTorch or CuPy stream, not 7"),
         ((int,), {"convert": "torch"}, TypeError, "convert must be a function"),
         ((int,), {"reads": torch.nn.Linear(1, 1)}, TypeError, "Linear.*state_dict"),
         ((len, [freed]), {}, ValueError, r"args\[0\].*already freed"),

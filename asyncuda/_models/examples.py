@@ -1,0 +1,151 @@
+"""The arguments that a function was captured with, which every call of its graph must match."""
+
+import sys
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from .._arrays.array import DeviceArray
+from .._copies.builder import Array
+from .._copies.nested import Convert
+from .._interop import cupy
+from .._interop.foreign import Foreign
+from .._interop.host_arrays import as_host_array, is_host_array
+from .._interop.pytorch import is_tensor_type, to_torch
+from .._interop.streams import TorchMark
+from .._layout.layout import Layout, array_layout, dense_like
+from .._scheduler.op import Op
+from .._structures.left_behind import looks_like_data
+from .._structures.state import are_equal
+from .._structures.tree import Tree, name_the_leaf
+from .._util.checks import brief
+from .outputs import CAPTURE
+
+
+class Examples:
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        convert: Convert | None,
+        foreign: Foreign,
+        mark: TorchMark,
+    ) -> None:
+        self.layouts: list[Layout] = []
+        self._foreign = foreign
+        self._count, self._has_kwargs = len(args), bool(kwargs)
+        self._converts: list[Convert | None] = []
+        self._are_opaque: list[bool] = []
+        self._trees = {
+            "args": Tree(args, DeviceArray, self._is_array, f"{CAPTURE}: examples"),
+            "kwargs": Tree(kwargs, DeviceArray, self._is_array, f"{CAPTURE}: kwargs"),
+        }
+        self._positional = len(self._trees["args"].leaves)
+        for what, tree in self._trees.items():
+            for place, other in tree.others:
+                is_data = looks_like_data(other) and not callable(other)
+                if is_data or isinstance(other, Op | Future):
+                    raise TypeError(
+                        f"{CAPTURE}: {what}{place.path} is a {type(other).__name__}, whose data "
+                        "would be frozen into the graph; pass arrays, or see "
+                        "asyncuda.register_structure()."
+                    )
+            for leaf in tree.leaves:
+                array = self._view(leaf, len(self.layouts), CAPTURE, mark)
+                layout, is_tensor = (
+                    array_layout(array.dtype, array.shape),
+                    is_tensor_type(type(leaf)),
+                )
+                # A tensor may be channels_last.
+                self.layouts.append(dense_like(layout, array.strides) if is_tensor else layout)
+                own = sys.modules["cupy"].from_dlpack if cupy.is_array(leaf) else None
+                self._converts.append(convert or (to_torch if is_tensor else own))
+            tree.plan_rebuilding(lambda *_: None)
+
+    def converted(self, inputs: list[DeviceArray]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with these arrays in the examples' places."""
+        leaves: list[Any] = []
+        try:
+            for convert, x in zip(self._converts, inputs, strict=True):
+                leaves.append(x if convert is None else convert(x))
+        except Exception as error:
+            self._name_the_leaf(error, f"{CAPTURE}: convert of", len(leaves))
+            raise
+        self._are_opaque = list(map(cupy.is_array, leaves))
+        args, kwargs = self._trees.values()
+        return args.rebuild(leaves[: self._positional]), kwargs.rebuild(leaves[self._positional :])
+
+    def is_opaque(self, position: int) -> bool:
+        """Whether the function gets it as an array whose writes cannot be seen."""
+        return self._are_opaque[position]
+
+    def arrays_in(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], name: str, mark: TorchMark
+    ) -> list[Array]:
+        """A call's arrays, on the host or the device, once all has been checked."""
+        if len(args) != self._count:
+            raise ValueError(
+                f"{name} was captured with {self._count} arguments, but {len(args)} were given."
+            )
+        leaves = self._leaves_of(args, "args", name)
+        if kwargs or self._has_kwargs:
+            leaves += self._leaves_of(dict(kwargs), "kwargs", name)
+        for position, layout in enumerate(self.layouts):
+            array = leaves[position]
+            if type(array) is not np.ndarray:
+                array = leaves[position] = self._view(array, position, name, mark)
+            dtype = array.dtype
+            if array.shape != layout.shape or (
+                dtype is not layout.dtype and dtype.newbyteorder("=") != layout.dtype
+            ):
+                raise ValueError(
+                    f"{name}: {self._path(position)} has shape {array.shape} and dtype "
+                    f"{dtype}, but the graph was captured for {layout.shape} and {layout.dtype}; "
+                    "pad or convert it, or capture another graph."
+                )
+        return leaves
+
+    def _leaves_of(self, given: object, what: str, name: str) -> list[Any]:
+        try:
+            leaves, others = self._trees[what].counterparts(
+                given, f"{name}: {what}", "the examples"
+            )
+        except TypeError as error:
+            raise ValueError(*error.args) from None
+        for place, example, other, _ in others:
+            if self._is_array(other) or not (are_equal(example, other) or example == other):
+                raise ValueError(
+                    f"{name}: {what}{place.path} is {brief(other)}, but the graph was captured "
+                    f"with {brief(example)}, and only arrays may differ; capture another for it."
+                )
+        return leaves
+
+    def _view(self, leaf: object, position: int, name: str, mark: TorchMark) -> Array:
+        if type(leaf) is not DeviceArray and not self._is_array(leaf):
+            raise ValueError(
+                f"{name}: {self._path(position)} must be an array like its example, not "
+                f"{brief(leaf)}."
+            )
+        try:
+            is_tensor = is_tensor_type(type(leaf))  # On the simulator, it stands for a GPU's.
+            if is_host_array(leaf) and not (is_tensor and self._foreign.is_array(leaf)):
+                return as_host_array(leaf, "it")
+            array = self._foreign.array(leaf, "it", may_write=False, mark=mark)
+            self._foreign.check_is_usable(array)
+        except (TypeError, ValueError) as error:
+            self._name_the_leaf(error, f"{name}:", position)
+            raise
+        return array
+
+    def _is_array(self, value: object) -> bool:
+        return is_host_array(value) or self._foreign.is_array(value)
+
+    def _name_the_leaf(self, error: Exception, prefix: str, position: int) -> None:
+        name_the_leaf(error, f"{prefix} {self._path(position)}", None, may_skip=False)
+
+    def _path(self, position: int) -> str:
+        what = "args" if position < self._positional else "kwargs"
+        place = self._trees[what].place_of(position - self._positional * (what == "kwargs"))
+        return f"{what}{place.path if place else ''}"

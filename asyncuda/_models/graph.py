@@ -1,0 +1,224 @@
+"""A captured function, and its calls."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._arrays.array import DeviceArray
+from .._copies.builder import Array
+from .._cuda.driver import LARGEST_UNPINNED
+from .._engine import address
+from .._errors import ChangedError
+from .._interop.streams import TorchMark
+from .._layout.layout import Layout
+from .._ordering.block import Access
+from .._ordering.dependencies import OVERWRITE, READ, UPDATE, Lane
+from .._scheduler.op import BORROWING, KERNEL, Op
+from .examples import Examples
+from .held import Held
+from .outputs import Outputs
+from .run import name_of
+from .services import Services
+from .stream import CurrentStreams
+from .turns import Job, Turns
+from .watch import Watch, Window
+
+Copy = Callable[[int, int, int, int], None]
+
+
+@dataclass
+class Captured:
+    """Each call holds this until it ends, so that `free` never cuts one short."""
+
+    fn: object  # It keeps the model alive.
+    services: Services
+    examples: Examples
+    outputs: Outputs
+    watch: Watch
+    held: Held
+    lease: object  # Releases `held`.
+    launches: int = 0
+
+
+class Call(Job):
+    """One launch, with its arguments' copies in and its results' copies out."""
+
+    def __init__(self, captured: Captured, name: str) -> None:
+        services = captured.services
+        super().__init__(CurrentStreams.of_this_thread(services.resources.backend), captured.fn)
+        self.is_in_line = len(captured.held.recordings) == 1
+        self.accesses: list[Access] = list(captured.held.accesses_of_a_call(self.streams.all))
+        # For each of the graph's arrays: the driver's call that moves it, and the other address.
+        self.sources: list[tuple[Copy, int]] = []
+        self.targets: list[tuple[Copy, int]] = []
+        self.written: list[int] = []  # The positions of the arguments that are copied back.
+        self.keep: list[object] = []
+        self.results: list[Any] = []
+        self._captured: Any = captured
+        self._outputs, self._name = captured.outputs, name
+        self._window: Window | None = None
+        self._late: Exception | None = None
+
+    def submit(self, lane: Lane, kind: int, is_ready: bool) -> Op[Any]:
+        captured: Captured = self._captured
+        turns = captured.services.turns
+        at_once = is_ready and turns.is_free()
+        op = turns.submit(
+            lane,
+            self._name,
+            kind,
+            self,
+            self.accesses,
+            followed=self.streams.all,
+            at_once=at_once,
+        )
+        is_settled = op._done or (self.has_returned and self.is_in_line)
+        if captured.watch.versioned and not is_settled and self._window is None:
+            self._window = Window(captured.watch.versioned, turns, self)
+        return op
+
+    def perform(self, turns: Turns) -> None:
+        captured: Captured = self._captured
+        held, watch, resources = captured.held, captured.watch, captured.services.resources
+        self._check_window()
+        # A graph that changes nothing is checked while the GPU works, and its answer then dropped.
+        checks_first = held.writes_state or self.written or resources.backend.is_simulated
+        watch.check_addresses()
+        if checks_first:
+            watch.check_values()
+        recording = held.recordings[captured.launches % len(held.recordings)]
+        captured.launches += 1
+        if self.is_in_line:
+            stream = self.streams.main
+            turns.follow_last(self)
+        else:
+            stream = recording.stream
+            turns.branch_off(self, stream)
+        self.queued_on = stream
+        for (copy, source), x in zip(self.sources, recording.inputs, strict=True):
+            if nbytes := x._layout.nbytes:
+                copy(x._ptr, source, nbytes, stream)
+        recording.launch(stream)
+        layouts = self._outputs.layouts
+        for (copy, target), source, layout in zip(
+            self.targets, recording.outputs, layouts, strict=True
+        ):
+            if layout.nbytes:
+                copy(target, source, layout.nbytes, stream)
+        for position in self.written:
+            x = recording.inputs[position]
+            resources.driver.copy_within(self.sources[position][1], x._ptr, x.nbytes, stream)
+        if self.is_in_line:
+            turns.join(self)
+        elif watch.versioned:  # Nothing holds an update back until a copy's launch is over.
+            self._window = Window(watch.versioned, turns, self)
+        if not checks_first:
+            watch.check_values()
+
+    def note_wait(self) -> None:
+        if self._window is not None and not self.has_returned:
+            self._window.close()
+
+    def _check_window(self) -> None:
+        window, self._window = self._window, None
+        if window is not None and (tensor := window.close()) is not None:
+            raise ChangedError(
+                f"{self._name}: {self._captured.watch.path_of(tensor)} was changed before the call "
+                "had used it. Await the call first, or make the change through gpu.run()."
+            )
+
+    def release(self) -> None:
+        try:
+            self._check_window()
+        except ChangedError as error:
+            self._late = error.with_traceback(None)
+        self._captured, self.keep, self.accesses = None, [], []
+
+    def result(self) -> Any:
+        if self._late is not None:
+            raise ChangedError(*self._late.args)
+        return self._outputs.rebuild(self.results)
+
+
+class Graph:
+    """A function that `await gpu.capture(...)` has recorded. Call it like the function."""
+
+    def __init__(self, fn: object, services: Services, *parts: Any) -> None:
+        self._name = name_of(fn)
+        self._label = f"graph({self._name})"
+        self._scheduler = services.scheduler
+        self._captured: Captured | None = Captured(fn, services, *parts)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Op[Any]:
+        """Queue one replay. It gives new device arrays, structured like the function's result.
+
+        Arrays, on the host or the device, must have the examples' shapes and dtypes. Other values
+        must equal the examples'.
+
+        If cancelled before it is launched, reading its `writes` raises `AbortedError`.
+        """
+        lane, captured = self._scheduler.enter(), self._captured
+        if captured is None:
+            raise ValueError(f"{self!r} was already freed; capture the function again.")
+        call, services = Call(captured, self._label), captured.services
+        mark = TorchMark(as_fence=True, callers=call.streams.all)
+        arrays = captured.examples.arrays_in(args, kwargs, self._label, mark)
+        uses_host = self._bind_inputs(call, captured, lane, arrays)
+        for layout in captured.outputs.layouts:
+            call.results.append(x := services.pool.new_array(layout))
+            call.targets.append((services.resources.driver.copy_within, x._ptr))
+            call.accesses.append((x._live_block(self._label), None, OVERWRITE))
+        is_ready = not call.first and self._scheduler.is_ready(
+            lane, call.accesses, call.streams.all, call.is_in_line
+        )
+        return call.submit(lane, BORROWING if uses_host else KERNEL, is_ready)
+
+    def _bind_inputs(self, call: Call, captured: Captured, lane: Lane, arrays: list[Array]) -> bool:
+        """Returns whether the operation goes on using the caller's host memory."""
+        scheduler, services = self._scheduler, captured.services
+        driver, layouts = services.resources.driver, captured.examples.layouts
+        on_host = sum(each.nbytes for each in arrays if type(each) is not DeviceArray)
+        # Otherwise the task's earlier work may yet fill them, which an upload allows for.
+        reads_now = on_host <= LARGEST_UNPINNED and scheduler.is_host_settled(lane)
+        builder = after = None
+        for position, (array, layout) in enumerate(zip(arrays, layouts, strict=True)):
+            if not isinstance(array, DeviceArray):
+                if reads_now and layout.contiguous:
+                    call.keep.append(own := np.array(array, layout.dtype, order="C"))
+                    call.sources.append((driver.copy_up, address(own)))
+                    continue
+                is_written = False
+            else:
+                is_written = captured.held.written_inputs[position] and bool(layout.nbytes)
+                block = array._block_on(scheduler, self._label, is_written)
+                call.accesses.append((block, array._region, UPDATE if is_written else READ))
+            source = array
+            if not (isinstance(source, DeviceArray) and _lies_like(source, layout)):
+                builder = builder or services.transfers.new_builder()
+                source = builder.copy_as(layout, array)
+                if is_written:
+                    after = after or services.transfers.new_builder()
+                    after.copy(source, array)
+            call.keep.append(source)
+            call.sources.append((driver.copy_within, source._ptr))
+            if is_written:
+                call.written.append(position)
+        if builder is None:
+            return False
+        call.first, call.then = builder.steps.in_order(), after.steps.in_order() if after else ()
+        call.accesses += [each for each in builder.steps.accesses if each[2] == OVERWRITE]
+        call.keep += builder.steps, after
+        return bool(builder.steps.keep)
+
+    def free(self) -> None:
+        """Release its graphs and their memory. Calls that are already queued still finish."""
+        self._captured = None
+
+    def __repr__(self) -> str:
+        return f"<asyncuda.Graph {self._name}>"
+
+
+def _lies_like(array: DeviceArray, layout: Layout) -> bool:
+    return array.strides == layout.strides or (array._layout.contiguous and layout.contiguous)

@@ -1,0 +1,254 @@
+"""Everything that a function can reach: through its closure, its globals and their attributes."""
+
+import enum
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays.array import DeviceArray
+from .._interop import cupy
+from .._structures.kinds import SCALARS
+
+MISSING: Any = object()
+# Their globals and class attributes are no part of a user's model.
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    "asyncuda",
+    "cupy",
+    "numpy",
+    "torch",
+    "transformers",
+    "triton",
+}
+_CLOSED = {*sys.stdlib_module_names, "asyncuda", "numpy"} - {"types", "argparse", "collections"}
+_MODULE_PARTS = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_MOST_PLACES, _MOST_ITEMS, _MOST_PLAIN_ITEMS = 300_000, 20_000, 256
+
+
+class Place(NamedTuple):
+    """An item of a dict or a list, or else an attribute, and what was found there."""
+
+    holder: Any
+    key: Any
+    value: Any
+    path: str
+
+    def read(self) -> Any:
+        if isinstance(self.holder, dict):
+            return dict.get(self.holder, self.key, MISSING)
+        if isinstance(self.holder, list):
+            return self.holder[self.key] if self.key < len(self.holder) else MISSING
+        with suppress(ValueError):  # An empty cell raises this.
+            return getattr(self.holder, self.key, MISSING)
+        return MISSING
+
+    def write(self, value: Any) -> None:
+        if isinstance(self.holder, list) and value is MISSING:
+            del self.holder[self.key :]
+        elif isinstance(self.holder, dict) and value is MISSING:
+            self.holder.pop(self.key, None)
+        elif isinstance(self.holder, dict | list):
+            self.holder[self.key] = value
+        elif value is not MISSING:
+            setattr(self.holder, self.key, value)
+
+
+class Executed:
+    """The code that a call ran, and the names that it mentions. Give `note` to `sys.setprofile`."""
+
+    def __init__(self) -> None:
+        self.codes: set[CodeType] = set()
+        self.names: set[str] = {"training", *_MODULE_PARTS}
+        self.own_names: set[str] = set()  # Those of code that is no library's.
+        self.draws = (
+            ""  # A module of random numbers that it used, whose draws a graph would freeze.
+        )
+
+    def note(self, frame: FrameType, event: str, called: Any) -> None:
+        code = frame.f_code
+        if event == "call" and code not in self.codes:
+            self.codes.add(code)
+            module = str(frame.f_globals.get("__name__"))
+            names = {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
+            self.names |= names
+            if not _is_library(module):
+                self.own_names |= names
+            elif module.startswith("cupy.random"):
+                self.draws = "cupy.random"
+
+
+class Reach:
+    """A snapshot. With `executed`, it leaves out all that the function's code never names."""
+
+    def __init__(self, root: object, name: str = "fn", executed: Executed | None = None) -> None:
+        self.places: dict[tuple[int, Any], Place] = {}
+        self.sized: list[Place] = []  # Lists, and the dicts that a module goes through.
+        self.arrays: dict[int, tuple[Any, str]] = {}  # By id, each with its path.
+        self.holders: dict[int, Any] = {}
+        self._executed = executed
+        self._torch: Any = sys.modules.get("torch")
+        self._package = ""  # The first that is met, which is the user's even if it is installed.
+        self._seen: dict[int, Any] = {}
+        self._left = deque([(root, name)])
+        while self._left and len(self.places) < _MOST_PLACES:
+            value, path = self._left.popleft()
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._visit(value, path)
+
+    def _add(self, holder: Any, key: Any, value: Any, path: str) -> None:
+        self.holders[id(holder)] = holder
+        self.places[id(holder), key] = Place(holder, key, value, path)
+        if not is_plain(value):
+            self._left.append((value, path))
+
+    def _visit(self, value: Any, path: str) -> None:
+        cls = type(value)
+        if self._torch and issubclass(cls, self._torch.Tensor):
+            self._visit_tensor(value, path)
+        elif issubclass(cls, DeviceArray | np.ndarray) or cupy.is_array(value):
+            self.arrays[id(value)] = value, path
+        elif cls is FunctionType:
+            self._visit_function(value)
+        elif cls is MethodType:
+            self._left += (
+                (value.__self__, path.rpartition(".")[0] or "self"),
+                (value.__func__, path),
+            )
+        elif issubclass(cls, partial):
+            self._left += (value.func, path), (value.args, "args"), (value.keywords, "keywords")
+        elif issubclass(cls, ModuleType | type):
+            if self._is_own(value.__name__ if cls is ModuleType else value.__module__):
+                self._visit_attributes(value, path)
+        else:
+            self._visit_items(value, path)
+            if not _is_library(cls.__module__, _CLOSED):
+                self._visit_attributes(value, path)
+
+    def _visit_tensor(self, tensor: Any, path: str) -> None:
+        self.arrays[id(tensor)] = tensor, path
+        if tensor.is_leaf and self._is_named("run_backward", "grad"):
+            for name in ("grad", "requires_grad"):
+                self._add(tensor, name, getattr(tensor, name), f"{path}.{name}")
+        if type(tensor) not in (self._torch.Tensor, self._torch.nn.Parameter):
+            self._visit_attributes(tensor, path)
+
+    def _visit_items(self, value: Any, path: str, is_module_part: bool = False) -> None:
+        cls = type(value)
+        if not issubclass(cls, dict | list | tuple) or len(value) > _MOST_ITEMS:
+            return
+        is_dict, is_short = issubclass(cls, dict), len(value) <= _MOST_PLAIN_ITEMS
+        for key, item in list(dict.items(value) if is_dict else enumerate(value)):
+            if is_module_part and type(key) is str:
+                inner = f"{path}.{key}"
+            elif is_short or not is_plain(item):
+                inner = f"{path}[{key!r}]" if type(key) in SCALARS else f"{path}[...]"
+            else:
+                continue
+            if issubclass(cls, tuple):
+                self._left.append((item, inner))
+            else:
+                self._add(value, key, item, inner)
+        if not issubclass(cls, tuple):
+            self.holders[id(value)] = value
+            if not is_dict:
+                self.sized.append(Place(value, ..., len(value), path))
+
+    def _visit_attributes(self, value: Any, path: str) -> None:
+        cls = type(value)
+        own_classes = [each for each in cls.__mro__ if self._is_own(each.__module__)]
+        is_named = partial(self._is_named, by_own_code=len(own_classes) == len(cls.__mro__) - 1)
+        is_module = self._torch and issubclass(cls, self._torch.nn.Module)
+        attributes: Any = {}
+        with suppress(AttributeError):
+            attributes = object.__getattribute__(value, "__dict__")
+        holder = attributes if type(attributes) is dict else value
+        self.holders[id(holder)] = holder
+        for name, item in list(attributes.items()):
+            if is_module and name == "_c":  # TorchScript keeps a module's flag there.
+                self._add(value, "training", value.training, f"{path}.training")
+            elif is_module and name in _MODULE_PARTS:
+                self._visit_module_part(item, name, path)
+            elif is_named(name) and not (is_module and ("_hooks" in name or name.endswith("_set"))):
+                self._add(holder, name, item, f"{path}.{name}")
+        for name, item in _class_members(own_classes):
+            if type(item) is FunctionType:
+                self._left.append((item, name))
+            elif is_named(name) and name not in attributes:
+                found = Place(value, name, None, "").read()
+                if found is item or type(item).__name__ == "member_descriptor":
+                    self._add(value, name, found, f"{path}.{name}")
+
+    def _visit_module_part(self, part: Any, name: str, path: str) -> None:
+        if not isinstance(part, dict):  # TorchScript keeps them in C++.
+            self._left += ((item, f"{path}.{key}") for key, item in part.items())
+            return
+        self._visit_items(part, path, is_module_part=True)
+        if name not in ("_parameters", "_buffers"):
+            self.sized.append(Place(part, ..., len(part), f"{path}.{name}"))
+
+    def _visit_function(self, function: FunctionType) -> None:
+        code, is_own = function.__code__, self._is_own(function.__globals__.get("__name__"))
+        if self._executed and code not in self._executed.codes:
+            return
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            found = Place(cell, "cell_contents", None, name).read()
+            if is_own and found is not MISSING:
+                self._add(cell, "cell_contents", found, name)
+            elif callable(found):  # A decorator's cell holds what it wraps.
+                self._left.append((found, name))
+        if is_own:
+            self._left += (function.__defaults__, "defaults"), (function.__kwdefaults__, "defaults")
+            self.holders[id(function.__globals__)] = function.__globals__
+            for name in set(_names_in(code)):
+                if name in function.__globals__:
+                    self._add(function.__globals__, name, function.__globals__[name], name)
+
+    def _is_own(self, module: object) -> bool:
+        """Whether it is the user's code. Through other packages' globals, all could be reached."""
+        package = str(module).partition(".")[0]
+        if package in _LIBRARIES:
+            return False
+        self._package = self._package or package
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return package == self._package or "-packages/" not in str(file)
+
+    def _is_named(self, *names: str, by_own_code: bool = False) -> bool:
+        executed = self._executed
+        if executed is None:
+            return True
+        return not (executed.own_names if by_own_code else executed.names).isdisjoint(names)
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a number, a flag or the like, which nothing can change in place."""
+    cls = type(value)
+    if isinstance(value, tuple) and cls.__name__ in ("tuple", "Size"):
+        return all(map(is_plain, value))
+    return cls in SCALARS or issubclass(cls, enum.Enum) or cls.__name__ in ("dtype", "device")
+
+
+def _is_library(module: object, libraries: set[str] = _LIBRARIES) -> bool:
+    return str(module).partition(".")[0] in libraries
+
+
+def _class_members(classes: list[type]) -> Iterator[tuple[str, Any]]:
+    for cls in classes:
+        for name, member in list(vars(cls).items()):
+            if isinstance(member, staticmethod | classmethod | property):
+                yield name, member.fget if isinstance(member, property) else member.__func__
+            elif type(member) is FunctionType or not name.startswith("__"):
+                yield name, member
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if type(inner) is CodeType:
+            yield from _names_in(inner)

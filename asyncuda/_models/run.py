@@ -1,0 +1,186 @@
+"""`gpu.run`."""
+
+import contextvars
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from .._arrays.array import DeviceArray
+from .._arrays.exports import Permit
+from .._copies.nested import Convert
+from .._engine.steps import BY_RUN
+from .._interop.foreign import check_not_op
+from .._interop.pytorch import Modes
+from .._ordering.block import Block
+from .._resources.resources import Resources
+from .._scheduler.op import RUNNING, Op
+from .._structures.tree import Tree, name_the_leaf
+from .services import Services
+from .stream import CurrentStreams, show_stream
+from .turns import Job, Turns
+from .uses import Uses, check_call
+
+_RUN = "gpu.run()"
+Later = Callable[[], Any]  # Gives an argument, on the run thread.
+
+
+class Caller:
+    """What a function would have found, had it been called where this is made."""
+
+    def __init__(self) -> None:
+        self._context = contextvars.copy_context()
+        self._modes = Modes.of_this_thread()
+
+    def call(
+        self, function: Callable[[], Any], resources: Resources, stream: int, permit: Permit
+    ) -> Any:
+        if self._modes is not None:
+            function = partial(self._modes.call, function)
+        try:
+            show_stream(stream)
+            resources.exports.permit(permit)
+            return self._context.copy().run(function)
+        finally:
+            resources.exports.permit(None)
+            show_stream(0)
+
+
+class Run(Job):
+    """A call of a function on a run thread, with the caller's streams current there."""
+
+    taker = BY_RUN
+
+    def __init__(
+        self,
+        services: Services,
+        function: Callable[[], Any],
+        streams: CurrentStreams,
+        permit: Permit,
+    ) -> None:
+        super().__init__(streams, function)
+        self.caller = Caller()
+        self._pool, self._resources = services.pool, services.resources
+        self._function: Any = function  # Kept, with its arguments, until its work is over.
+        self._permit = permit
+        self._returned: Any = None
+        permit.streams.update(streams.all)
+        self.escapes_to = {} if services.resources.backend.is_simulated else streams.all
+
+    def perform(self, turns: Turns) -> None:
+        resources, main = self._resources, self.streams.main
+        resources.driver.enter_context(resources.context)
+        self.streams.use(resources.ordinal)
+        if self.is_in_line:
+            turns.follow_last(self)
+        resources.backend.note_launch(main)
+        try:
+            self._returned = self.caller.call(self._function, resources, main, self._permit)
+        finally:
+            turns.join(self)
+
+    def result(self) -> Any:
+        return self._returned
+
+    def release(self) -> None:
+        self._function, permit = None, self._permit
+        if permit.lent:
+            # Collecting first ends the dropped exports, so that only live ones are followed.
+            self._pool.collect_some()
+            self._resources.exports.follow_escaped(permit, self.escapes_to)
+        permit.clear()
+
+
+def run(
+    services: Services,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None,
+    reads: object,
+    writes: object,
+    convert: Convert | None,
+    stream: object,
+) -> Op[Any]:
+    lane, backend = services.scheduler.enter(), services.resources.backend
+    check_call(_RUN, fn, kwargs, convert)
+    if stream is None:
+        streams = CurrentStreams.of_this_thread(backend)
+    else:
+        streams = CurrentStreams.of(stream, backend)
+    uses = Uses(services, _RUN, streams.all if stream is None else ())
+    uses.declare(reads, writes)
+    positional = [_prepare(uses, each, f"args[{at}]", convert) for at, each in enumerate(args)]
+    named = {
+        key: _prepare(uses, each, f"kwargs[{key!r}]", convert)
+        for key, each in (kwargs or {}).items()
+    }
+    job = Run(services, partial(_call, fn, positional, named), streams, Permit(uses.accesses))
+    job.reaches, job.is_in_line = (fn, args, kwargs), stream is None
+    if stream is not None and job.escapes_to:
+        job.escapes_to = streams.all | CurrentStreams.of_this_thread(backend).all
+    name, mark = f"gpu.run({name_of(fn)})", uses.mark
+    return services.turns.submit(
+        lane, name, RUNNING, job, uses.accesses, needs=mark.fences or (), followed=mark.followed
+    )
+
+
+def name_of(fn: object) -> str:
+    name = getattr(fn, "__name__", None)
+    return name if isinstance(name, str) else type(fn).__name__
+
+
+class _Kept:
+    """Keeps an argument's memory for `fn`, even if the array is freed before `fn` is called."""
+
+    def __init__(self, array: DeviceArray) -> None:
+        self.item: Block | None = array._live_block(_RUN)
+        self._hold = array._owner.exports.hold(self.item)
+
+    def end(self) -> None:
+        self.item = None
+
+
+def _prepare(uses: Uses, value: object, what: str, convert: Convert | None) -> Later:
+    """An argument is passed as it is, unless one of our arrays in it must be replaced."""
+    check_not_op(value, f"{_RUN}: {what}")
+    tree = uses.add_argument(value, what)
+    if tree is None:
+        return lambda: value
+    given = tree.leaves
+    tree.plan_rebuilding(lambda *_: None)
+    kept = [
+        DeviceArray(x._owner, _Kept(x), x._layout, x._ptr, x._region)
+        if type(x) is DeviceArray
+        else x
+        for x in given
+    ]
+
+    def make() -> Any:
+        was_freed = any(type(x) is DeviceArray and x._lease.item is None for x in given)
+        if convert is None and not was_freed:
+            return value
+        return converted(tree, kept, convert, f"{_RUN}: convert of {what}")
+
+    return make
+
+
+def converted(tree: Tree, leaves: list[Any], convert: Convert | None, what: str) -> Any:
+    done: list[Any] = []
+    try:
+        for leaf in leaves:
+            done.append(convert(leaf) if convert and type(leaf) is DeviceArray else leaf)
+    except Exception as error:
+        name_the_leaf(error, what, tree.place_of(len(done)), may_skip=False)
+        raise
+    return tree.rebuild(done)
+
+
+def _call(fn: Callable[..., Any], args: list[Later], kwargs: dict[str, Later]) -> Any:
+    try:
+        return fn(*[each() for each in args], **{key: each() for key, each in kwargs.items()})
+    except (TypeError, AttributeError) as error:
+        if DeviceArray.__name__ in str(error):
+            error.add_note(
+                f"To give fn tensors, pass convert=asyncuda.to_torch to {_RUN}. Upload its "
+                "arguments again too: a failed call spoils those that are not in reads=."
+            )
+        raise

@@ -1,0 +1,97 @@
+"""The streams that a caller has current, and making them current on a thread of ours."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._arrays.dlpack import LEGACY_STREAM, stream_handle
+from .._interop import cupy, pytorch
+from .._interop.streams import stream_in
+from .._ordering.dependencies import Streams
+from .._resources.backend import Backend
+from .._util.checks import brief
+
+_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A CUDA stream, which may be used until the function that asked for it returns."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+def current_stream() -> Stream:
+    """Inside a function that `gpu.run` or `gpu.capture` calls: the stream to queue its work on."""
+    handle: int = getattr(_thread, "handle", 0)
+    if not handle:
+        raise RuntimeError(
+            "current_stream() works only inside a function that gpu.run() or gpu.capture() is "
+            "calling, and on that function's own thread."
+        )
+    return Stream(handle)
+
+
+def is_inside_run() -> bool:
+    return bool(getattr(_thread, "handle", 0))
+
+
+def show_stream(handle: int) -> None:
+    """Set what `current_stream` gives on this thread; with 0, nothing."""
+    _thread.handle = handle
+
+
+class CurrentStreams(NamedTuple):
+    """PyTorch's and CuPy's, which are usually both the default one."""
+
+    main: int  # The one of them that is not the default, if there is one.
+    all: Streams
+    torch: int = 0  # 0 on the simulator.
+    cupy: Any = None
+
+    @classmethod
+    def of_this_thread(cls, backend: Backend) -> "CurrentStreams":
+        if backend.is_simulated:
+            return _SIMULATED
+        torch, theirs = (
+            pytorch.current_stream(backend.ordinal),
+            cupy.current_stream(backend.ordinal),
+        )
+        if pytorch.is_capturing(torch):
+            raise RuntimeError(
+                "The current stream is recording a CUDA graph, which this work would join at some "
+                "later time; make the call outside `torch.cuda.graph`, or use gpu.capture()."
+            )
+        if theirs is None:
+            return cls(torch, {torch: None}, torch)
+        other = stream_handle(theirs.ptr)
+        main = other if torch == LEGACY_STREAM else torch
+        return cls(main, {torch: None, other: theirs}, torch, theirs)
+
+    @classmethod
+    def of(cls, stream: object, backend: Backend) -> "CurrentStreams":
+        """One stream for both libraries."""
+        found = stream_in(stream)
+        if found is None:
+            raise TypeError(
+                f"gpu.run(): stream must be a PyTorch or CuPy stream, not {brief(stream)}."
+            )
+        if backend.is_simulated:
+            return _SIMULATED
+        handle = stream_handle(int(found))
+        return cls(
+            handle, {handle: stream}, handle, cupy.stream_for(backend.ordinal, Stream(handle))
+        )
+
+    def use(self, ordinal: int) -> None:
+        """For a thread of ours, since nothing is put back."""
+        if self.torch:
+            pytorch.use_stream(ordinal, self.torch)
+        if self.cupy is not None:
+            cupy.use_stream(ordinal, self.cupy)
+
+
+_SIMULATED = CurrentStreams(LEGACY_STREAM, {LEGACY_STREAM: None})

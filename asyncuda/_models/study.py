@@ -1,0 +1,248 @@
+"""Calls a function twice, to learn what a graph of it must hold, watch and refuse.
+
+A graph repeats only GPU work on fixed addresses. So whatever else a call changes, or reads afresh,
+has to be found here. The calls leave no trace: `undo` puts back what they changed.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import CudaError
+from .._resources.backend import Backend
+from .._structures.state import are_equal
+from .._util.checks import brief
+from .._util.units import MiB
+from .outputs import CAPTURE, Outputs
+from .reach import MISSING, Executed, Place, Reach, is_plain
+from .touches import Span, Touches, span_of
+from .watch import Watch, host_bytes
+
+_CAPTURE_UNSUPPORTED = 900
+_MOST_COMPARED = MiB
+
+
+class Study:
+    def __init__(
+        self, fn: object, name: str, backend: Backend, stream: int, given: list[Any]
+    ) -> None:
+        """`given` are the arrays that stand for the arguments, and then those in `writes`."""
+        self.state: list[Span] = []  # The memory that each call writes.
+        self.leftovers: list[Place] = []  # Where each call leaves a new tensor, which none reads.
+        self._fn, self._name, self._backend = fn, name, backend
+        self._executed = Executed()
+        self._touches = Touches(backend, stream)
+        self._before = Reach(fn, name)
+        self._given = self._spans(given)
+        self._unwatched: set[int] = set()
+        self._keeps_changes = False
+        # No mode sees writes to CuPy's arrays, ours, gradients or TorchScript's buffers.
+        for span in [*self._given, *self._spans_of(self._before, is_saving=True)]:
+            self._touches.save(span)
+
+    def observe(self, call: Callable[[], Any]) -> None:
+        touches, is_simulated = self._touches, self._backend.is_simulated
+        on_host = {
+            key: host_bytes(each, is_simulated) for key, (each, _) in self._before.arrays.items()
+        }
+        self.outputs = Outputs(self._call(call), is_simulated=is_simulated)
+        values, first = self._values(self.outputs), self._reach()
+        written_first = self._restore(first)
+        made = {id(span.owner): span for span in self._spans_of(first)}
+        for span in self._spans_of(self._before):
+            made.pop(id(span.owner), None)
+        for span in made.values():
+            touches.save(span)
+        second = self.outputs.again(self._call(call), self._name, is_simulated=is_simulated)
+        values_again = self._values(second)
+        self.outputs.arrays, self._after = [], self._reach()
+        del second
+        changed = self._restore(self._after)
+        for place in _changes(first, self._after):
+            self._judge(place, first)
+        self._check_state(changed, written_first, made, on_host)
+        self._check_repeats(values, values_again)
+        told = [span for span in self._persistent() if span.owner in touches.written]
+        self.state = list({id(span.owner): span for span in (*changed, *told)}.values())
+        self._keeps_changes = True
+
+    def may_write(self, address: int, nbytes: int) -> bool:
+        """Whether a call may write an argument, although the example's values may not show it."""
+        exposed = ((each.data_ptr(), each.nbytes()) for each in self._touches.exposed)
+        spans = [*exposed, *(span[:2] for span in self.state)]
+        return any(address < start + size and start < address + nbytes for start, size in spans)
+
+    def held(self) -> list[Span]:
+        """All the memory that was there before a call, and that the call may use."""
+        left = {id(span.owner) for span in self._spans([each.value for each in self.leftovers])}
+        return [span for span in self._persistent() if id(span.owner) not in left]
+
+    def watch(self) -> Watch:
+        """Call it after `undo`."""
+        after, skipped = self._after, {(id(each.holder), each.key) for each in self.leftovers}
+        places = [
+            place._replace(value=len(place.holder) if place.key is ... else place.read())
+            for place in (*after.places.values(), *after.sized)
+            if id(place.holder) not in self._unwatched
+            and (id(place.holder), place.key) not in skipped
+        ]
+        arrays = {key: (each, "a tensor") for key, each in self._touches.tensors.items()}
+        arrays |= after.arrays
+        for place in self.leftovers:
+            arrays.pop(id(place.value), None)
+        return Watch(self._name, places, list(arrays.values()), self._backend.is_simulated)
+
+    def forget(self) -> None:
+        """The capture has failed."""
+        self._keeps_changes = False
+
+    def undo(self) -> None:
+        """A table that the first call made stays, unless the capture has failed."""
+        now = self._reach()
+        with suppress(CudaError):  # The device is lost, and that error is on its way.
+            self._restore(now)
+        for place in (
+            self.leftovers if self._keeps_changes else reversed(_changes(self._before, now))
+        ):
+            was = self._before.places.get((id(place.holder), place.key))
+            if (
+                self._keeps_changes
+                or not isinstance(place.holder, list)
+                or Reach(place.value).arrays
+            ):
+                place.write(MISSING if was is None else was.value)
+
+    def _call(self, call: Callable[[], Any]) -> Any:
+        profile = sys.getprofile()
+        with self._touches.watching():
+            sys.setprofile(self._executed.note)
+            try:
+                return call()
+            finally:
+                sys.setprofile(profile)
+
+    def _reach(self) -> Reach:
+        return Reach(self._fn, self._name, self._executed)
+
+    def _spans(self, arrays: list[Any]) -> list[Span]:
+        return list(filter(None, (span_of(each, self._backend) for each in arrays)))
+
+    def _spans_of(self, reach: Reach, *, is_saving: bool = False) -> list[Span]:
+        torch, arrays = sys.modules.get("torch"), []
+        for array, path in reach.arrays.values():
+            is_seen = torch and isinstance(array, torch.Tensor) and not path.endswith(".grad")
+            if not (is_saving and is_seen and (array.requires_grad or array.numel() > 4096)):
+                arrays.append(array)
+        return self._spans(arrays)
+
+    def _persistent(self, reach: Reach | None = None) -> list[Span]:
+        touched = [Span(each.data_ptr(), each.nbytes(), each) for each in self._touches.storages]
+        spans = [*self._given, *touched, *self._spans_of(reach or self._after)]
+        return list({id(span.owner): span for span in spans}.values())
+
+    def _restore(self, reach: Reach) -> list[Span]:
+        spans = [*self._persistent(reach), *self.state]
+        return self._touches.restore(span.owner for span in spans)
+
+    def _values(self, outputs: Outputs) -> list[NDArray[Any]]:
+        values = []
+        for layout, address, _ in outputs.arrays:
+            count = min(layout.size, _MOST_COMPARED // layout.dtype.itemsize)
+            if count and layout.dtype.names is None:
+                data = self._touches.read(address, count * layout.dtype.itemsize)
+                values.append(data.view(layout.dtype))
+        return values
+
+    def _check_repeats(self, first: list[NDArray[Any]], second: list[NDArray[Any]]) -> None:
+        if self._touches.pins:
+            raise self.refusal("it pins host memory, whose values a graph would not fill again.")
+        if self._executed.draws or any(map(differs, first, second)):
+            raise self.refusal(
+                "two calls from the same state gave different answers, so it draws random numbers, "
+                "as dropout does before model.eval(), or changes an array that is not in writes=."
+                if not self._executed.draws
+                else f"it draws from {self._executed.draws}, and a graph would repeat one draw."
+            )
+
+    def _judge(self, place: Place, first: Reach) -> None:
+        """For something that every call changes, which a graph would not."""
+        was = first.places.get((id(place.holder), place.key))
+        inside = Reach(place.value).arrays
+        if was is not None and is_plain(place.value):
+            raise self.refusal(
+                f"it changes {place.path} at every call, from {brief(was.value)} to "
+                f"{brief(place.value)}. Keep that in a tensor on the GPU, and update it in place."
+            )
+        if not inside:  # It is only a log, or a helper that is made anew.
+            return self._unwatched.add(id(place.holder))
+        old = self._spans([each for each, _ in Reach(was and was.value).arrays.values()])
+        is_read = any(span.owner in self._touches.storages for span in old)
+        if was is None or is_read or not hasattr(place.value, "requires_grad"):
+            raise self.refusal(
+                f"it puts a new array in {place.path} at every call. Update one in place, as "
+                "`h.copy_(new)` does."
+            )
+        self.leftovers.append(place)
+
+    def _check_state(
+        self,
+        changed: list[Span],
+        written_first: list[Span],
+        made: dict[int, Span],
+        on_host: dict[int, bytes | None],
+    ) -> None:
+        paths: dict[int, str] = {}
+        for key, (array, path) in self._after.arrays.items():
+            paths |= {id(span.owner): path for span in self._spans([array])}
+            if key in on_host and on_host[key] != host_bytes(array, self._backend.is_simulated):
+                raise self.refusal(
+                    f"it changes {path}, which is in host memory. Keep that on the GPU; for an "
+                    "optimizer, pass capturable=True."
+                )
+        written = {id(each) for each in (*self._touches.written, *(at.owner for at in changed))}
+        if keys := [key for key in made if key in written and key in paths]:
+            raise self.refusal(
+                f"its first call makes {paths[keys[0]]}, and later calls change it. Call it once "
+                "yourself first; with an optimizer, take one step."
+            )
+        keys = [key for each in written_first if (key := id(each.owner)) not in written]
+        if keys and keys[0] in paths and _changes(self._before, self._after):
+            raise self.refusal(
+                f"only its first call sets {paths[keys[0]]}. Call it once yourself first."
+            )
+
+    def refusal(self, reason: str) -> CudaError:
+        return CudaError(
+            f"{CAPTURE}: {self._name} runs, but cannot be captured: {reason} Or use gpu.run() for "
+            "such a function.",
+            _CAPTURE_UNSUPPORTED,
+        )
+
+
+def differs(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    """Whether by more than the rounding that another order of summing brings."""
+    if one.tobytes() == other.tobytes():
+        return False
+    wide = np.complex128 if one.dtype.kind == "c" else np.float64
+    a, b = (np.nan_to_num(each.astype(wide), posinf=0, neginf=0) for each in (one, other))
+    share = 3e-2 if one.dtype.itemsize <= 2 else 1e-3
+    return bool(np.linalg.norm(a - b) > share * np.linalg.norm(a))
+
+
+def _changes(before: Reach, after: Reach) -> list[Place]:
+    """The places that hold something new, among the holders that were there before."""
+    changed = []
+    for key, place in after.places.items():
+        was = before.places.get(key)
+        if was is None:
+            is_new = id(place.holder) in before.holders
+        else:
+            is_equal = is_plain(place.value) and are_equal(was.value, place.value)
+            is_new = not (was.value is place.value or is_equal)
+        if is_new:
+            changed.append(place)
+    return changed

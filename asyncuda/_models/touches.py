@@ -1,0 +1,167 @@
+"""Sees which tensors a call touches, and keeps what it needs to put their values back."""
+
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arrays.array import DeviceArray
+from .._interop import cupy
+from .._resources.backend import Backend
+from .._util.units import MiB
+
+# Bigger storages are saved only before something that may write them, so that a model is not
+# doubled. Small ones always are, since BatchNorm writes its statistics and gives no sign of it.
+_ALWAYS_SAVED = MiB
+_BY_ADDRESS = {"data_ptr", "__dlpack__", "__cuda_array_interface__"}
+_NO_WRITE = {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "transpose_", "t_"}
+
+
+class Span(NamedTuple):
+    """All the memory behind an array."""
+
+    address: int
+    nbytes: int
+    owner: Any
+
+
+def span_of(array: Any, backend: Backend) -> Span | None:
+    """None unless it is in device memory, and has some."""
+    if type(array) is DeviceArray:
+        region = array._layout.region(array._ptr)
+        is_live = array._lease.item is not None
+        span = Span(region.start, (region.stop - region.start) * is_live, array)
+    elif cupy.is_array(array):
+        low, high = sys.modules["cupy"].byte_bounds(array)
+        span = Span(low, (high - low) * bool(array.size), array)
+    elif isinstance(array, np.ndarray) or not (
+        array.is_cpu if backend.is_simulated else array.is_cuda
+    ):
+        return None
+    else:
+        try:
+            storage = array.untyped_storage()
+            span = Span(storage.data_ptr(), storage.nbytes(), storage)
+        except RuntimeError:  # It is sparse, or only wraps other tensors.
+            return None
+    return span if span.address and span.nbytes else None
+
+
+class Touches:
+    """It refers to storages weakly, so that a call's temporaries come and go as usual."""
+
+    def __init__(self, backend: Backend, stream: int) -> None:
+        self.tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.storages: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.written: weakref.WeakSet[Any] = weakref.WeakSet()  # By a call that says so.
+        self.exposed: weakref.WeakSet[Any] = weakref.WeakSet()  # To code that we cannot see.
+        self.pins = False
+        self._made: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._saved: dict[int, tuple[weakref.ref[Any], Span, NDArray[Any]]] = {}
+        self._backend = backend
+        self._stream = stream
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Begin afresh, but keep the values that were saved."""
+        for seen in (self.tensors, self.storages, self.written, self.exposed, self._made):
+            seen.clear()
+        with ExitStack() as stack:
+            if torch := sys.modules.get("torch"):
+                if "torch._dynamo" in sys.modules:
+                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(_mode_class()(self))
+            yield
+
+    def before(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        name = getattr(function, "__name__", "")
+        if name == "__get__":
+            name = getattr(function.__self__, "__name__", "")
+        self.pins |= name == "pin_memory" or bool(kwargs.get("pin_memory"))
+        operands = list(_tensors_in((*args, *kwargs.values())))
+        written = list(_tensors_in([kwargs.get("out")]))
+        if kwargs.get("inplace") or name == "__setitem__" or _is_in_place(name):
+            written += operands if name.startswith("_fused") else _tensors_in(args[:1])
+        is_custom = type(function).__name__.startswith(("OpOverload", "CustomOp"))
+        for tensor in operands:
+            self.tensors[id(tensor)] = tensor
+            if (span := span_of(tensor, self._backend)) and span.owner not in self._made:
+                self.storages.add(span.owner)
+                if is_written := any(tensor is each for each in written):
+                    self.written.add(span.owner)
+                if is_exposed := is_custom or name in _BY_ADDRESS:
+                    self.exposed.add(span.owner)
+                if is_written or is_exposed or span.nbytes <= _ALWAYS_SAVED:
+                    self.save(span)
+
+    def after(self, function: Any, result: object) -> None:
+        if getattr(function, "__name__", "") != "__get__":  # `.grad` gives one that was there.
+            for tensor in _tensors_in([result]):
+                if (span := span_of(tensor, self._backend)) and span.owner not in self.storages:
+                    self._made.add(span.owner)
+
+    def save(self, span: Span) -> None:
+        known = self._saved.get(id(span.owner))
+        if known is None or known[0]() is not span.owner:
+            values = self.read(span.address, span.nbytes)
+            self._saved[id(span.owner)] = weakref.ref(span.owner), span._replace(owner=None), values
+
+    def restore(self, owners: Iterable[object]) -> list[Span]:
+        """Put back the saved values of those, and return the ones that had changed."""
+        changed = []
+        for owner in {id(each): each for each in owners}.values():
+            alive, span, values = self._saved.get(id(owner), (None, None, None))
+            if not (alive and span and values is not None and alive() is owner):
+                continue
+            if not np.array_equal(self.read(span.address, span.nbytes), values):
+                changed.append((span._replace(owner=owner), values))
+        for span, values in changed:
+            self._backend.write(span.address, values, self._stream)
+        return [span for span, _ in changed]
+
+    def read(self, address: int, nbytes: int) -> NDArray[Any]:
+        return self._backend.read(address, nbytes, self._stream)
+
+
+def _is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__") and name not in _NO_WRITE
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, sys.modules["torch"].Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_in(value)
+
+
+@cache
+def _mode_class() -> "type[Any]":
+    """A function mode sees the address that Triton asks for, which a dispatch mode would miss."""
+    base: Any = sys.modules["torch"].overrides.TorchFunctionMode
+
+    class Mode(base):  # type: ignore[misc]
+        def __init__(self, touches: Touches) -> None:
+            super().__init__()
+            self._touches = touches
+
+        def __torch_function__(
+            self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            # Our own calls here must not count as the function's, and would be slow to note.
+            profile = sys.getprofile()
+            sys.setprofile(None)
+            self._touches.before(function, args, kwargs or {})
+            sys.setprofile(profile)
+            result = function(*args, **(kwargs or {}))
+            sys.setprofile(None)
+            self._touches.after(function, result)
+            sys.setprofile(profile)
+            return result
+
+    return Mode

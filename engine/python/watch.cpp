@@ -1,0 +1,29 @@
+// Checks that a captured model is as it was. In Python, this takes as long as a launch does.
+#include "python/binding.h"
+
+namespace asyncuda {
+namespace {
+
+bool still_holds(PyObject* holder, PyObject* key, PyObject* value) {
+  if (key == Py_Ellipsis) return PyObject_Size(holder) == integer(value);
+  if (PyDict_Check(holder)) return PyDict_GetItem(holder, key) == value;
+  Owned now{PyList_Check(holder) ? PyObject_GetItem(holder, key) : PyObject_GetAttr(holder, key),
+            Py_DecRef};
+  if (!now) PyErr_Clear();
+  return now.get() == value;
+}
+
+}  // namespace
+
+PyObject* first_changed(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  return guarded([&] {
+    require(count == 2 && PyList_Check(args[0]), "first_changed takes a list and a start");
+    for (Py_ssize_t i = integer(args[1]); 3 * i + 2 < PyList_Size(args[0]); ++i) {
+      auto item = [&](int field) { return PyList_GetItem(args[0], 3 * i + field); };
+      if (!still_holds(item(0), item(1), item(2))) return PyLong_FromSsize_t(i);
+    }
+    return PyLong_FromLong(-1);
+  });
+}
+
+}  // namespace asyncuda
