@@ -20,10 +20,10 @@ from ._errors import (
 from ._interop.pytorch import to_torch
 from ._kernels.kernel import Kernel
 from ._models.graph import Graph
-from ._models.stream import current_stream
 from ._scheduler.op import Op
 from ._sim import Simulator
 from ._structures.kinds import register_structure
+from ._turns.stream import current_stream
 
 __version__ = "0.1.0"
 

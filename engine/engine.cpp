@@ -83,8 +83,11 @@ void Engine::run() {
   if (!abandoned_) events_.destroy_all();
 }
 
-void Engine::run_pager() {
-  run_memory_steps(paging_, [this](const Step& step) { return pager_.perform(step); });
+void Engine::run_pager(const std::function<bool()>& make_room) {
+  run_memory_steps(paging_, [&](const Step& step) {
+    Status status = pager_.perform(step);
+    return status.code == kOutOfMemory && make_room() ? pager_.perform(step) : status;
+  });
 }
 
 void Engine::run_pinner() {
@@ -193,14 +196,14 @@ void Engine::follow_turn(Operation* op, const Command& ended) {
   op->stamp(Operation::kIssued);
   if (ended.status.failed()) op->fail(ended.status);
   // Nothing is chained behind one that failed, since it may need what that should have written.
-  op->is_queued = !op->stopped() && op->steps.back().is_in_line;
+  op->is_queued = !op->stopped() && op->step().is_in_line && &op->step() == &op->steps.back();
   if (op->state == State::kStarted) fences_.start(op);
   graph_.mark_changed(op);
 }
 
 void Engine::interrupt(Operation* op) {
-  if (op->turn_event) return;
   op->cancelled = true;
+  if (op->turn_event) return;  // What was queued cannot be taken back.
   if (op->state == State::kWaiting) {
     op->withdraw();
     graph_.end(op);

@@ -27,7 +27,8 @@ class Engine {
   // take the GIL, which is not safe from a native thread at exit.
   void run();
   // Likewise, each on a thread of its own. They return after `run` does.
-  void run_pager();
+  // If the device is full, the pager calls `make_room`, and tries again if that gives true.
+  void run_pager(const std::function<bool()>& make_room);
   void run_pinner();
   // Only once those have returned.
   const Pager& pager() const { return pager_; }

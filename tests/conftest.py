@@ -9,7 +9,7 @@ from support import Kernels
 
 import asyncuda
 from asyncuda._cuda.driver import REAL_DRIVER
-from asyncuda._resources import tuning
+from asyncuda._resources import backend, tuning
 
 HAS_GPU = bool(asyncuda.devices())
 
@@ -79,3 +79,9 @@ def retune(monkeypatch):
 def either_wait(request, retune):
     """With enough CPUs, a waiter keeps the loop awake instead of waiting for the bell."""
     retune(stays_awake=request.param == "awake")
+
+
+@pytest.fixture
+def alone_on_the_gpu(monkeypatch):
+    """Downloads lend pinned memory only until another library uses the GPU, as other tests do."""
+    monkeypatch.setattr(backend.Gpu, "is_shared", lambda _: False)

@@ -10,8 +10,8 @@ from .._interop.pytorch import Modes
 from .._loop.backends import Waiter, wake
 from .._loop.shared import SharedLoop, ThreadTask, this_thread
 from .._loop.worker import Worker
-from .._models.stream import CurrentStreams
 from .._resources.backend import Backend
+from .._turns.stream import CurrentStreams
 from .future import Future
 
 _is_item = contextvars.ContextVar("asyncuda.is_item", default=False)

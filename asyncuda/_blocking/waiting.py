@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from .._errors import ClosedError
 from .._loop.shared import RECHECK, Bell, SharedLoop, ring, this_thread
-from .._models.stream import is_inside_run
+from .._turns.stream import is_inside_run
 from .callbacks import is_inside_callback
 
 _T = TypeVar("_T")

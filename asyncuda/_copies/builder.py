@@ -7,16 +7,18 @@ from numpy.typing import NDArray
 
 from .._arrays.array import DeviceArray
 from .._engine import address, pack
-from .._engine.steps import packed_segments
+from .._engine.steps import APART, packed_segments, segment
 from .._errors import BufferOverflowError
-from .._interop.foreign import Foreign
+from .._interop.foreign import Foreign, Loan
 from .._interop.host_arrays import as_host_array, check_writable, is_cpu_tensor, may_hide_fields
+from .._interop.new_tensors import NewTensors
 from .._interop.streams import TorchMark
 from .._layout import views
 from .._layout.layout import Layout, array_layout, dense_like, new_layout
 from .._layout.region import Region
 from .._layout.region_index import RegionIndex
 from .._memory.device_pool import DevicePool
+from .._ordering.block import Block
 from .._ordering.dependencies import OVERWRITE, READ
 from .._scheduler.scheduler import Scheduler
 from .._util.units import MiB
@@ -33,9 +35,10 @@ Array = DeviceArray | NDArray[Any]
 class Pack(NamedTuple):
     """Small arrays that share one device array until the copy is done, and are then split."""
 
-    whole: DeviceArray
+    whole: DeviceArray | None  # None if they are tensors.
     positions: list[int]
     layouts: list[Layout]
+    tensors: list[Any] | None = None
 
 
 class CopyBuilder:
@@ -53,7 +56,9 @@ class CopyBuilder:
         foreign: Foreign,
         index: Index | None,
         padding: tuple[int | None, int],
+        tensors: NewTensors | None,
     ) -> None:
+        self.tensors = tensors  # If set, it allocates the new arrays that are results.
         self.steps = CopySteps()
         self._scheduler = scheduler
         self._pool = pool
@@ -143,6 +148,12 @@ class CopyBuilder:
         """Whether whole arrays are copied, with no index and no padding."""
         return self._index is None and self._padding == (None, -1)
 
+    def rows_of(self, layout: Layout) -> Rows | None:
+        """Those that are picked from a source, which must have them."""
+        if self._index is not None:
+            self._index.moved_shape(layout.shape, self._src_rows, "the source")
+        return self._src_rows
+
     def is_indexed(self) -> bool:
         return self._index is not None
 
@@ -176,6 +187,14 @@ class CopyBuilder:
     def pack(self, sources: list[NDArray[Any]]) -> Pack | None:
         """Upload the small, plain arrays side by side, so that they cross as one copy."""
         positions, layouts, table, nbytes, span = pack(sources, _packed_layout)
+        if self.tensors and (tensors := self.tensors.allocate(layouts)):
+            self.steps.keep.append(sources)
+            hosts = memoryview(table).cast("q")[::3]
+            for tensor, host, layout in zip(tensors, hosts, layouts, strict=True):
+                # Only one that lies further into an allocation may join its neighbour's copy.
+                slack = layout.block_bytes - layout.nbytes if tensor.storage_offset() else APART
+                self.steps.up.append(segment(tensor.data_ptr(), host, layout.nbytes, slack))
+            return Pack(None, positions, layouts, tensors)
         whole = self._pool.try_new_array(new_layout(span, np.uint8)) if len(layouts) > 1 else None
         if whole is None:
             return None
@@ -233,7 +252,7 @@ class CopyBuilder:
         shape, is_given = self._moved_shape(shape, out), out is not None
         if out is None:
             layout = self._new_layout(shape, dtype)
-            out = self._pool.new_array(dense_like(layout, strides) if strides else layout)
+            out = self._new_result(dense_like(layout, strides) if strides else layout)
         elif self._padding[0] is not None:
             raise ValueError("out already has its layout, so leave out row_align.")
         else:
@@ -243,6 +262,18 @@ class CopyBuilder:
         if is_given and _has_memory(out):
             self.claim(region or _device_region(out, None), writes=True)
         return out
+
+    def _new_result(self, layout: Layout) -> DeviceArray:
+        tensors = self.tensors and self.tensors.allocate([layout])
+        if not tensors:
+            return self._pool.new_array(layout)
+        start = tensors[0].data_ptr()
+        return DeviceArray(self._scheduler, Loan(Block(start, 0), tensors[0]), layout, start)
+
+    def has_gathered(self) -> None:
+        """The sources now hold only the rows that the index picks from them."""
+        assert self._index is not None
+        self._index, self._src_rows = self._index.halves()[1] if self._out_rows else None, None
 
     def check_row_axis(self) -> None:
         """Once every array is added, raise if none of them had that axis."""

@@ -11,9 +11,9 @@ from .._engine import address
 from .._layout.layout import Layout, array_layout
 from .._layout.region import array_at
 from .._loop.wakeups import Wakeups
-from .._loop.worker import Worker
 from .._memory.pinned_pool import PinnedPool
-from .._resources.host_memory import pageable_array
+from .._resources.host_memory import PageableArrays
+from .._resources.resources import Resources
 from .._util.units import KiB
 
 SMALLEST_LENT = 128 * KiB
@@ -31,12 +31,17 @@ class Results:
 
     Pinning is slower still, and pays only for memory that is used again. So no result waits for
     it, and the pool grows only when one is asked for after another of about its size was dropped.
+
+    Once another library uses the GPU, none is lent. Its copies from pinned memory are only queued,
+    on streams that we cannot see, and a result could be reused under one. Dropped results' ordinary
+    memory is then used again instead, which spares the page faults but not the staging.
     """
 
-    def __init__(self, pinned: PinnedPool, wakeups: Wakeups, driver_thread: Worker) -> None:
+    def __init__(self, pinned: PinnedPool, wakeups: Wakeups, resources: Resources) -> None:
         self._pinned = pinned
         self._wakeups = wakeups
-        self._driver_thread = driver_thread
+        self._is_shared = resources.backend.is_shared
+        self._pageable = PageableArrays(wakeups, resources.driver_thread)
         self._returned: list[_Miss] = []
         self._dropped: Counter[int] = Counter()  # By the bit length of their sizes.
         self._repeats: set[_Miss] = set()  # The live ones that took a dropped one's place.
@@ -48,16 +53,21 @@ class Results:
         layout = array_layout(layout.dtype, layout.shape)  # Records get a dtype of their own.
         if layout.nbytes < SMALLEST_LENT:
             return np.empty(layout.shape, layout.dtype)
+        if self._is_shared():
+            return self._pageable.new(layout, self._pinned.most_lent)
         if not self._pinned.may_lend(layout.block_bytes):
-            return pageable_array(layout, self._wakeups, self._driver_thread)
+            return self._pageable.new(layout, 0)
         lent = self._pinned.lend(layout)
         return self._missed(layout) if lent is None else lent
+
+    def trim(self) -> None:
+        self._pageable.keep_at_most(0)
 
     def _missed(self, layout: Layout) -> NDArray[Any]:
         while self._returned:
             self._repeats.discard(self._returned[-1])
             self._dropped[self._returned.pop().size.bit_length()] += 1
-        host = pageable_array(layout, self._wakeups, self._driver_thread)
+        host = self._pageable.new(layout, 0)
         miss = _Miss(layout.block_bytes)
         lease = self._wakeups.wakeup_fd.lease(miss, self._returned, False)
         if self._dropped[miss.size.bit_length()]:

@@ -4,15 +4,16 @@ import enum
 from collections import Counter
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from .._arrays.array import DeviceArray
 from .._engine import address
-from .._interop.foreign import Foreign
+from .._interop.foreign import Foreign, Loan
 from .._interop.host_arrays import as_host_array, is_host_array
-from .._interop.pytorch import tensors_in, to_torch
+from .._interop.new_tensors import NewTensors
 from .._layout.dtypes import scalar_as
 from .._memory.device_pool import DevicePool
 from .._scheduler.op import Op
@@ -21,14 +22,13 @@ from .._structures.left_behind import LeftBehind, looks_like_data
 from .._structures.state import are_equal
 from .._structures.tree import Other, Place, Tree, name_the_leaf
 from .._util.checks import brief
-from .._util.units import KiB
 from .builder import Array, CopyBuilder, Pack
 from .many_layers import are_alike
 from .many_tensors import ManyTensors
+from .snapshot import Snapshot
 
 Convert = Callable[[Any], object]
 _MOST_OF_A_TYPE = 8  # Of the other leaves, those that are searched for arrays.
-_MANY, _SMALL = 32, 64 * KiB
 
 
 class Direction(enum.Enum):
@@ -48,7 +48,12 @@ class NestedCopy:
         builder: CopyBuilder,
         foreign: Foreign,
         warnings: LeftBehind,
+        new_snapshot: Callable[[], Snapshot],
     ) -> None:
+        self.snapshot: Snapshot | None = None
+        self._new_snapshot = new_snapshot
+        self._skip = skip
+        self._has_index = builder.is_indexed()
         self._direction = direction
         self._name = name = direction.value
         self._src = src
@@ -66,25 +71,29 @@ class NestedCopy:
 
     def route(self, out: object, convert: Convert | None, pool: DevicePool) -> "Result | None":
         """Add every copy to the builder. Returns None if the operation simply gives `out`."""
-        tree, builder = self._tree, self._builder
+        builder = self._builder
         if out is None and convert is None:
-            check_holds_arrays(tree, f"{self._name}: the source")
-        pack = None
+            check_holds_arrays(self._tree, f"{self._name}: the source")
+        self._leaves, pack = self._tree.leaves, None
         unconverted: dict[int, object] = {}
+        made: dict[int, Any] = {}  # The results that need no copy over the link.
+        if self._direction is Direction.DOWN and any(map(self._foreign.is_live, self._leaves)):
+            made, unconverted = self._take_snapshot(has_out=out is not None)
+        tree = self._tree
         if out is None:
             if self._direction is Direction.UP and len(tree.leaves) > 1 and builder.is_plain():
                 is_plain = set(map(type, tree.leaves)) == {np.ndarray}
                 pack = builder.pack(tree.leaves if is_plain else self._each(self._source))
-            arrays = self._route_to_new(pack)
+            arrays = self._route_to_new(pack, made | unconverted)
             self._warn_of(tree.others, has_arrays=bool(arrays))
         else:
             arrays, unconverted = self._route_to(out, wants_arrays=convert is not None)
-        if builder.is_indexed():
+        if self._has_index:
             self._check_nothing_else_has_rows()
         if out is not None and convert is None:
             return None
         tree.plan_rebuilding(self._warnings.leaf)
-        return Result(self._name, tree, arrays, pack, pool, convert, unconverted)
+        return Result(self._name, tree, arrays, pack, pool, convert, unconverted, builder.tensors)
 
     def _check_nothing_else_has_rows(self) -> None:
         """What lies beside the arrays and is as long, such as their names, would be out of step."""
@@ -100,28 +109,48 @@ class NestedCopy:
                     "index= does not pick from it; name its key in skip=, and pick them yourself."
                 )
 
-    def _route_to_new(self, pack: Pack | None) -> list[Any]:
-        builder, count = self._builder, len(self._tree.leaves)
-        if pack is not None and len(pack.positions) == count:
-            return [None] * count
-        route = {Direction.UP: builder.upload, Direction.DOWN: builder.download}.get(
-            self._direction, builder.copy
-        )
+    def _take_snapshot(self, *, has_out: bool) -> tuple[dict[int, Any], dict[int, object]]:
+        """Put snapshots in live arrays' places. Returns what landed, and host arrays' copies."""
+        builder, foreign, on_host = self._builder, self._foreign, dict[int, object]()
+        snapshot = self.snapshot = self._new_snapshot()
+        if not (has_out or self._has_index) and any(
+            is_host_array(at[1]) for at in self._tree.others
+        ):
+            what = f"{self._name}: the source"
+            self._tree = Tree(self._src, DeviceArray, self._is_any_array, what, self._skip)
+            self._leaves = self._tree.leaves
+            for position, leaf in enumerate(self._leaves):
+                if not foreign.is_array(leaf):
+                    on_host[position] = snapshot.add_host_array(leaf)
+        live = [at for at, leaf in enumerate(self._leaves) if foreign.is_live(leaf)]
+        rest = set(range(len(self._leaves))).difference(live)
+        rows = self._each(lambda leaf: builder.rows_of(snapshot.add(leaf)), leave_out=rest)[live[0]]
+        if not has_out and builder.is_plain() and (landed := snapshot.land()):
+            return dict(zip(live, landed, strict=True)), on_host
+        if placed := snapshot.place(None if rest else rows):
+            self._leaves = list(
+                map(dict(zip(live, placed, strict=True)).get, count(), self._leaves)
+            )
+            if rows is not None and not rest:
+                builder.has_gathered()
+        return {}, on_host
+
+    def _route_to_new(self, pack: Pack | None, made: dict[int, Any]) -> list[Any]:
+        builder, nothing = self._builder, [None] * len(self._leaves)
         if self._direction is Direction.UP:
-            return self._each(route, [None] * count, leave_out=set(pack.positions) if pack else ())
-        many = ManyTensors(builder, self._foreign)
-        done = many.to_new_arrays(self._tree.leaves, download=self._direction is Direction.DOWN)
-        rest = self._each(route, [None] * count, leave_out=done)
-        return list(map(done.get, range(count), rest))
+            return self._each(
+                builder.upload, nothing, leave_out=set(pack.positions) if pack else ()
+            )
+        route = builder.download if self._direction is Direction.DOWN else builder.copy
+        return list(map(made.get, count(), self._each(route, nothing, leave_out=made)))
 
     def _route_to(self, out: object, *, wants_arrays: bool) -> tuple[list[Any], dict[int, object]]:
         """Return the arrays to fill, and by position those of `out` on the source's side."""
         tree = self._tree
         outs, others = tree.counterparts(out, f"{self._name}: out")
         done: set[int] = set()
-        if not wants_arrays and self._direction is not Direction.WITHIN:
-            many = ManyTensors(self._builder, self._foreign)
-            done = many.to_outs(tree.leaves, outs, up=self._direction is Direction.UP)
+        if not wants_arrays and self._direction is Direction.UP:
+            done = ManyTensors(self._builder, self._foreign).upload_to(tree.leaves, outs)
         sources = self._each(self._source, leave_out=done)
         targets = self._each(self._target, outs, leave_out=done)
         if not (others or tree.others) and self._route_layers(sources, targets):
@@ -165,14 +194,14 @@ class NestedCopy:
         self, function: Callable[..., Any], *columns: list[Any], leave_out: Collection[int] = ()
     ) -> list[Any]:
         """Call it on each leaf and its items of `columns`, and name the leaf in any error."""
-        if len(leave_out) == len(self._tree.leaves):
+        if len(leave_out) == len(self._leaves):
             return [None] * len(leave_out)
         results: list[Any] = []
         try:
-            for row in zip(self._tree.leaves, *columns, strict=True):
+            for row in zip(self._leaves, *columns, strict=True):
                 results.append(None if len(results) in leave_out else function(*row))
         except Exception as error:
-            may_skip = not self._builder.is_indexed()  # That would drop a layer of a cache.
+            may_skip = not self._has_index  # That would drop a layer of a cache.
             name_the_leaf(error, self._name, self._tree.place_of(len(results)), may_skip=may_skip)
             raise
         return results
@@ -312,7 +341,9 @@ class Result:
         pool: DevicePool,
         convert: Convert | None,
         unconverted: dict[int, object],
+        tensors: NewTensors | None,
     ) -> None:
+        self._tensors = tensors
         self._name = name
         self._tree = tree
         self._arrays = arrays
@@ -325,15 +356,26 @@ class Result:
 
     def make(self) -> Any:
         arrays, pack = self._arrays, self._pack
-        if pack is not None and not self._make_tensors(pack):
+        if self._tensors is not None:
+            self._tensors.hand_over()
+            if pack is not None and pack.tensors is not None:
+                if len(pack.tensors) == len(arrays):
+                    return self._tree.rebuild(pack.tensors)
+                self._unconverted.update(zip(pack.positions, pack.tensors, strict=True))
+            for position, x in enumerate(arrays):
+                if (
+                    type(x) is DeviceArray
+                    and type(x._lease) is Loan
+                    and x._lease.tensor is not None
+                ):
+                    self._unconverted[position] = x._lease.tensor
+        if pack is not None and pack.whole is not None:
             self._pool.split(pack.whole, pack.layouts, self._parts)
             if len(self._parts) == len(arrays):
                 arrays[:] = self._parts
             else:
                 for position, array in zip(pack.positions, self._parts, strict=True):
                     arrays[position] = array
-        elif len(self._unconverted) == len(arrays) and pack is not None:
-            return self._tree.rebuild(list(self._unconverted.values()))
         if self._convert is None:
             return self._tree.rebuild(arrays)
         converted, convert, unconverted = self._converted, self._convert, self._unconverted
@@ -346,19 +388,3 @@ class Result:
                 name_the_leaf(error, f"{self._name}: convert", place, may_skip=False)
             raise
         return self._tree.rebuild(converted)
-
-    def _make_tensors(self, pack: Pack) -> bool:
-        """Many small arrays are exported as one, which is several times quicker."""
-        layouts = pack.layouts
-        if self._parts or self._convert is not to_torch or len(layouts) < _MANY:
-            return False
-        if self._unconverted:  # An earlier waiter got this far.
-            return True
-        if max(layout.nbytes for layout in set(layouts)) > _SMALL:
-            return False
-        try:
-            tensors = tensors_in(pack.whole, layouts)
-        except (BufferError, RuntimeError, ValueError):  # One by one, the error will name its key.
-            return False
-        self._unconverted = dict(zip(pack.positions, tensors, strict=True))
-        return True

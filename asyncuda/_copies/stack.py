@@ -18,7 +18,6 @@ from .._layout import views
 from .._layout.dtypes import scalar_as
 from .._layout.layout import Layout, view_layout
 from .._memory.device_pool import DevicePool
-from .._resources.host_memory import SLOW_TO_FREE
 from .._structures.left_behind import LeftBehind, looks_like_data
 from .._structures.samples import Column, SampleTree
 from .._structures.tree import name_the_leaf
@@ -83,7 +82,7 @@ class Stack:
             batch = self._add(column, values, pad, given)
             batches.append(batch if given is None or convert else given)
         tree.plan_rebuilding(self._warnings.leaf)
-        return Result(STACK, tree, batches, None, pool, convert, lists)
+        return Result(STACK, tree, batches, None, pool, convert, lists, self._builder.tensors)
 
     def _check_pad_keys(self, columns: list[Column]) -> None:
         keys = list(dict.fromkeys(key for column in columns for key in column.keys))
@@ -145,9 +144,7 @@ class Stack:
     def _send(
         self, samples: Samples, batch: DeviceArray, fill: NDArray[Any] | None, *, new: bool
     ) -> None:
-        # Big samples are kept one by one, so that they are let go of on a thread.
-        is_small = batch.nbytes // len(batch) < SLOW_TO_FREE
-        if is_small and batch._layout.is_flat and self._send_flat(samples, batch, fill):
+        if batch._layout.is_flat and self._send_flat(samples, batch, fill):
             return
         if new:
             self._steps.zero_padding(batch)

@@ -11,32 +11,31 @@ from .._engine import flat_address
 from .._engine.steps import COPY, DOWNLOAD, UPLOAD, flat_copy_step
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array
-from .._interop.pytorch import is_cuda_tensor, is_flat, is_tensor_type
-from .._interop.streams import TorchMark
+from .._interop.new_tensors import NewTensors, makes_tensors
+from .._interop.pytorch import is_flat, is_tensor_type
 from .._layout.layout import array_layout
 from .._memory.device_pool import DevicePool
 from .._memory.pinned_pool import PinnedPool
 from .._ordering.block import Access
 from .._ordering.dependencies import OVERWRITE, READ, Lane
-from .._resources.host_memory import SLOW_TO_FREE
 from .._resources.resources import Resources
 from .._scheduler.op import BORROWING, NO_HOOKS, Hooks, Op
 from .._scheduler.scheduler import Scheduler
 from .._structures.left_behind import LeftBehind
 from .._structures.tree import checked_skip, name_the_leaf
+from .._turns.turns import Turns
 from .._util.checks import brief
-from .big_sources import releaser
 from .builder import CopyBuilder
 from .download_buffers import SMALLEST_LENT, Results
 from .nested import Convert, Direction, NestedCopy, Result
 from .row_index import Index
 from .samples import STACK
+from .snapshot import Snapshot
 from .stack import Stack
 from .steps import CopySteps, StepPlanner
 
 Padding = tuple[int | None, int]  # row_align and row_axis.
 _TIGHT = (None, -1)
-_UNMARKED = TorchMark()
 _UPLOAD, _DOWNLOAD, _COPY = Direction.UP.value, Direction.DOWN.value, Direction.WITHIN.value
 
 
@@ -48,12 +47,14 @@ class Transfers:
         pinned: PinnedPool,
         foreign: Foreign,
         resources: Resources,
+        turns: Turns,
     ) -> None:
+        self._resources, self._turns = resources, turns
+        self._new_snapshot = partial(Snapshot, scheduler, resources, foreign)
         self._scheduler = scheduler
         self._pool = pool
         self._foreign = foreign
-        self._driver_thread = resources.driver_thread
-        self._results = Results(pinned, scheduler.wakeups, resources.driver_thread)
+        self.results = Results(pinned, scheduler.wakeups, resources)
         self._planner = StepPlanner(scheduler, pool, pinned, resources)
         self._warnings = LeftBehind()
 
@@ -80,13 +81,30 @@ class Transfers:
                 and (out is None or (type(out) is DeviceArray and layout.shape == src.shape))
                 and (address := flat_address(src))
             ):
+                if (
+                    out is None
+                    and convert is not None
+                    and layout.is_flat
+                    and makes_tensors(convert)
+                ):
+                    new = NewTensors(self._resources)
+                    if tensors := new.allocate([layout]):
+                        step = flat_copy_step(UPLOAD, tensors[0].data_ptr(), address, layout.nbytes)
+                        hooks = Hooks(None, None, partial(new.hand_over, tensors[0]))
+                        return scheduler.submit(
+                            lane,
+                            _UPLOAD,
+                            BORROWING,
+                            (*new.first_steps(), step),
+                            (),
+                            None,
+                            (src, new),
+                            hooks,
+                        )
                 if out is None:
                     out = self._pool.new_array(layout)
                 access = (out._block_on(scheduler, _UPLOAD, True), out._region, OVERWRITE)
-                hooks = NO_HOOKS
-                if convert is not None or layout.nbytes >= SLOW_TO_FREE:
-                    make = None if convert is None else partial(convert, out)
-                    hooks = Hooks(None, self._releaser([src]), make)
+                hooks = NO_HOOKS if convert is None else Hooks(None, None, partial(convert, out))
                 if not layout.is_flat:
                     return self._submit_routed(lane, access, out, src, True, hooks)
                 steps = (flat_copy_step(UPLOAD, out._ptr, address, layout.nbytes),)
@@ -96,19 +114,25 @@ class Transfers:
     def download(
         self, src: Any, out: Any, index: object, convert: Convert | None, skip: Any
     ) -> Op[Any]:
-        scheduler, mark = self._scheduler, _UNMARKED
+        scheduler = self._scheduler
         lane = scheduler.enter(type(src) is DeviceArray and src._layout.nbytes < SMALLEST_LENT)
         if skip != () or convert is not None:
             skip = _checked(_DOWNLOAD, skip, convert)
-        if type(src) is not DeviceArray and out is None and index is None and _is_flat_tensor(src):
-            mark = TorchMark()
-            src = _in_call(
-                _DOWNLOAD, self._foreign.array, src, "the source", may_write=False, mark=mark
-            )
+        if (
+            type(src) is not DeviceArray
+            and out is None
+            and index is None
+            and self._foreign.is_live(src)
+        ):
+            snapshot = self._new_snapshot()
+            _in_call(_DOWNLOAD, snapshot.add, src)
+            if landed := snapshot.land():
+                snapshot.make = landed.pop if convert is None else partial(convert, landed[0])
+                return snapshot.submit(self._turns, lane, [], [], None)
         if type(src) is DeviceArray and index is None:
             layout = src._layout
             access = (src._block_on(scheduler, _DOWNLOAD), src._region, READ)
-            host = self._results.new(layout) if out is None else out
+            host = self.results.new(layout) if out is None else out
             if out is None or (
                 type(out) is np.ndarray
                 and out.dtype is layout.dtype
@@ -119,18 +143,9 @@ class Transfers:
                 hooks = NO_HOOKS if convert is None else Hooks(None, None, partial(convert, host))
                 if not layout.is_flat:
                     return self._submit_routed(lane, access, src, host, False, hooks)
-                step = flat_copy_step(DOWNLOAD, src._ptr, flat_address(host), layout.nbytes)
+                steps = (flat_copy_step(DOWNLOAD, src._ptr, flat_address(host), layout.nbytes),)
                 return scheduler.submit(
-                    lane,
-                    _DOWNLOAD,
-                    BORROWING,
-                    (*mark.steps, step),
-                    (access,),
-                    host,
-                    mark,
-                    hooks,
-                    (),
-                    mark.followed,
+                    lane, _DOWNLOAD, BORROWING, steps, (access,), host, None, hooks
                 )
         return self._copy_any(lane, Direction.DOWN, src, out, _TIGHT, index, convert, skip)
 
@@ -159,22 +174,31 @@ class Transfers:
         convert: Convert | None,
     ) -> Op[Any]:
         lane = self._scheduler.enter()
-        skip, builder = _checked(STACK, skip, convert), self.new_builder(None, padding)
+        skip, builder = (
+            _checked(STACK, skip, convert),
+            self.new_builder(None, padding, convert if out is None else None),
+        )
         stack = Stack(builder, self._planner, self._foreign, self._warnings, pad)
         result = stack.route(samples, skip, out, convert, self._pool)
-        op = self._submit_built(lane, STACK, builder, None, result, frees_sources=True)
+        op = self._submit_built(lane, STACK, builder, None, result)
         for assign in stack.assignments:
             assign()
         return op
 
-    def new_builder(self, rows: Index | None = None, padding: Padding = _TIGHT) -> CopyBuilder:
+    def new_builder(
+        self, rows: Index | None = None, padding: Padding = _TIGHT, convert: object = None
+    ) -> CopyBuilder:
+        tensors = NewTensors(self._resources) if makes_tensors(convert) else None
         return CopyBuilder(
-            self._scheduler, self._pool, self._results, self._planner, self._foreign, rows, padding
+            self._scheduler,
+            self._pool,
+            self.results,
+            self._planner,
+            self._foreign,
+            rows,
+            padding,
+            tensors,
         )
-
-    def _releaser(self, sources: list[Any]) -> Callable[[], None] | None:
-        big = [host for host in sources if getattr(host, "nbytes", 0) >= SLOW_TO_FREE]
-        return releaser(big, self._driver_thread) if big else None
 
     def _submit_routed(
         self,
@@ -205,14 +229,13 @@ class Transfers:
         skip: Collection[Any],
     ) -> Op[Any]:
         name = direction.value
-        builder = self.new_builder(
-            None if index is None else Index(index, name, self._results.new), padding
+        rows = None if index is None else Index(index, name, self.results.new)
+        builder = self.new_builder(rows, padding, convert if direction is Direction.UP else None)
+        nested = NestedCopy(
+            direction, src, skip, builder, self._foreign, self._warnings, self._new_snapshot
         )
-        nested = NestedCopy(direction, src, skip, builder, self._foreign, self._warnings)
         result = nested.route(out, convert, self._pool)
-        op = self._submit_built(
-            lane, name, builder, out, result, frees_sources=direction is Direction.UP
-        )
+        op = self._submit_built(lane, name, builder, out, result, nested.snapshot)
         for assign in nested.assignments:
             assign()
         return op
@@ -224,22 +247,18 @@ class Transfers:
         builder: CopyBuilder,
         out: object,
         result: Result | None,
-        *,
-        frees_sources: bool,
+        snapshot: Snapshot | None = None,
     ) -> Op[Any]:
         _in_call(name, builder.check_row_axis)
-        steps, mark = builder.steps, builder.mark
-        release = self._releaser(steps.keep) if frees_sources else None
+        built, mark, tensors = builder.steps, builder.mark, builder.tensors
+        steps = [*mark.steps, *(tensors.first_steps() if tensors else ()), *built.in_order()]
+        keep = built.keep, mark, tensors
+        if snapshot is not None:
+            snapshot.make = result.make if result else lambda: out
+            return snapshot.submit(self._turns, lane, steps, built.accesses, keep)
+        hooks = Hooks(make=result.make) if result else NO_HOOKS
         return self._scheduler.submit(
-            lane,
-            name,
-            BORROWING,
-            [*mark.steps, *steps.in_order()],
-            steps.accesses,
-            out,
-            (steps.keep, mark),
-            Hooks(release=release, make=result.make if result else None),
-            followed=mark.followed,
+            lane, name, BORROWING, steps, built.accesses, out, keep, hooks, followed=mark.followed
         )
 
 
@@ -263,10 +282,6 @@ def _are_plain_and_apart(src: object, out: object, owner: Scheduler) -> bool:
 
 def _is_plain_cpu_tensor(value: Any) -> bool:
     return is_tensor_type(type(value)) and value.is_cpu and is_flat(value)
-
-
-def _is_flat_tensor(value: Any) -> bool:
-    return is_cuda_tensor(value) and is_flat(value)
 
 
 def _in_call(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

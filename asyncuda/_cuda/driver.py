@@ -246,6 +246,9 @@ class Driver:
 
     # Device memory
 
+    def free_bytes(self) -> int:
+        return int(self._call("cuMemGetInfo")[0])
+
     def has_virtual_memory(self, ordinal: int) -> bool:
         return bool(self._attribute(ordinal, "VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED"))
 

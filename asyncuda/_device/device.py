@@ -33,13 +33,13 @@ from .._models.capture import Capturer
 from .._models.graph import Graph
 from .._models.run import run
 from .._models.services import Services
-from .._models.turns import Turns
 from .._pipelines.pipeline import pipeline
 from .._resources.resources import Resources
 from .._scheduler.op import Op
 from .._scheduler.scheduler import Scheduler
 from .._scheduler.trace import Trace
 from .._structures.tree import checked_skip
+from .._turns.turns import Turns
 from .close import Closer
 from .statistics import Statistics, statistics_of
 
@@ -68,10 +68,12 @@ class Device:
         self._in_place = InPlacePins(scheduler, resources, self._pinned)
         self._pinned_numpy = PinnedNumpy(scheduler, resources, self._pinned)
         self._foreign = Foreign(scheduler, resources)
-        self._transfers = Transfers(scheduler, self._pool, self._pinned, self._foreign, resources)
+        turns = Turns(scheduler, resources)
+        self._transfers = Transfers(
+            scheduler, self._pool, self._pinned, self._foreign, resources, turns
+        )
         self._handle = closer.close_when_dropped(self._pool.is_empty)
         self._kernels = KernelLoader(scheduler, resources, self._foreign, self._handle)
-        turns = Turns(scheduler, resources)
         self._services = Services(
             scheduler, resources, self._pool, self._foreign, self._transfers, turns, self._handle
         )
@@ -407,6 +409,7 @@ class Device:
     async def trim(self) -> None:
         """Give idle device and pinned memory back. Unpinning waits for running kernels."""
         self._scheduler.enter()
+        self._transfers.results.trim()
         unpinning = self._pinned.trim()
         await self._pool.trim()
         for op in unpinning:

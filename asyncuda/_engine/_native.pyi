@@ -38,7 +38,8 @@ class Engine:
     def __init__(self, **settings: object) -> None: ...
     def run(self) -> None:
         """Serve, without the GIL, until stopped."""
-    def run_pager(self) -> None: ...
+    def run_pager(self, make_room: Callable[[], bool], /) -> None:
+        """If the device is full, it calls `make_room`, and tries again if that gives True."""
     def run_pinner(self) -> None: ...
     def list_pages(self, into: list[tuple[int, int]], /) -> None:
         """List each page's address (0 if unmapped) and handle, once all three threads end."""

@@ -11,7 +11,7 @@ from .._arrays.array import DeviceArray
 from .._arrays.dlpack import Description, offers
 from .._engine.steps import Step, stream_fence
 from .._errors import NotOnHostError, of_another_device
-from .._layout.layout import checked_dtype, may_overlap_itself, tight_strides, view_layout
+from .._layout.layout import Layout, checked_dtype, may_overlap_itself, tight_strides, view_layout
 from .._layout.region import Region, Scattered
 from .._ordering.access_log import AccessLog
 from .._ordering.block import Block
@@ -23,6 +23,7 @@ from .._resources.resources import Resources
 from .._scheduler.op import Op
 from .._scheduler.scheduler import Scheduler
 from .._util.checks import brief
+from .._util.memo import memoized
 from . import cupy, pytorch
 from .host_arrays import check_not_future
 from .streams import TorchMark, consumer_streams, fences_on
@@ -100,11 +101,12 @@ class _Borrowed(Block):
         return [Record(0, None, None, True), *work]
 
 
-class _Loan:
+class Loan:
     """Shaped like the pool's leases, but with nothing to give back."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, tensor: object = None) -> None:
         self.item: Block | None = block
+        self.tensor = tensor  # If the array stands for a result that PyTorch allocated.
 
     def end(self) -> None:
         self.item = None
@@ -130,6 +132,12 @@ class Foreign:
             on_host = value.__dlpack_device__()[0] in _ON_HOST
             return not on_host or self._is_simulated
         return offers(value, "__cuda_array_interface__")
+
+    def is_live(self, value: Any) -> bool:
+        """Whether it is a tensor or a CuPy array, which the caller's streams may go on writing."""
+        if pytorch.is_tensor_type(type(value)):
+            return bool(value.is_cpu if self._is_simulated else value.is_cuda)
+        return cupy.is_array(value) and not self._is_simulated
 
     def is_here(self, value: Any) -> bool:
         """Whether it is an array on this device."""
@@ -168,8 +176,7 @@ class Foreign:
         else:
             found, ready_after = self._describe(value, what, may_write)
         address, shape, strides, dtype, read_only, owner = found
-        pitch = strides[-2] if len(shape) > 1 else sum(shape) * dtype.itemsize
-        layout = view_layout(dtype, shape, strides, max(len(shape) - 1, 0), pitch, False)
+        layout = _layout_of(dtype, shape, strides)
         whole = layout.region(address)
         own = self._resources.exports.block_at(whole) if whole.run else None
         keep = owner, self._resources.backend.admit(whole)
@@ -178,11 +185,22 @@ class Foreign:
         block.is_read_only = read_only or (
             not layout.contiguous and may_overlap_itself(shape, strides, dtype.itemsize)
         )
-        return DeviceArray(self._scheduler, _Loan(block), layout, address)
+        return DeviceArray(self._scheduler, Loan(block), layout, address)
+
+    def describe_live(self, value: Any, what: str) -> tuple[Layout, int, object]:
+        """The layout, address and owner of a tensor or a CuPy array. No stream is ordered."""
+        is_cupy = cupy.is_array(value)
+        if not self._is_simulated:
+            self._check_device(
+                dlpack.CUDA, value.device.id if is_cupy else value.get_device(), what
+            )
+        found = _describe_interface(value, what)[0] if is_cupy else pytorch.describe(value)
+        return _layout_of(found.dtype, found.shape, found.strides), found.address, found.owner
 
     def borrow(self, region: Region, keep: object) -> Block:
         """A block for memory that is known only by its addresses."""
-        return _Borrowed(region, self._access_log, self._resources.exports.block_at(region), keep)
+        own = None if type(region) is Scattered else self._resources.exports.block_at(region)
+        return _Borrowed(region, self._access_log, own, keep)
 
     def check_is_usable(self, array: DeviceArray) -> None:
         array._block_on(self._scheduler, "the array")
@@ -290,6 +308,12 @@ class Foreign:
         op = scheduler.follow(lane, work, needs=needs, ops=ops)
         lane.filler = op._id
         return op
+
+
+@memoized
+def _layout_of(dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+    pitch = strides[-2] if len(shape) > 1 else sum(shape) * dtype.itemsize
+    return view_layout(dtype, shape, strides, max(len(shape) - 1, 0), pitch, False)
 
 
 def check_not_op(value: object, what: str) -> None:

@@ -1,11 +1,9 @@
 """What is particular to PyTorch. It is used only if the program has imported it."""
 
 import importlib
-import itertools
-import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,7 +13,6 @@ from .._arrays.array import DeviceArray
 from .._arrays.dlpack import Description
 from .._engine.steps import Step, event_fence, stream_fence
 from .._layout import dtypes
-from .._layout.layout import Layout
 from .._ordering.dependencies import Streams
 from .._util.checks import brief
 from .._util.memo import per_class
@@ -106,7 +103,11 @@ def to_torch(array: Any) -> Any:
     """
     torch = sys.modules.get("torch") or importlib.import_module("torch")
     if type(array) is DeviceArray:
-        return torch._C._from_dlpack(array._capsule(_streams_using(array)))
+        # Older versions take no fp8 through DLPack, although they have the dtypes.
+        name = array.dtype.name if array.dtype.kind in "Vf" and array.dtype.itemsize == 1 else ""
+        if name.startswith("float8") and hasattr(torch, name):
+            return to_torch(array.view(np.uint8)).view(getattr(torch, name))
+        return torch.from_dlpack(array._capsule(_streams_using(array)))
     if isinstance(array, torch.Tensor):
         return array
     if not isinstance(array, np.ndarray):
@@ -117,17 +118,6 @@ def to_torch(array: Any) -> Any:
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"PyTorch has no dtype for {array.dtype}; pass array.view() as one it has.")
     return torch.from_numpy(array.view(f"u{array.itemsize}")).view(dtype)
-
-
-def tensors_in(pack: DeviceArray, layouts: list[Layout]) -> list[Any]:
-    """Tensors over the arrays that lie side by side in `pack`. They are freed together."""
-    torch = sys.modules.get("torch") or importlib.import_module("torch")
-    formats = [layout.export_format or dlpack.format_of(layout) for layout in layouts]
-    sizes = [layout.block_bytes for layout in layouts[:-1]]
-    addresses = list(itertools.accumulate(sizes, initial=pack._ptr))
-    exports, block = pack._exporting()
-    capsules = exports.lend(block, None, _streams_using(pack), addresses, formats)
-    return list(map(torch._C._from_dlpack, capsules))
 
 
 def _streams_using(array: DeviceArray) -> Streams:
@@ -261,21 +251,3 @@ def is_flat(tensor: Any) -> bool:
     """Whether its elements are one run of bytes, and there are some."""
     is_strided = tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
     return bool(is_strided and tensor.is_contiguous() and tensor.numel())
-
-
-def is_storage(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and type(value) is torch.UntypedStorage
-
-
-def unshared_pages(storage: Any) -> tuple[int, int, int | None] | None:
-    """If no tensor uses it: the address and size of pages to give back, and their file, if any."""
-    if sys.modules["torch"]._C._storage_Use_Count(storage._cdata) > 1:
-        return None
-    if storage.is_shared():
-        with suppress(RuntimeError):  # Only memory that processes share by descriptor has one.
-            if (descriptor := storage._get_shared_fd()) >= 0:
-                return storage.data_ptr(), storage.nbytes(), os.dup(descriptor)
-    elif storage.resizable() and not storage.is_pinned():
-        return storage.data_ptr(), storage.nbytes(), None
-    return None

@@ -2,9 +2,11 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import SimpleQueue
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -20,11 +22,16 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._later: tuple[float, Callable[[], object]] | None = None
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
     def submit(self, job: Callable[[], object]) -> None:
         self._jobs.put(job)
+
+    def submit_later(self, seconds: float, job: Callable[[], object]) -> None:
+        """It replaces any other such job."""
+        self.submit(partial(setattr, self, "_later", (time.monotonic() + seconds, job)))
 
     def call(self, job: Callable[[], _T]) -> _T:
         """Run `job` and block until it is over."""
@@ -50,8 +57,17 @@ class Worker:
     def is_this_thread(self) -> bool:
         return self._thread.ident == threading.get_ident()
 
+    def _next_job(self) -> Callable[[], object] | None:
+        if self._later is None:
+            return self._jobs.get()
+        try:
+            return self._jobs.get(timeout=max(0, self._later[0] - time.monotonic()))
+        except Empty:
+            (_, job), self._later = self._later, None
+            return job
+
     def _run(self) -> None:
-        while (job := self._jobs.get()) is not None:
+        while (job := self._next_job()) is not None:
             try:
                 job()
             except BaseException:  # Later jobs, closing among them, need this thread.

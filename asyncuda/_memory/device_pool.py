@@ -16,7 +16,7 @@ from .._resources.resources import Resources
 from .._scheduler.op import DEVICE_ONLY, INTERNAL
 from .._scheduler.scheduler import Scheduler
 from .._util.checks import round_up
-from .._util.units import KiB
+from .._util.units import KiB, MiB
 from .free_ranges import FreeRanges
 from .paged import PagedBacking
 from .plain import PlainBacking
@@ -24,6 +24,9 @@ from .wait_queue import WaitQueue
 
 _MOST_CACHED = 256
 _SMALL, _MOST_UNFENCED = 64 * KiB, 32
+# Idle pages go back to the driver after this many seconds, so that another library can have them.
+_IDLE_SECONDS, _FEWEST_GIVEN_BACK = 1.0, 64 * MiB
+_WAKES_LOOP = 4 * MiB  # Dropping an array this big does, or an idle loop would never notice.
 _BULK = 16  # More dropped arrays than this bypass the cache.
 _BATCH = 128  # Dropped arrays taken back at a time, so that dropping many does not stall the loop.
 
@@ -49,6 +52,8 @@ class DevicePool:
         self._unfenced: dict[Block, None] = {}
         self._is_fence_due = False
         self._barrier = 0  # The operation that follows all work on memory that was reused early.
+        self._peak: int | None = None  # The most in use since idle pages were noticed.
+        self._driver_thread = resources.driver_thread
         self._lane = Lane()
         self._usage = scheduler.usage.get
         self._wait_queue = WaitQueue(scheduler, self, "device_limit", self.live_bytes)
@@ -126,11 +131,14 @@ class DevicePool:
                 return None
             block = self._new_block(address, size)
         self.in_use += size
+        if self._peak is not None and self.in_use > self._peak:
+            self._peak = self.in_use
         block.usage = usage = self._usage()
         if usage is not None:
             usage.charge(self, size)
         ptr = round_up(block.address, layout.alignment) if layout.alignment else block.address
-        array = DeviceArray(self._scheduler, self._lease(block, self._dropped, False), layout, ptr)
+        lease = self._lease(block, self._dropped, size >= _WAKES_LOOP)
+        array = DeviceArray(self._scheduler, lease, layout, ptr)
         self._blocks.add(block)  # After it has a lease, or nothing would ever take it out.
         return array
 
@@ -157,6 +165,18 @@ class DevicePool:
             arrays.append(DeviceArray(owner, lease(block, dropped, False), layout, address))
             address += size
         self._blocks ^= changed  # One step, so that Ctrl-C finds either the whole or its parts.
+
+    def wait_until_mapped(self, arrays: list[DeviceArray]) -> None:
+        """It blocks, but only while the pool grows, and never behind other work."""
+        scheduler = self._scheduler
+        ids = [id for x in arrays for id in x._live_block("Mapping").ready_after or ()]
+
+        def is_over() -> bool:
+            scheduler.reap()
+            return all(id not in scheduler.ops or scheduler.ops[id]._done for id in ids)
+
+        if ids and not self._barrier:
+            scheduler.wakeups.block_loop_until(is_over)
 
     def is_empty(self) -> bool:
         self.collect()
@@ -242,6 +262,23 @@ class DevicePool:
             self._collect(_BATCH)
             if self._dropped:
                 self._scheduler.wakeups.wakeup_fd.signal()
+        if self._peak is None and self._backing.held - self.in_use >= _FEWEST_GIVEN_BACK:
+            self._watch_idle_pages()
+
+    def _watch_idle_pages(self) -> None:
+        self._peak = self.in_use
+        post = partial(self._scheduler.wakeups.post, self._give_back_idle)
+        self._driver_thread.submit_later(_IDLE_SECONDS, post)
+
+    def _give_back_idle(self) -> None:
+        self.collect()
+        peak, self._peak, backing = self._peak or 0, None, self._backing
+        if self._scheduler.stop_reason is None and isinstance(backing, PagedBacking):
+            if backing.held - peak >= _FEWEST_GIVEN_BACK:
+                self._scheduler.guard.protect(self._flush_cache)()
+                self._scheduler.guard.protect(backing.trim)(backing.held - peak)
+            if peak - self.in_use >= _FEWEST_GIVEN_BACK:
+                self._watch_idle_pages()
 
     def _take_back(self, most: int, is_urgent: bool = False) -> None:
         self._exports.collect(self._dropped, self._follow_streams)

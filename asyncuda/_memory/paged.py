@@ -143,8 +143,8 @@ class PagedBacking:
         self.held -= (len(pages) - spared) * self._page
         self._unsure = []
 
-    def trim(self) -> Awaitable[None]:
-        stretches = self._whole_pages(self._most // self._page)
+    def trim(self, most_bytes: int | None = None) -> Awaitable[None]:
+        stretches = self._whole_pages((most_bytes or self._most) // self._page)
         self._unsure = [page for _, pages in stretches for page in pages]
         self._vacate(stretches)
         return self._release_unsure()

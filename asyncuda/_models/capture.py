@@ -13,6 +13,8 @@ from .._engine.steps import BY_RUN_ALONE
 from .._errors import DeviceLostError, OutOfMemoryError
 from .._interop import cupy
 from .._scheduler.op import RUNNING, Op
+from .._turns.stream import CurrentStreams, show_stream
+from .._turns.turns import Turns
 from .._util.checks import whole_number
 from .examples import Examples
 from .graph import Graph
@@ -21,9 +23,7 @@ from .outputs import CAPTURE, Outputs
 from .recorder import Pool, Recording, check_torch_version, record, simulate
 from .run import Run, name_of
 from .services import Services
-from .stream import CurrentStreams, show_stream
 from .study import Study
-from .turns import Turns
 from .uses import Uses, check_call
 
 _MOST_COPIES = 64

@@ -16,14 +16,15 @@ from .._layout.layout import Layout
 from .._ordering.block import Access
 from .._ordering.dependencies import OVERWRITE, READ, UPDATE, Lane
 from .._scheduler.op import BORROWING, KERNEL, Op
+from .._turns.stream import CurrentStreams
+from .._turns.turns import Job, Turns
+from .._turns.window import Window
 from .examples import Examples
 from .held import Held
 from .outputs import Outputs
 from .run import name_of
 from .services import Services
-from .stream import CurrentStreams
-from .turns import Job, Turns
-from .watch import Watch, Window
+from .watch import Watch
 
 Copy = Callable[[int, int, int, int], None]
 
@@ -45,6 +46,8 @@ class Captured:
 class Call(Job):
     """One launch, with its arguments' copies in and its results' copies out."""
 
+    is_launch = True
+
     def __init__(self, captured: Captured, name: str) -> None:
         services = captured.services
         super().__init__(CurrentStreams.of_this_thread(services.resources.backend), captured.fn)
@@ -64,7 +67,8 @@ class Call(Job):
     def submit(self, lane: Lane, kind: int, is_ready: bool) -> Op[Any]:
         captured: Captured = self._captured
         turns = captured.services.turns
-        at_once = is_ready and turns.is_free()
+        is_paused = captured.services.resources.backend.is_paused()
+        at_once = is_ready and turns.is_free(is_launch=True) and not is_paused
         op = turns.submit(
             lane,
             self._name,
@@ -170,6 +174,8 @@ class Graph:
             call.results.append(x := services.pool.new_array(layout))
             call.targets.append((services.resources.driver.copy_within, x._ptr))
             call.accesses.append((x._live_block(self._label), None, OVERWRITE))
+        if services.turns.is_free(is_launch=True):  # Or the caller's next line could get ahead.
+            services.pool.wait_until_mapped(call.results)
         is_ready = not call.first and self._scheduler.is_ready(
             lane, call.accesses, call.streams.all, call.is_in_line
         )

@@ -17,9 +17,9 @@ from .._errors import CudaError
 from .._interop import cupy, pytorch
 from .._layout.region import Region
 from .._resources.resources import Resources
+from .._turns.reach import Place
+from .._turns.stream import CurrentStreams, Stream, show_stream
 from .outputs import CAPTURE, Outputs
-from .reach import Place
-from .stream import CurrentStreams, Stream, show_stream
 
 OLDEST_TORCH = (2, 6)
 # By ordinal. The libraries remember each stream that they meet, so none is ever destroyed.

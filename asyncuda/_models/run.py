@@ -15,9 +15,9 @@ from .._ordering.block import Block
 from .._resources.resources import Resources
 from .._scheduler.op import RUNNING, Op
 from .._structures.tree import Tree, name_the_leaf
+from .._turns.stream import CurrentStreams, show_stream
+from .._turns.turns import Job, Turns
 from .services import Services
-from .stream import CurrentStreams, show_stream
-from .turns import Job, Turns
 from .uses import Uses, check_call
 
 _RUN = "gpu.run()"

@@ -7,7 +7,7 @@ from .._interop.foreign import Foreign
 from .._memory.device_pool import DevicePool
 from .._resources.resources import Resources
 from .._scheduler.scheduler import Scheduler
-from .turns import Turns
+from .._turns.turns import Turns
 
 
 @dataclass

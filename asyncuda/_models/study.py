@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from .._errors import CudaError
 from .._resources.backend import Backend
 from .._structures.state import are_equal
+from .._turns.reach import MISSING, Executed, Place, Reach, is_plain
 from .._util.checks import brief
 from .._util.units import MiB
 from .outputs import CAPTURE, Outputs
-from .reach import MISSING, Executed, Place, Reach, is_plain
 from .touches import Span, Touches, span_of
 from .watch import Watch, host_bytes
 

@@ -1,5 +1,6 @@
 """What differs between a GPU and the simulator, apart from the driver itself."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -26,6 +27,23 @@ class Backend(Protocol):
         """Device memory, once the stream's work is over. It blocks, as `write` does."""
 
     def write(self, address: int, values: NDArray[np.uint8], stream: int) -> None: ...
+
+    def copy_out(self, dst: int, src: int, nbytes: int, stream: int) -> None:
+        """From another library's array to pinned memory, in order with that library's work."""
+
+    def copy_aside(self, dst: int, src: int, nbytes: int, stream: int) -> None:
+        """Likewise, to device memory."""
+
+    def free_bytes(self, context: int) -> int:
+        """The device memory that no library holds."""
+
+    def is_paused(self) -> bool: ...
+
+    def is_shared(self) -> bool:
+        """Whether another library may have copies queued on the device."""
+
+    def empty_other_caches(self) -> bool:
+        """Have other libraries give back their idle memory. Returns whether there are any."""
 
     def note_launch(self, stream: int) -> None:
         """Another library is about to launch work, which the simulator may be set to fail."""
@@ -64,6 +82,33 @@ class Gpu:
     def write(self, address: int, values: NDArray[np.uint8], stream: int) -> None:
         self.driver.copy_up(address, values.ctypes.data, values.nbytes, stream)
         self.driver.synchronize(stream)
+
+    def copy_out(self, dst: int, src: int, nbytes: int, stream: int) -> None:
+        self.driver.copy_down(dst, src, nbytes, stream)
+
+    def copy_aside(self, dst: int, src: int, nbytes: int, stream: int) -> None:
+        self.driver.copy_within(dst, src, nbytes, stream)
+
+    def free_bytes(self, context: int) -> int:
+        self.driver.push_context(context)
+        try:
+            return self.driver.free_bytes()
+        finally:
+            self.driver.pop_context()
+
+    def is_paused(self) -> bool:
+        return False
+
+    def is_shared(self) -> bool:
+        torch = sys.modules.get("torch")
+        return bool(torch and torch.cuda.is_initialized()) or "cupy" in sys.modules
+
+    def empty_other_caches(self) -> bool:
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
+        if cupy := sys.modules.get("cupy"):
+            cupy.get_default_memory_pool().free_all_blocks()
+        return self.is_shared()
 
     def note_launch(self, stream: int) -> None:
         """A GPU fails by itself."""

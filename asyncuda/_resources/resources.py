@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import math
 import os
 import threading
 import time
@@ -15,7 +16,7 @@ from .._arrays.dlpack import CPU, CUDA
 from .._arrays.exports import Exports, FindStreams
 from .._engine import Engine, WakeupFd
 from .._errors import OutOfMemoryError
-from .._layout.region import Region
+from .._layout.region import Region, array_at
 from .._ordering.failure import Failure
 from . import tuning
 from .address_space import AddressSpace
@@ -92,6 +93,8 @@ class Resources:
 
         self.priorities = driver.stream_priorities()
         self.handover_streams = self.make_streams(_OTHER_STREAMS, self.priorities[0])
+        self._spare_streams = spare = [driver.create_stream(self.priorities[0])]
+        teardown.at_release(lambda: list(map(driver.destroy_stream, spare)))
         self.run_threads = limits.run_threads
         self.copy_kernels = load_copy_kernels(self)
         self.engine = self._make_engine(wakeup_fd)
@@ -109,6 +112,9 @@ class Resources:
         self.pinned.add(ring)
         self.driver.pin(ring.address, ring.size)
         least, greatest = self.priorities
+        shape = self.tuning.landings, tuning.LANDING_BYTES
+        start = ring.address + ring.size - math.prod(shape)
+        self.landings = list(array_at(start, shape, owner=ring))
         return Engine(
             entry_points=self.driver.entry_points(),
             context=self.context,
@@ -150,7 +156,7 @@ class Resources:
         engine = self.engine
         for name, serve in (
             ("engine", engine.run),
-            ("pager", engine.run_pager),
+            ("pager", partial(engine.run_pager, self.backend.empty_other_caches)),
             ("pinner", engine.run_pinner),
         ):
             self.start_thread(name, serve)
@@ -167,6 +173,11 @@ class Resources:
             streams.append(self.driver.create_stream(priority))
             self.teardown.at_release(partial(self.driver.destroy_stream, streams[-1]))
         return streams
+
+    def keep_for_good(self) -> int:
+        """A stream that outlives the device, for another library to remember. There is only one."""
+        self.driver_thread.submit(partial(self.driver.retain_context, self.ordinal))
+        return self._spare_streams.pop()
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:

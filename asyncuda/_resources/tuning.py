@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .._util.units import GiB, KiB, MiB
 
-SMALLEST_PINNED_LIMIT = 64 * KiB
+SMALLEST_PINNED_LIMIT = LANDING_BYTES = 64 * KiB
 _CGROUP = Path("/sys/fs/cgroup")
 _PROCESS = Path("/proc/self")
 
@@ -32,6 +32,7 @@ class Tuning:
     inline_bytes: int  # Up to this, waking a copy thread costs more than the copy.
     caches_slots: bool  # Fill slots through the cache: less memory traffic, but slower per thread.
     thread_bytes: int  # A transfer wakes one copy thread for each this many bytes.
+    landings: int  # Pinned buffers, into which a caller's own stream copies small downloads.
     bulk_bytes: int = 16 * MiB
     tail_bytes: int = 64 * MiB  # The end of an upload, which is not left in the cores' own caches.
     lone_chunk_bytes: int = 32 * MiB
@@ -39,7 +40,7 @@ class Tuning:
 
     @property
     def ring_bytes(self) -> int:
-        return 2 * self.slots * self.slot_bytes
+        return 2 * self.slots * self.slot_bytes + self.landings * LANDING_BYTES
 
 
 def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning:
@@ -54,6 +55,7 @@ def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning
         copy_threads=threads,
         download_threads=min(threads, 8),
         thread_bytes=min(3 * MiB // 2, slot_bytes),
+        landings=16 if pinned_limit >= GiB else 0,
         caches_slots=threads >= 10,
         slots=per_direction // slot_bytes,
         slot_bytes=slot_bytes,

@@ -65,6 +65,23 @@ class SimulatedBackend:
         self.driver.synchronize(stream)
         array_at(address, values.shape)[:] = values
 
+    def copy_out(self, dst: int, src: int, nbytes: int, stream: int) -> None:
+        """At once, since the next write to a CPU tensor waits for no stream."""
+        self.write(dst, array_at(src, (nbytes,)), stream)
+
+    copy_aside = copy_out
+
+    def free_bytes(self, context: int) -> int:
+        return self._api.memory.capacity
+
+    def is_paused(self) -> bool:
+        return bool(self._api.streams.pauses)
+
+    def is_shared(self) -> bool:
+        return False
+
+    empty_other_caches = is_shared
+
     def note_launch(self, stream: int) -> None:
         self.driver.launch_graph(0, stream)
 

@@ -134,7 +134,9 @@ async def model(bench: Context) -> Row:
         await gpu.run(torch.cuda._sleep, cycles, stream=side)
         waits.append((time.perf_counter() - start) * 1e3)
         await other
-    row.figures.append(Figure("a 1 ms call with `stream=` beside a 200 ms one", OURS, max(waits), "ms"))
+    row.figures.append(
+        Figure("a 1 ms call with `stream=` beside a 200 ms one", OURS, max(waits), "ms")
+    )
     row.at_most("ms for a 1 ms call with `stream=` beside a 200 ms one, at worst", max(waits), 5)
     return row
 

@@ -135,6 +135,8 @@ struct Progress {
   StreamPool* pool = nullptr;  // The one that it waited in.
   Stream* stream = nullptr;    // While it has work on a compute stream.
   Address slot = 0;            // Set if it is an upload that goes on a kernel stream.
+  // Set once its turn is over: the event behind the work that was queued, or null for none.
+  std::optional<Handle> turn_event;
   std::list<Chunk*> sendable;
   int unsent_chunks = 0, live_chunks = 0;
   int unarranged_chunks = 0;  // Those whose work on the device is yet to be issued.
@@ -162,8 +164,6 @@ struct Operation : Progress {
   Status status;  // With kFailed.
   Id cause = 0;   // With kAborted.
   bool cancelled = false;
-  // Set once its turn is over: the event behind the work that was queued, or null for none.
-  std::optional<Handle> turn_event;
   bool is_queued = false;  // Then its task's next turn need not wait for that work.
   std::size_t step_index = 0;
 

@@ -41,7 +41,7 @@ Id Turns::take_on_loop() {
 
 Id Turns::take_early(Id id) {
   auto lock = lock_eagerly(mutex_);
-  if (holds_ || stopped_) return 0;
+  if (stopped_) return 0;
   // A run may still hold it, between queueing its work and passing it on.
   ++holders_, is_shared_ = false;
   if (!remove(id)) taken_early_.insert(id);

@@ -63,6 +63,21 @@ PyObject* engine_serve(EngineObject* self, PyObject*) {
   Py_RETURN_NONE;
 }
 
+PyObject* engine_run_pager(EngineObject* self, PyObject* make_room) {
+  PyThreadState* state = PyEval_SaveThread();
+  self->engine->run_pager([&] {
+    PyEval_RestoreThread(state);
+    PyObject* result = PyObject_CallNoArgs(make_room);
+    if (!result) PyErr_WriteUnraisable(make_room);
+    bool has_tried = result == Py_True;
+    Py_XDECREF(result);
+    state = PyEval_SaveThread();
+    return has_tried;
+  });
+  PyEval_RestoreThread(state);
+  Py_RETURN_NONE;
+}
+
 PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
   return guarded([&] {
     auto op = read_operation(args, count, self->engine->slot_bytes());
@@ -226,7 +241,7 @@ PyObject* demangle(PyObject*, PyObject* symbol) {
 
 PyMethodDef engine_methods[] = {
     {"run", method(engine_serve<&Engine::run>), METH_NOARGS, nullptr},
-    {"run_pager", method(engine_serve<&Engine::run_pager>), METH_NOARGS, nullptr},
+    {"run_pager", method(engine_run_pager), METH_O, nullptr},
     {"run_pinner", method(engine_serve<&Engine::run_pinner>), METH_NOARGS, nullptr},
     {"submit", method(engine_submit), METH_FASTCALL, nullptr},
     {"take_turn", method(engine_take_turn), METH_FASTCALL, nullptr},

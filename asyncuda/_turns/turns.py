@@ -33,7 +33,7 @@ class Job:
 
     taker = BY_LOOP
     is_in_line = True  # Whether its work is ordered with that of the turns before and after it.
-    has_returned = is_queued = False
+    is_launch = has_returned = is_queued = False
     error: Exception | None = None
     on_return: Callable[[], None] | None = None
     event = 0
@@ -44,6 +44,9 @@ class Job:
         self.streams = streams
         self.queued_on = streams.main  # All of its work is on this, or this waits for it.
         self.reaches = reaches  # Whatever it can change is to be found from here.
+
+    def step(self) -> Step:
+        return turn_step(self.streams.main, self.taker, self.is_in_line)
 
     def perform(self, turns: "Turns") -> None:
         """Queue the work."""
@@ -71,15 +74,16 @@ class Turns:
         self._resources = resources
         self._driver = resources.driver
         self._waiting: set[Job] = set()  # Those that have yet to queue their work.
-        self._launches: set[Job] = set()  # The loop's, from their turn until they are done.
+        self._unfinished: set[Job] = set()
+        self._launches: set[Job] = set()  # Graphs' calls, from their turn until they are done.
         self._last: Streams = {}  # Where the work of the last turn in line went.
         self._beside: Streams = {}  # Where graphs' copies have been launched since then.
         self._idle_events: list[int] = []
         self._threads = 0
         scheduler.wakeups.take_turns = self._take_the_loops
 
-    def is_free(self) -> bool:
-        return not self._waiting and len(self._launches) < _MOST_LAUNCHES
+    def is_free(self, is_launch: bool = False) -> bool:
+        return not (self._waiting or (is_launch and len(self._launches) >= _MOST_LAUNCHES))
 
     def submit(
         self,
@@ -100,15 +104,17 @@ class Turns:
             # The threads start with the first run, since most programs make none.
             resources.start_thread("run", partial(_serve, resources.engine, weakref.ref(self)))
             self._threads += 1
-        steps = [*job.first, turn_step(job.streams.main, job.taker, job.is_in_line), *job.then]
+        steps = [*job.first, job.step(), *job.then]
         hooks = Hooks(None, partial(self._release, job), job.result, job)
         try:
+            self._unfinished.add(job)
             self._waiting.add(job)
             op = self._scheduler.submit(
                 lane, name, kind, steps, accesses, None, keep, hooks, needs, followed
             )
         except BaseException:
             self._waiting.discard(job)
+            self._unfinished.discard(job)
             raise
         if kind == RUNNING:
             lane.filler = op._id
@@ -144,10 +150,9 @@ class Turns:
 
     def _take_the_loops(self) -> None:
         """Only between the program's own steps, so that no launch sees half of an update."""
-        take_turn = self._resources.engine.take_turn
-        while self._waiting and len(self._launches) < _MOST_LAUNCHES:
-            if not take_turn(self._perform, 0):
-                break
+        # One at a time, so that other tasks get in between. The engine wakes the loop for the next.
+        if self._unfinished and len(self._launches) < _MOST_LAUNCHES:
+            self._resources.engine.take_turn(self._perform, 0)
 
     def _perform(self, id: int) -> tuple[int, bool]:
         op = self._scheduler.ops.get(id)
@@ -159,11 +164,11 @@ class Turns:
             self.active.add(job)
             for onlooker in list(self.onlookers):
                 onlooker.note_turn(job)
-            if job.taker == BY_LOOP:
+            if job.is_launch:
                 self._launches.add(job)
             driver.push_context(self._resources.context)
             try:
-                job.event = self._new_event()
+                job.event = job.event or self._new_event()
                 job.perform(self)
             finally:
                 with suppress(CudaError):  # The engine then asks the stream, and finds the cause.
@@ -173,7 +178,7 @@ class Turns:
             job.is_queued = job.is_in_line and not job.then
         except BaseException as error:
             if job.taker == BY_LOOP and not isinstance(error, Exception):
-                job.error = AbortedError("A graph's launch was interrupted.")
+                job.error = AbortedError("The call was interrupted.")
                 raise
             job.error = _without_frames(error)
         finally:
@@ -193,6 +198,7 @@ class Turns:
 
     def _release(self, job: Job) -> None:
         self._waiting.discard(job)
+        self._unfinished.discard(job)
         if job in self._launches:
             if len(self._launches) >= _MOST_LAUNCHES:
                 self._scheduler.wakeups.wakeup_fd.signal()

@@ -1,6 +1,9 @@
 """The streams that a caller has current, and making them current on a thread of ours."""
 
+import sys
 import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -85,6 +88,17 @@ class CurrentStreams(NamedTuple):
         return cls(
             handle, {handle: stream}, handle, cupy.stream_for(backend.ordinal, Stream(handle))
         )
+
+    @contextmanager
+    def entered(self, ordinal: int) -> Iterator[None]:
+        """For a thread of the program's, which gets its own streams back."""
+        with ExitStack() as stack:
+            if self.torch and (torch := pytorch.with_cuda()):
+                stack.enter_context(torch.cuda.stream(pytorch.stream_for(ordinal, self.torch)))
+            if self.cupy is not None:
+                stack.enter_context(sys.modules["cupy"].cuda.Device(ordinal))
+                stack.enter_context(self.cupy)
+            yield
 
     def use(self, ordinal: int) -> None:
         """For a thread of ours, since nothing is put back."""

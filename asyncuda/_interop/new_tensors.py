@@ -1,0 +1,155 @@
+"""Results that PyTorch itself allocates, so that `record_stream` and its memory figures hold."""
+
+import sys
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from .._engine.steps import Step, event_fence
+from .._errors import OutOfMemoryError
+from .._layout import dtypes
+from .._layout.layout import Layout
+from .._layout.region import Region
+from .._resources.resources import Resources
+from .._util.units import KiB
+from . import pytorch
+
+_MANY, _SMALL = 32, 64 * KiB  # So many small tensors of one dtype share an allocation.
+_side_streams: dict[int, int] = {}  # By ordinal. PyTorch remembers them, so none is destroyed.
+
+
+def makes_tensors(convert: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and (convert is pytorch.to_torch or convert is torch.from_dlpack)
+
+
+class _Shape(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In items.
+    dtype: Any
+
+
+@lru_cache(maxsize=4096)
+def _shape_of(layout: Layout) -> _Shape | None:
+    """None if no tensor can lie like that."""
+    torch, size = sys.modules["torch"], layout.dtype.itemsize
+    dtype = getattr(torch, dtypes.name_of(layout.dtype), None)
+    if not isinstance(dtype, torch.dtype) or any(stride % size for stride in layout.strides):
+        return None
+    return _Shape(layout.shape, tuple(stride // size for stride in layout.strides), dtype)
+
+
+class NewTensors:
+    """One call's. They are allocated on a stream that is ours alone.
+
+    On the caller's, their memory could still be in use by the step that is running, and the copy
+    would have to wait for that.
+    """
+
+    __slots__ = ("_device", "_resources", "_torch", "keep", "roots")
+
+    def __init__(self, resources: Resources) -> None:
+        self.roots: list[Any] = []  # One tensor of each allocation.
+        self.keep: list[object] = []
+        self._resources = resources
+        self._torch = sys.modules["torch"]
+        self._device = _device_of(None if resources.backend.is_simulated else resources.ordinal)
+
+    def allocate(self, layouts: list[Layout]) -> list[Any] | None:
+        """None if PyTorch has no tensor for one of them."""
+        shapes: list[Any] = list(map(_shape_of, layouts))
+        if None in shapes:
+            return None
+        tensors: list[Any] = [None] * len(shapes)
+
+        def allocate() -> None:
+            if len(shapes) >= _MANY:
+                self._allocate_together(layouts, shapes, tensors)
+            for at, layout in enumerate(layouts):
+                if tensors[at] is None:
+                    tensors[at] = self._allocate_alone(layout, shapes[at])
+
+        resources, count = self._resources, len(self.roots)
+        if resources.backend.is_simulated:
+            allocate()
+            storages = (each.untyped_storage() for each in self.roots[count:])
+            self.keep += [
+                resources.backend.admit(Region(at.data_ptr(), at.nbytes())) for at in storages
+            ]
+            return tensors
+        try:
+            pytorch.on_stream(resources.ordinal, allocate, self._side_stream())
+        except self._torch.OutOfMemoryError as error:
+            raise OutOfMemoryError(f"PyTorch has no room for the result: {error}") from None
+        return tensors
+
+    def _allocate_alone(self, layout: Layout, shape: _Shape) -> Any:
+        torch, size = self._torch, layout.dtype.itemsize
+        if not (layout.padded or layout.alignment):
+            root = tensor = torch.empty_strided(
+                shape[0], shape[1], dtype=shape[2], device=self._device
+            )
+        else:
+            root = torch.empty(
+                -(-layout.block_bytes // size), dtype=shape.dtype, device=self._device
+            )
+            skipped = -root.data_ptr() % (layout.alignment or 1)
+            tensor = root.as_strided(shape.shape, shape.strides, skipped // size).data
+        self.roots.append(root)
+        return tensor
+
+    def _allocate_together(
+        self, layouts: list[Layout], shapes: list[_Shape], tensors: list[Any]
+    ) -> None:
+        """By dtype, since `torch.save` refuses a storage that is seen as two."""
+        groups = defaultdict[Any, list[int]](list)
+        for at, layout in enumerate(layouts):
+            if layout.is_flat and layout.nbytes <= _SMALL:
+                groups[shapes[at].dtype].append(at)
+        for dtype, group in groups.items():
+            size, offset = dtype.itemsize, 0
+            items = sum(layouts[at].block_bytes for at in group) // size
+            self.roots.append(root := self._torch.empty(items, dtype=dtype, device=self._device))
+            for at in group:
+                # Views share one version, so autograd would take a change to one for all.
+                tensors[at] = root.as_strided(shapes[at][0], shapes[at][1], offset).data
+                offset += layouts[at].block_bytes // size
+
+    def first_steps(self) -> list[Step]:
+        """What the copy must follow, if allocating has queued any work: a fill, or CUDA's own."""
+        torch, resources = self._torch, self._resources
+        if resources.backend.is_simulated or not self.roots:
+            return []
+        if _is_native_allocator() and not torch.are_deterministic_algorithms_enabled():
+            return []
+        self.keep.append(event := torch.cuda.Event())
+        event.record(pytorch.stream_for(resources.ordinal, self._side_stream()))
+        return [event_fence(event.cuda_event)]
+
+    def hand_over(self, result: Any = None) -> Any:
+        """Keep PyTorch from reusing their memory under the work of whoever takes them."""
+        if not self._resources.backend.is_simulated:
+            ordinal = self._resources.ordinal
+            stream = pytorch.stream_for(ordinal, pytorch.current_stream(ordinal))
+            for root in self.roots:
+                root.record_stream(stream)
+        self.roots = []
+        return result
+
+    def _side_stream(self) -> int:
+        resources = self._resources
+        if resources.ordinal not in _side_streams:
+            self._torch.cuda.init()
+            _side_streams[resources.ordinal] = resources.keep_for_good()
+        return _side_streams[resources.ordinal]
+
+
+@lru_cache
+def _device_of(ordinal: int | None) -> Any:
+    torch = sys.modules["torch"]
+    return torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal)
+
+
+@lru_cache
+def _is_native_allocator() -> bool:
+    return bool(sys.modules["torch"].cuda.get_allocator_backend() == "native")

@@ -1,0 +1,1 @@
+"""Turns, in which work is queued on the program's own streams."""

@@ -1,0 +1,210 @@
+"""Results are tensors like any other, and a download gives the values as of its call."""
+
+import asyncio
+
+import numpy as np
+import pytest
+from support import Gate, GiB, MiB, assert_same, in_task, noise, until, until_empty
+
+import asyncuda
+from asyncuda import to_torch
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.anyio
+on_a_gpu = pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+SLOW = 100_000_000  # Cycles.
+
+
+@pytest.fixture
+def where(gpu):
+    where = "cpu" if gpu.simulated else "cuda"
+    torch.ones(4, device=where).add_(1).clone()  # Loading a kernel would hide a race.
+    return where
+
+
+@pytest.mark.parametrize("convert", [to_torch, torch.from_dlpack])
+@pytest.mark.parametrize("count", [1, 3, 40])
+async def test_results_are_pytorchs_own_and_independent(gpu, convert, count):
+    sources = [noise((2, 3), seed=seed) for seed in range(count)]
+    results = [
+        await gpu.upload(sources[0], convert=convert),
+        *await gpu.upload(sources, convert=convert),
+        await gpu.upload(sources[0].T, row_align=1024, convert=convert),
+        await gpu.stack(sources, convert=convert),
+    ]
+    assert gpu.statistics().device_in_use == 0 and results[-2].data_ptr() % 1024 == 0
+    for tensor, expected in zip(
+        results, [sources[0], *sources, sources[0].T, np.stack(sources)], strict=True
+    ):
+        assert tensor.untyped_storage().resizable()
+        assert tensor.tolist() == expected.tolist()
+    loss = (results[1].requires_grad_() ** 2).sum()
+    results[2].add_(1)
+    loss.backward()
+
+
+@on_a_gpu
+async def test_record_stream_keeps_a_prefetched_tensor_for_a_side_stream(gpu, where):
+    side, firsts, before = torch.cuda.Stream(), [], torch.cuda.memory_allocated()
+    batches = [np.full(MiB, number, "f4") for number in range(12)]
+    async with gpu.prefetch(batches, convert=to_torch) as tensors:
+        async for tensor in tensors:
+            assert torch.cuda.memory_allocated() >= before + tensor.nbytes
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(SLOW // 4)
+                firsts.append(tensor[:1].clone())
+            tensor.record_stream(side)
+    side.synchronize()
+    assert torch.cat(firsts).tolist() == list(range(12))
+
+
+async def test_an_upload_follows_the_fill_of_deterministic_mode(gpu):
+    torch.use_deterministic_algorithms(True)
+    try:
+        for size in (8, 64 * MiB):
+            assert (await gpu.upload(np.ones(size, "f4"), convert=to_torch)).eq(1).all()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("size", [8, 4 * MiB])
+@pytest.mark.parametrize("way", ["alone", "structure", "strided", "indexed", "into out"])
+async def test_a_download_gives_the_values_as_of_its_call(gpu, where, size, way):
+    a = noise((4, size))
+    weights, step = torch.tensor(a, device=where), torch.tensor(0.0)
+    op = {
+        "alone": lambda: gpu.download(weights),
+        "structure": lambda: gpu.download({"w": weights.T, "step": step, "np": step.numpy()}),
+        "strided": lambda: gpu.download(weights[:, ::2]),
+        "indexed": lambda: gpu.download([weights], index=([3, 1], None)),
+        "into out": lambda: gpu.download(weights, out=np.zeros_like(a[:2]), index=([3, 1], [1, 0])),
+    }[way]()
+    for _ in range(50):
+        weights += 1
+        step += 1
+    expected = {
+        "alone": a,
+        "structure": {"w": a.T, "step": 0, "np": 0},
+        "strided": a[:, ::2],
+        "indexed": [a[[3, 1]]],
+        "into out": a[[1, 3]],
+    }
+    result = await op
+    if way == "structure":
+        result["step"] = float(result["step"])
+    np.testing.assert_equal(result, expected[way])
+
+
+@on_a_gpu
+@pytest.mark.parametrize("size", [8, 4 * MiB])
+async def test_a_download_of_cupys_arrays_does_too(gpu, size):
+    cp = pytest.importorskip("cupy")
+    a = noise((4, size))
+    with cp.cuda.Stream(non_blocking=True):
+        weights = cp.asarray(a)
+        ops = [gpu.download(each) for each in (weights, weights[::-1, ::2])]
+        ops.append(gpu.download(weights, index=([3, 1], None)))
+        for _ in range(50):
+            weights += 1
+    np.testing.assert_equal([await op for op in ops], [a, a[::-1, ::2], a[[3, 1]]])
+
+
+async def test_no_run_tears_a_download(gpu, where):
+    weights = [torch.zeros(MiB, device=where) for _ in range(8)]
+
+    async def train():
+        while True:
+            await gpu.run(lambda: [each.add_(1) for each in weights])
+
+    training, steps = asyncio.create_task(train()), set()
+    while len(steps) < 5:
+        [step] = {float(value) for each in await gpu.download(weights) for value in each[::4099]}
+        steps.add(step)
+    training.cancel()
+
+
+async def test_a_download_follows_our_own_unfinished_work(gpu, where):
+    w, gate = torch.zeros(MiB, device=where), Gate()
+    gpu.run(lambda: gate.wait() or w.add_(1))
+    after_the_run = gpu.download(w)
+    gpu.upload(noise(MiB), out=w)
+    after_the_upload = await in_task(gpu.download, w)
+    gate.open()
+    assert (await after_the_run == 1).all()
+    assert_same(await after_the_upload, noise(MiB))
+
+
+async def test_a_change_that_gets_ahead_of_a_waiting_download_is_an_error(gpu, where):
+    w, gate = torch.zeros(8, device=where), Gate()
+    gpu.run(gate.wait)
+    op = gpu.download(w)
+    w += 1
+    gate.open()
+    with pytest.raises(RuntimeError, match=r"shape \(8,\) was changed.*Await it before"):
+        await op
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+async def test_with_no_room_for_a_snapshot_a_change_is_an_error(
+    gpu, where, monkeypatch, is_changed
+):
+    monkeypatch.setattr(gpu._resources.backend, "free_bytes", lambda _: 0)
+    state = [torch.ones(20 * MiB, device=where), torch.ones(3, dtype=torch.cdouble, device=where)]
+    op = gpu.download(state)
+    if is_changed:
+        state[0].data[-1] = 2
+        with pytest.raises(RuntimeError, match="no room for a snapshot.*Await the download"):
+            await op
+    else:
+        assert all((each == 1).all() for each in await op)
+    await until_empty(gpu)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("is_aside", [False, True])
+async def test_a_result_is_not_reused_under_pytorchs_copy_of_it(gpu, where, is_aside):
+    first, second = gpu.zeros(4 * MiB, "f4"), await gpu.upload(np.ones(4 * MiB, "f4"))
+    for _ in range(4):
+        result = await gpu.download(first, convert=to_torch)
+        with torch.cuda.stream(torch.cuda.Stream() if is_aside else None):
+            torch.cuda._sleep(SLOW)
+            back = result.to("cuda", non_blocking=True)
+        del result
+        await gpu.wait()
+        await gpu.download(second)
+        torch.cuda.synchronize()
+        assert not back.any()
+
+
+@on_a_gpu
+async def test_memory_that_one_pool_has_dropped_serves_the_other(gpu):
+    torch.cuda.empty_cache()
+    size = int(0.6 * torch.cuda.mem_get_info()[0])
+    await gpu.allocate(size, "u1")
+    await until(lambda: torch.cuda.mem_get_info()[0] > size + GiB)
+    torch.empty(size, dtype=torch.uint8, device="cuda")
+    x = await gpu.allocate(size, "u1")
+    with pytest.raises(asyncuda.OutOfMemoryError, match="PyTorch has no room"):
+        gpu.upload(np.broadcast_to(np.uint8(1), size), convert=to_torch)
+    assert len(x) == size
+
+
+async def test_pages_that_lie_idle_are_given_back(gpu):
+    kept = await gpu.allocate(8, "u1")
+    await gpu.allocate(256 * MiB, "u1")
+    assert gpu.statistics().device_bytes > 256 * MiB
+    await until(lambda: gpu.statistics().device_bytes <= 32 * MiB)
+    await gpu.upload(np.ones(8, "u1"), out=kept)
+
+
+async def test_dropped_results_serve_again_once_the_gpu_is_shared(gpu, monkeypatch):
+    monkeypatch.setattr(gpu._transfers.results, "_is_shared", lambda: True)
+    x, addresses = await gpu.upload(noise(MiB)), set()
+    kept = await gpu.download(x)
+    for _ in range(6):
+        addresses.add((await gpu.download(gpu.zeros(MiB, "f4"))).ctypes.data)
+        await asyncio.sleep(0.001)
+    assert len(addresses) <= 3 and gpu.statistics().pinned_in_use == 0
+    assert_same(kept, noise(MiB))
