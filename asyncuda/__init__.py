@@ -16,11 +16,13 @@ from ._errors import (
     DeviceLostError,
     NoDeviceError,
     OutOfMemoryError,
+    QueueFullError,
 )
 from ._interop.pytorch import to_torch
 from ._kernels.kernel import Kernel
 from ._models.graph import Graph
 from ._scheduler.op import Op
+from ._serving.batcher import Batcher
 from ._sim import Simulator
 from ._structures.kinds import register_structure
 from ._turns.stream import current_stream
@@ -30,6 +32,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AbortedError",
     "AsyncudaError",
+    "Batcher",
     "BlockingDevice",
     "BufferOverflowError",
     "ClosedError",
@@ -43,6 +46,7 @@ __all__ = [
     "NoDeviceError",
     "Op",
     "OutOfMemoryError",
+    "QueueFullError",
     "Simulator",
     "current_stream",
     "devices",

@@ -54,6 +54,10 @@ class ClosedError(AsyncudaError):
     """The device was closed."""
 
 
+class QueueFullError(AsyncudaError):
+    """A batcher has `max_queue` requests waiting already."""
+
+
 class ChangedError(AsyncudaError, RuntimeError):
     """The program changed something that an operation or a graph was still relying on."""
 
@@ -89,5 +93,6 @@ for _error in (
     BufferOverflowError,
     AbortedError,
     ClosedError,
+    QueueFullError,
 ):
     _error.__module__ = "asyncuda"  # As tracebacks and pickles should name them.

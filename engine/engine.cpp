@@ -197,6 +197,7 @@ void Engine::follow_turn(Operation* op, const Command& ended) {
   if (ended.status.failed()) op->fail(ended.status);
   // Nothing is chained behind one that failed, since it may need what that should have written.
   op->is_queued = !op->stopped() && op->step().is_in_line && &op->step() == &op->steps.back();
+  forecast(op);
   if (op->state == State::kStarted) fences_.start(op);
   graph_.mark_changed(op);
 }
@@ -235,6 +236,7 @@ bool Engine::issue() {
     while (Operation* op = pool->issue()) {
       graph_.mark_changed(op);  // Its task's next kernel can now follow it.
       outbox_.expect(kShortKernel);
+      forecast(op);
       moved = true;
     }
   }
@@ -266,6 +268,7 @@ void Engine::settle() {
         op->stamp(Operation::kCrossed);
         uploads_.return_slot(std::exchange(op->slot, 0));
       }
+      forecast_.end(op->id);
       if (sources_changed(op->step())) op->fail(kSourceChanged);
       if (!op->stopped()) count_moved(op->step());
       op->next_step();
@@ -335,6 +338,7 @@ void Engine::publish() {
 void Engine::pause(Clock::duration quiet) {
   // With few CPUs, spinning would waste one. A new call waits for the share, so it must be quick.
   if (settings_.crowded && graph_.lanes() == 1 && !is_on_streams() && workers_.help()) return;
+  if (is_on_streams() && !is_on_link() && follows_forecast()) return;
   if (!in_flight()) {  // Whatever comes next will wake this thread.
     return expects_more_ && quiet < settings_.idle_spin ? relax(settings_.crowded) : inbox_.sleep();
   }
@@ -353,6 +357,30 @@ void Engine::pause(Clock::duration quiet) {
   Clock::duration longest = std::clamp<Clock::duration>(quiet / 100, kLongestNap, 5 * kLongestNap);
   Clock::duration nap = std::clamp<Clock::duration>(quiet / 16, kShortestNap, longest);
   inbox_.sleep(is_due ? nap : std::min(nap, spare));
+}
+
+void Engine::forecast(Operation* op) {
+  const Step& step = op->step();
+  std::uint64_t key = step.likeness;
+  if (step.kind == StepKind::kLaunch)
+    key = reinterpret_cast<std::uint64_t>(step.handle) + 31ull * step.grid[0] * step.grid[1];
+  if (settings_.stays_awake && !op->stopped()) forecast_.begin(op->id, key);
+}
+
+// Returns whether it has paused. With other work on the streams, a nap could make that late.
+bool Engine::follows_forecast() {
+  std::optional<Forecast::Window> window = forecast_.window();
+  Clock::time_point now = Clock::now();
+  if (!window || now > window->until) return false;
+  if (now >= window->from) {
+    outbox_.expect(kShortKernel);
+    relax(settings_.crowded);
+    return true;
+  }
+  if (graph_.lanes() > forecast_.running()) return false;
+  Clock::duration nap = std::min<Clock::duration>(window->expected / 8, kLongestNap);
+  inbox_.sleep(std::min(nap, window->from - now));
+  return true;
 }
 
 bool Engine::is_on_streams() const {

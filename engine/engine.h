@@ -12,6 +12,7 @@
 #include "order/outbox.h"
 #include "order/turns.h"
 #include "streams/fences.h"
+#include "streams/forecast.h"
 #include "streams/stream_pool.h"
 #include "transfer/copy_workers.h"
 #include "transfer/early_read.h"
@@ -91,6 +92,8 @@ class Engine {
   void lose_device();
   void publish();
   void pause(Clock::duration quiet);
+  void forecast(Operation* op);
+  bool follows_forecast();
   bool is_on_link() const { return uploads_.in_flight() || downloads_.in_flight(); }
   bool is_on_streams() const;
   bool in_flight() const { return !lost_ && (is_on_link() || is_on_streams()); }
@@ -110,6 +113,7 @@ class Engine {
   // Kernels by priority, then copies and fills.
   std::vector<std::unique_ptr<StreamPool>> pools_;
   Fences fences_;
+  Forecast forecast_;
   Pager pager_;
   MemoryThread paging_, pinning_;
 

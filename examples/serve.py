@@ -1,28 +1,33 @@
-"""An HTTP server for sentence embeddings, whose model is replayed as CUDA graphs.
+"""An HTTP server for sentence embeddings, on `gpu.batcher`.
 
+    pip install ".[serve]"
     python examples/serve.py [--port 8080] [--model NAME]
 
-POST /embed takes UTF-8 text, and gives its embedding as JSON.
-GET /statistics gives the device's memory and the work in flight.
+POST /embed takes UTF-8 text, and gives its embedding as JSON. It answers 429 when it is full.
+GET /statistics gives the batcher's counts. Ctrl-C finishes the requests that were accepted.
 """
 
 import argparse
 import asyncio
 import dataclasses
 import string
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from aiohttp import web
+import uvicorn
 from any_device import any_device
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.responses import JSONResponse
 
 import asyncuda
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 LENGTHS = (16, 64, 256)  # A text is padded to the shortest of these that holds it.
-LARGEST_BODY, MOST_REQUESTS = 16 * 1024, 1024
+LARGEST_BODY = 16 * 1024
 
 
 def load(name: str) -> tuple[Any, Any]:
@@ -41,82 +46,78 @@ def load(name: str) -> tuple[Any, Any]:
     return tokenizer, transformers.BertModel(config).eval()
 
 
-class Embedder:
-    def __init__(self, gpu: asyncuda.Device, tokenizer: Any, model: Any) -> None:
-        self.gpu = gpu
-        self.tokenizer = tokenizer
-        self.model = model.to("cpu" if gpu.simulated else f"cuda:{gpu.ordinal}")
-        self.graphs: dict[int, asyncuda.Graph] = {}
-        self.requests = 0
+def embeddings(model: Any, batch: dict[str, Any]) -> Any:
+    """The mean of each text's states, at unit length."""
+    states = model(**batch).last_hidden_state
+    return torch.nn.functional.normalize((states * batch["attention_mask"][..., None]).sum(1))
 
-    async def capture(self) -> None:
-        for length in LENGTHS:
-            self.graphs[length] = await self.gpu.capture(
-                self.forward, *self.padded([0], length), convert=asyncuda.to_torch
-            )
 
-    def forward(self, ids: Any, mask: Any) -> Any:
-        """The mean of the tokens' states, at unit length."""
-        with torch.inference_mode():
-            # Given a 2D mask, the model would ask whether it is all ones, which a graph cannot.
-            hidden = (1 - mask[:, None, None, :]) * torch.finfo(mask.dtype).min
-            states = self.model(ids, attention_mask=hidden).last_hidden_state
-            return torch.nn.functional.normalize((states * mask[..., None]).sum(1))
+def make_app(open_device: Callable[[], Any], tokenizer: Any, model: Any, **limits: int) -> Any:
+    def tokenize(text: str) -> dict[str, list[int]]:
+        ids = tokenizer(text, truncation=True, max_length=LENGTHS[-1])["input_ids"]
+        # An id past the vocabulary is a device assert, which would lose the GPU for everyone.
+        if max(ids) >= model.config.vocab_size:
+            raise HTTPException(400, f"The model does not know the token {max(ids)}.")
+        return {"input_ids": ids, "attention_mask": [1] * len(ids)}
 
-    def padded(self, tokens: list[int], length: int) -> tuple[Any, Any]:
-        ids = np.full((1, length), self.tokenizer.pad_token_id, np.int64)
-        mask = np.zeros((1, length), np.float32)
-        ids[0, : len(tokens)], mask[0, : len(tokens)] = tokens, 1
-        return ids, mask
+    @asynccontextmanager
+    async def lifespan(app: Any) -> AsyncIterator[None]:
+        async with open_device() as gpu:
+            model.to("cpu" if gpu.simulated else f"cuda:{gpu.ordinal}")
+            async with gpu.batcher(
+                partial(embeddings, model),
+                tokenize("A short example."),
+                lengths=LENGTHS,
+                pad={"input_ids": tokenizer.pad_token_id, "attention_mask": 0},
+                convert=asyncuda.to_torch,
+                **limits,
+            ) as app.state.embed:
+                yield
 
-    async def embed(self, text: str) -> list[float]:
-        tokens = self.tokenizer(text, truncation=True, max_length=LENGTHS[-1])["input_ids"]
-        length = next(each for each in LENGTHS if each >= len(tokens))
-        embedding = await self.graphs[length](*self.padded(tokens, length))
-        return list((await self.gpu.download(embedding))[0].tolist())
+    app = FastAPI(lifespan=lifespan)
 
-    async def handle(self, request: Any) -> Any:
+    @app.post("/embed")
+    async def embed(request: Request) -> Any:
         try:
-            text = (await request.read()).decode("utf-8-sig")  # aiohttp answers 413 if it is long.
-        except UnicodeDecodeError as error:
-            raise web.HTTPBadRequest(text=f"Send the text as UTF-8: {error}.") from None
-        if self.requests >= MOST_REQUESTS:
-            raise web.HTTPServiceUnavailable(text="Too many requests are waiting; try again.")
-        self.requests += 1
-        try:  # If the client disconnects, this is cancelled, and its work withdrawn.
-            return web.json_response({"embedding": await self.embed(text)})
+            answer = app.state.embed(tokenize(await text_of(request)))
+        except asyncuda.QueueFullError:
+            raise HTTPException(429, "Too many requests are waiting; try again.") from None
+        # After its body, all that a client can send is that it has left.
+        leaving = asyncio.create_task(request.receive())
+        leaving.add_done_callback(lambda _: answer.cancel())
+        try:
+            return JSONResponse({"embedding": (await answer).tolist()})
+        except asyncuda.AbortedError:
+            raise HTTPException(503, "The request was withdrawn.") from None
         finally:
-            self.requests -= 1
+            leaving.cancel()
 
-    async def statistics(self, request: Any) -> Any:
-        return web.json_response(dataclasses.asdict(self.gpu.statistics()))
+    @app.get("/statistics")
+    async def statistics() -> Any:
+        return dataclasses.asdict(app.state.embed.statistics())
 
-
-async def start(embedder: Embedder, port: int) -> Any:
-    await embedder.capture()
-    app = web.Application(client_max_size=LARGEST_BODY)
-    app.router.add_post("/embed", embedder.handle)
-    app.router.add_get("/statistics", embedder.statistics)
-    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", port).start()
-    return runner
+    return app
 
 
-async def main() -> None:
+async def text_of(request: Request) -> str:
+    body = b""
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > LARGEST_BODY:
+            raise HTTPException(413, f"Send at most {LARGEST_BODY:,} bytes.")
+    try:
+        return body.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise HTTPException(400, f"Send the text as UTF-8: {error}.") from None
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description="Serve sentence embeddings over HTTP.")
     parser.add_argument("--port", type=int, default=8080)
     parser.add_argument("--model", default=MODEL, help="a BERT on Hugging Face, or its folder")
     arguments = parser.parse_args()
-    tokenizer, model = load(arguments.model)
-    async with any_device() as gpu:
-        runner = await start(Embedder(gpu, tokenizer, model), arguments.port)
-        print(f"Serving on http://127.0.0.1:{runner.addresses[0][1]}", flush=True)
-        try:
-            await asyncio.Event().wait()
-        finally:
-            await runner.cleanup()
+    uvicorn.run(make_app(any_device, *load(arguments.model)), port=arguments.port)
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    main()

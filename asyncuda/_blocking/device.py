@@ -20,6 +20,8 @@ from .._loop.shared import PrivateLoop, SharedLoop
 from .._models.graph import Graph
 from .._pipelines.pipeline import PipelineBlock
 from .._scheduler.op import Op
+from .._serving.batcher import Batcher
+from .._serving.entry import BatcherEntry
 from .._util.checks import brief
 from .future import Future, Futures
 from .item_threads import ItemThreads, is_inside_item
@@ -112,12 +114,14 @@ def _block_in_turns(block: AbstractContextManager[_T], futures: Futures) -> Iter
 
 
 @contextmanager
-def _block_on_loop(block: AbstractAsyncContextManager[None], futures: Futures) -> Iterator[None]:
-    run = partial(run_on_loop, futures.loop, "gpu.pin_in_place()")
+def _block_on_loop(
+    name: str, block: AbstractAsyncContextManager[_T], futures: Futures
+) -> Iterator[_T]:
+    run = partial(run_on_loop, futures.loop, name)
     kind, cause = None, None
-    run(block.__aenter__)
+    entered: Any = run(block.__aenter__)
     try:
-        yield
+        yield entered
     except BaseException as error:
         kind, cause = type(error), error
         raise
@@ -155,6 +159,22 @@ class BlockingGraph(_Face):
 
     def __repr__(self) -> str:
         return f"<asyncuda.BlockingGraph {self._inner._name}>"
+
+
+class BlockingBatcher(_Face):
+    """A function that `gpu.batcher(...)` serves on a blocking device. Any thread may call it."""
+
+    __call__ = _starts(Batcher.__call__)
+    statistics = _returns(Batcher.statistics)
+
+    def __repr__(self) -> str:
+        return f"<asyncuda.BlockingBatcher {self._inner._name}>"
+
+
+@contextmanager
+def _batching(entry: BatcherEntry, futures: Futures) -> Iterator[BlockingBatcher]:
+    with _block_on_loop("gpu.batcher()", entry, futures) as batcher:
+        yield BlockingBatcher(batcher, futures)
 
 
 class BlockingDevice(_Face):
@@ -202,9 +222,12 @@ class BlockingDevice(_Face):
     trim = _blocks(Device.trim)
     kernel = _giving(BlockingKernel, _blocks(Device.kernel))
 
-    pin_in_place = _giving(_block_on_loop, _returns(Device.pin_in_place))
+    pin_in_place = _giving(
+        partial(_block_on_loop, "gpu.pin_in_place()"), _returns(Device.pin_in_place)
+    )
     pinned_numpy = _giving(_block_in_turns, _returns(Device.pinned_numpy))
     trace = _giving(_block_in_turns, _returns(Device.trace))
+    batcher = _giving(_batching, _returns(Device.batcher))
     prefetch = _giving(_prefetching, _returns(Device.prefetch))
 
     def wait(self, *things: object) -> Future[None]:

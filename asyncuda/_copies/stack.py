@@ -132,7 +132,7 @@ class Stack:
                     shape = out.shape[1:]
                     _check_all_fit(samples, shape)
             # So that a wrong value shows with the first batch, and not only with a ragged one.
-            fill = None if pad is None or not shape else _fill_value(pad, samples.dtype)
+            fill = None if pad is None or not shape else fill_value(pad, samples.dtype)
             batch = self._builder.device_target(out, (len(samples.shapes), *shape), samples.dtype)
             if batch.size:
                 self._send(samples, batch, None if shapes == {shape} else fill, new=out is None)
@@ -238,7 +238,7 @@ def _check_all_fit(samples: Samples, room: tuple[int, ...]) -> None:
             )
 
 
-def _fill_value(pad: object, dtype: np.dtype[Any]) -> NDArray[Any]:
+def fill_value(pad: object, dtype: np.dtype[Any]) -> NDArray[Any]:
     try:
         fill = scalar_as(pad, dtype)
         if not fill.ndim:

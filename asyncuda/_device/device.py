@@ -38,6 +38,8 @@ from .._resources.resources import Resources
 from .._scheduler.op import Op
 from .._scheduler.scheduler import Scheduler
 from .._scheduler.trace import Trace
+from .._serving.entry import BatcherEntry
+from .._serving.shapes import Shapes
 from .._structures.tree import checked_skip
 from .._turns.turns import Turns
 from .close import Closer
@@ -335,6 +337,48 @@ class Device:
             convert: Applied to the device array that stands for each array among the examples.
         """
         return await self._capturer.capture(fn, examples, kwargs, copies, reads, writes, convert)
+
+    def batcher(
+        self,
+        fn: Callable[[Any], object],
+        example: object,
+        *,
+        max_batch: int = 32,
+        lengths: Iterable[int] | None = None,
+        max_tokens: int | None = None,
+        pad: object = None,
+        max_wait: float = 0,
+        max_queue: int = 4096,
+        capture: bool = True,
+        check: bool = True,
+        convert: Convert | None = None,
+    ) -> BatcherEntry:
+        """Serve `fn`, which takes a batch, to callers who each have one sample like `example`.
+
+        It gives a `Batcher`, by `async with`, or by `await` and later `await batcher.aclose()`.
+
+        Args:
+            lengths: A first axis may vary, and is filled up to the next of these with `pad`.
+            max_tokens: The most rows times length in a batch.
+            max_wait: Seconds that a request may wait for company although the GPU is free.
+            capture: Whether to record a graph for each shape, or else to call `fn` through `run`.
+            check: Whether to refuse a `fn` whose answers depend on neighbours or on padding.
+            convert: Applied to each array of a batch, for `fn`.
+        """
+        return BatcherEntry(
+            self._services,
+            self._capturer,
+            self._pinned,
+            fn,
+            example,
+            Shapes(max_batch, lengths, max_tokens, pad),
+            pad=pad,
+            max_wait=max_wait,
+            max_queue=max_queue,
+            capture=capture,
+            check=check,
+            convert=convert,
+        )
 
     def asarray(self, array: object) -> DeviceArray:
         """A view of another library's device array, ordered after its current stream as of now.

@@ -53,7 +53,7 @@ _Copy = tuple[int, Sequence[Segment]]
 _Launch = tuple[int, int, tuple[int, ...], bytes, bool]
 _Fence = tuple[int, int]
 _Memory = tuple[int, int, int, Sequence[int]]
-_Turn = tuple[int, int, int, bool]
+_Turn = tuple[int, int, int, bool, int]
 Step = _Copy | _Launch | _Turn | _Fence | _Memory
 
 
@@ -103,9 +103,9 @@ def launch_step(
     return LAUNCH, function, shape, arguments, cooperative
 
 
-def turn_step(stream: int, taker: int, is_in_line: bool) -> Step:
+def turn_step(stream: int, taker: int, is_in_line: bool, likeness: int) -> Step:
     """Waits for the turn, in which Python queues work on the stream, and ends with that work."""
-    return TURN, stream, taker, is_in_line
+    return TURN, stream, taker, is_in_line, likeness
 
 
 def stream_fence(stream: int) -> Step:

@@ -48,9 +48,9 @@ class Call(Job):
 
     is_launch = True
 
-    def __init__(self, captured: Captured, name: str) -> None:
-        services = captured.services
-        super().__init__(CurrentStreams.of_this_thread(services.resources.backend), captured.fn)
+    def __init__(self, captured: Captured, name: str, streams: CurrentStreams) -> None:
+        super().__init__(streams, captured.fn)
+        self.likeness = id(captured)
         self.is_in_line = len(captured.held.recordings) == 1
         self.accesses: list[Access] = list(captured.held.accesses_of_a_call(self.streams.all))
         # For each of the graph's arrays: the driver's call that moves it, and the other address.
@@ -64,7 +64,8 @@ class Call(Job):
         self._window: Window | None = None
         self._late: Exception | None = None
 
-    def submit(self, lane: Lane, kind: int, is_ready: bool) -> Op[Any]:
+    def submit(self, lane: Lane, kind: int, is_ready: bool, *, has_caller: bool = True) -> Op[Any]:
+        """A batch has no caller, whose next line it would have to come before."""
         captured: Captured = self._captured
         turns = captured.services.turns
         is_paused = captured.services.resources.backend.is_paused()
@@ -79,7 +80,7 @@ class Call(Job):
             at_once=at_once,
         )
         is_settled = op._done or (self.has_returned and self.is_in_line)
-        if captured.watch.versioned and not is_settled and self._window is None:
+        if has_caller and captured.watch.versioned and not is_settled and self._window is None:
             self._window = Window(captured.watch.versioned, turns, self)
         return op
 
@@ -166,7 +167,10 @@ class Graph:
         lane, captured = self._scheduler.enter(), self._captured
         if captured is None:
             raise ValueError(f"{self!r} was already freed; capture the function again.")
-        call, services = Call(captured, self._label), captured.services
+        services = captured.services
+        call = Call(
+            captured, self._label, CurrentStreams.of_this_thread(services.resources.backend)
+        )
         mark = TorchMark(as_fence=True, callers=call.streams.all)
         arrays = captured.examples.arrays_in(args, kwargs, self._label, mark)
         uses_host = self._bind_inputs(call, captured, lane, arrays)

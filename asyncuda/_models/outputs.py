@@ -30,7 +30,7 @@ class Output(NamedTuple):
 
 class Outputs:
     def __init__(self, result: object, *, is_simulated: bool) -> None:
-        self.tree = tree = Tree([result], DeviceArray, _is_array, _WHAT)
+        self.tree = tree = Tree([result], DeviceArray, is_array, _WHAT)
         stuck = [other for _, other in tree.others if looks_like_data(other)]
         if holder := tree.only_holder_of_tensors():
             stuck.append(holder[0])
@@ -40,7 +40,7 @@ class Outputs:
                 f"{_WHAT} holds a {kind.__name__}, whose arrays a graph cannot give back; return "
                 "them in a dict, or see asyncuda.register_structure()."
             )
-        self.arrays = [(_on_host if is_simulated else _on_device)(leaf) for leaf in tree.leaves]
+        self.arrays = [(on_host if is_simulated else on_device)(leaf) for leaf in tree.leaves]
         self.layouts = [each.layout for each in self.arrays]
         tree.plan_rebuilding(lambda *_: None)
 
@@ -69,13 +69,13 @@ class Outputs:
         return place.path[3:] if place else ""
 
 
-def _is_array(value: object) -> bool:
+def is_array(value: object) -> bool:
     return (
         isinstance(value, DeviceArray) or is_host_array(value) or dlpack.offers(value, "__dlpack__")
     )
 
 
-def _on_device(leaf: Any) -> Output:
+def on_device(leaf: Any) -> Output:
     if pytorch.is_cuda_tensor(leaf):
         found = pytorch.describe(leaf.detach().resolve_conj().resolve_neg().contiguous())
         return Output(array_layout(found.dtype, found.shape), found.address, found.owner)
@@ -90,7 +90,7 @@ def _on_device(leaf: Any) -> Output:
     )
 
 
-def _on_host(leaf: Any) -> Output:
+def on_host(leaf: Any) -> Output:
     if isinstance(leaf, DeviceArray):
         host = array_at(leaf.ptr or 1, leaf.shape, leaf.strides, leaf.dtype, leaf)
     else:

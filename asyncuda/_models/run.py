@@ -3,7 +3,7 @@
 import contextvars
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from .._arrays.array import DeviceArray
 from .._arrays.exports import Permit
@@ -20,6 +20,7 @@ from .._turns.turns import Job, Turns
 from .services import Services
 from .uses import Uses, check_call
 
+_T = TypeVar("_T")
 _RUN = "gpu.run()"
 Later = Callable[[], Any]  # Gives an argument, on the run thread.
 
@@ -27,19 +28,27 @@ Later = Callable[[], Any]  # Gives an argument, on the run thread.
 class Caller:
     """What a function would have found, had it been called where this is made."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_gradients: bool = True) -> None:
         self._context = contextvars.copy_context()
         self._modes = Modes.of_this_thread()
+        if self._modes is not None and not has_gradients:
+            self._modes = self._modes._replace(grad=False)
+
+    def in_its_modes(self, function: Callable[[], _T]) -> _T:
+        context = self._context.copy()
+        return (
+            context.run(function)
+            if self._modes is None
+            else context.run(self._modes.call, function)
+        )
 
     def call(
         self, function: Callable[[], Any], resources: Resources, stream: int, permit: Permit
     ) -> Any:
-        if self._modes is not None:
-            function = partial(self._modes.call, function)
         try:
             show_stream(stream)
             resources.exports.permit(permit)
-            return self._context.copy().run(function)
+            return self.in_its_modes(function)
         finally:
             resources.exports.permit(None)
             show_stream(0)
@@ -56,9 +65,10 @@ class Run(Job):
         function: Callable[[], Any],
         streams: CurrentStreams,
         permit: Permit,
+        caller: Caller | None = None,
     ) -> None:
         super().__init__(streams, function)
-        self.caller = Caller()
+        self.caller = caller or Caller()
         self._pool, self._resources = services.pool, services.resources
         self._function: Any = function  # Kept, with its arguments, until its work is over.
         self._permit = permit

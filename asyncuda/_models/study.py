@@ -49,7 +49,7 @@ class Study:
         on_host = {
             key: host_bytes(each, is_simulated) for key, (each, _) in self._before.arrays.items()
         }
-        self.outputs = Outputs(self._call(call), is_simulated=is_simulated)
+        self.outputs = Outputs(self.call(call), is_simulated=is_simulated)
         values, first = self._values(self.outputs), self._reach()
         written_first = self._restore(first)
         made = {id(span.owner): span for span in self._spans_of(first)}
@@ -57,7 +57,7 @@ class Study:
             made.pop(id(span.owner), None)
         for span in made.values():
             touches.save(span)
-        second = self.outputs.again(self._call(call), self._name, is_simulated=is_simulated)
+        second = self.outputs.again(self.call(call), self._name, is_simulated=is_simulated)
         values_again = self._values(second)
         self.outputs.arrays, self._after = [], self._reach()
         del second
@@ -116,7 +116,20 @@ class Study:
             ):
                 place.write(MISSING if was is None else was.value)
 
-    def _call(self, call: Callable[[], Any]) -> Any:
+    def restore(self) -> None:
+        """Put back the values that the last call changed."""
+        self._restore(self._reach())
+
+    def is_training(self) -> bool:
+        return any(
+            at.key == "training" and at.value is True for at in self._reach().places.values()
+        )
+
+    def dtypes(self) -> set[str]:
+        """The names of those that the calls have worked in."""
+        return {str(each).removeprefix("torch.") for each in self._touches.dtypes}
+
+    def call(self, call: Callable[[], Any]) -> Any:
         profile = sys.getprofile()
         with self._touches.watching():
             sys.setprofile(self._executed.note)
@@ -223,13 +236,15 @@ class Study:
         )
 
 
-def differs(one: NDArray[Any], other: NDArray[Any]) -> bool:
-    """Whether by more than the rounding that another order of summing brings."""
+def differs(one: NDArray[Any], other: NDArray[Any], share: float = 0) -> bool:
+    """Whether by more than that share of its norm, or else than another order of summing would."""
     if one.tobytes() == other.tobytes():
         return False
     wide = np.complex128 if one.dtype.kind == "c" else np.float64
     a, b = (np.nan_to_num(each.astype(wide), posinf=0, neginf=0) for each in (one, other))
-    share = 3e-2 if one.dtype.itemsize <= 2 else 1e-3
+    share = share or (3e-2 if one.dtype.itemsize <= 2 else 1e-3)
+    if (np.isnan(one.astype(wide)) != np.isnan(other.astype(wide))).any():
+        return True
     return bool(np.linalg.norm(a - b) > share * np.linalg.norm(a))
 
 

@@ -61,6 +61,7 @@ class Touches:
         self.written: weakref.WeakSet[Any] = weakref.WeakSet()  # By a call that says so.
         self.exposed: weakref.WeakSet[Any] = weakref.WeakSet()  # To code that we cannot see.
         self.pins = False
+        self.dtypes: set[object] = set()
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()
         self._saved: dict[int, tuple[weakref.ref[Any], Span, NDArray[Any]]] = {}
         self._backend = backend
@@ -90,6 +91,7 @@ class Touches:
         is_custom = type(function).__name__.startswith(("OpOverload", "CustomOp"))
         for tensor in operands:
             self.tensors[id(tensor)] = tensor
+            self.dtypes.add(tensor.dtype)
             if (span := span_of(tensor, self._backend)) and span.owner not in self._made:
                 self.storages.add(span.owner)
                 if is_written := any(tensor is each for each in written):
@@ -102,6 +104,7 @@ class Touches:
     def after(self, function: Any, result: object) -> None:
         if getattr(function, "__name__", "") != "__get__":  # `.grad` gives one that was there.
             for tensor in _tensors_in([result]):
+                self.dtypes.add(tensor.dtype)
                 if (span := span_of(tensor, self._backend)) and span.owner not in self.storages:
                     self._made.add(span.owner)
 

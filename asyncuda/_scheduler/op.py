@@ -183,6 +183,14 @@ class Op(Coroutine[Any, Any, _T_co]):
 
         yield from self._owner.loop.wait_despite_cancellation(self._waiters, is_over).__await__()
 
+    def _settle(self, result: Any, failure: Failure | None = None) -> None:
+        """End one that the engine does not know of, such as a batcher's request."""
+        if not self._done:
+            self._result, self._failure, self._done = result, failure, True
+            if self._waiters:
+                self._owner.spin_wait.has_woken = True
+                self._wake()
+
     def _wake(self) -> None:
         for waiter in self._waiters:
             wake(waiter)

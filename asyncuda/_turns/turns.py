@@ -36,7 +36,8 @@ class Job:
     is_launch = has_returned = is_queued = False
     error: Exception | None = None
     on_return: Callable[[], None] | None = None
-    event = 0
+    on_end: Callable[[], None] | None = None
+    event = likeness = 0  # Jobs of one likeness take about equally long on the GPU.
     first: Sequence[Step] = ()  # The operation's steps before the turn, and after it.
     then: Sequence[Step] = ()
 
@@ -46,7 +47,7 @@ class Job:
         self.reaches = reaches  # Whatever it can change is to be found from here.
 
     def step(self) -> Step:
-        return turn_step(self.streams.main, self.taker, self.is_in_line)
+        return turn_step(self.streams.main, self.taker, self.is_in_line, self.likeness)
 
     def perform(self, turns: "Turns") -> None:
         """Queue the work."""
@@ -207,6 +208,9 @@ class Turns:
             self._idle_events.append(job.event)
         job.reaches = None
         job.release()
+        on_end, job.on_end = job.on_end, None
+        if on_end is not None:
+            on_end()
 
 
 def _serve(engine: Engine, turns: "weakref.ref[Turns]") -> None:

@@ -100,6 +100,7 @@ struct Step {
   unsigned grid[3] = {}, block[3] = {}, shared = 0;
   bool cooperative = false;
   std::string arguments;
+  std::uint64_t likeness = 0;  // If set, turns that share it take about equally long.
   Taker taker = Taker::kRun;
   bool is_in_line = false;  // Whether its turn's work follows the last turn's on the device too.
   Address start = 0;  // The memory to map, pin or unpin.

@@ -159,6 +159,7 @@ Step read_step(PyObject* object) {
   if (step.kind == StepKind::kTurn) {
     step.taker = static_cast<Taker>(integer(items[2]));
     step.is_in_line = items[3] == Py_True;
+    step.likeness = integer(items[4]);
   }
   return step;
 }

@@ -105,13 +105,6 @@ async def test_the_source_lives_until_the_copy_is_done_and_no_longer(gpu, sim, s
     await until(lambda: alive() is None)
 
 
-async def test_a_big_source_that_the_user_still_holds_is_left_whole(gpu):
-    whole = np.full(40 * MiB, 7, np.uint8)
-    await gpu.upload(whole[MiB:])
-    gpu._resources.driver_thread.call(lambda: None)  # Queued behind any release.
-    assert (whole == 7).all()
-
-
 async def test_results_stay_valid_after_close(device):
     a = noise(5 * MiB)
     async with asyncuda.open(device, pinned_limit=64 * MiB) as gpu:

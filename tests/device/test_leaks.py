@@ -24,7 +24,7 @@ from support import (
 
 import asyncuda
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("alone_on_the_gpu")]
 
 
 @pytest.mark.parametrize("kind", ["allocate", "pinned"])

@@ -25,7 +25,7 @@ from support.blocking import in_thread
 
 import asyncuda
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("alone_on_the_gpu")]
 
 
 def totals(gpu):

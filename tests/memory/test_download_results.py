@@ -4,7 +4,7 @@ from support import KiB, MiB, assert_same, download_until_lent, in_task, is_pinn
 
 import asyncuda
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("alone_on_the_gpu")]
 U1 = np.uint8
 sizes = pytest.mark.parametrize("size", [200 * KiB, 3 * MiB, 17 * MiB])
 

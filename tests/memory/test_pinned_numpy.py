@@ -19,7 +19,7 @@ from support import (
 
 import asyncuda
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("alone_on_the_gpu")]
 U1 = np.uint8
 
 

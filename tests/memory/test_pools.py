@@ -30,7 +30,7 @@ from support import (
 
 import asyncuda
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("alone_on_the_gpu")]
 U1 = np.uint8
 PAGE = 2 * MiB
 

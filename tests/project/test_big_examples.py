@@ -4,6 +4,8 @@ import asyncio
 import importlib
 import os
 import warnings
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -37,42 +39,63 @@ def language_model(request, example, monkeypatch):
 
 @pytest.fixture
 async def server(gpu, example, language_model, anyio_backend):
-    aiohttp, serve = importlib.import_module("aiohttp"), example("serve")
-    runner = await serve.start(serve.Embedder(gpu, *language_model), 0)
-    async with aiohttp.ClientSession(f"http://127.0.0.1:{runner.addresses[0][1]}") as session:
+    uvicorn, httpx = pytest.importorskip("uvicorn"), pytest.importorskip("httpx")
+    app = example("serve").make_app(
+        partial(nullcontext, gpu), *language_model, max_batch=4, max_queue=64
+    )
+    running = uvicorn.Server(uvicorn.Config(app, port=0, log_level="error", ws="none"))
+    serving = asyncio.create_task(running.serve())
+    while not running.started:
+        assert not serving.done()
+        await asyncio.sleep(0.01)
+    port = running.servers[0].sockets[0].getsockname()[1]
+    options = {"timeout": 60, "trust_env": False, "limits": httpx.Limits()}
+    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", **options) as client:
 
         async def post(body):
-            async with session.post("/embed", data=body) as response:
-                return (await response.json())["embedding"] if response.ok else response.status
+            response = await client.post("/embed", content=body)
+            return response.json()["embedding"] if response.is_success else response.status_code
 
+        post.statistics, post.running = app.state.embed.statistics, running
         yield post
-    await runner.cleanup()
+    running.should_exit = True
+    await serving
 
 
 @pytest.mark.anyio
-async def test_serve_answers_as_the_plain_model_does(server, language_model):
+async def test_serve_answers_64_clients_as_the_plain_model_does(server, language_model):
     tokenizer, model = language_model
-    texts = ["", "a cat", "Zoë's café", *(f"word {n} " * n for n in (3, 9, 30, 400))]
-    answers = await asyncio.gather(*(server(text.encode()) for text in texts))
+    texts = ["", "a cat", "Zoë's café", "word " * 400, *(f"word {n} " * (n % 9) for n in range(60))]
+    clients = [asyncio.create_task(server(text.encode())) for text in texts]
+    await until(lambda: server.statistics().requests > 8)
+    for leaving in clients[7::6]:
+        leaving.cancel()
+    answers = await asyncio.gather(*clients, return_exceptions=True)
+    assert sum(type(answer) is list for answer in answers) >= 54
     for text, answer in zip(texts, answers, strict=True):
-        inputs = tokenizer(text, truncation=True, max_length=256, return_tensors="pt")
-        with torch.inference_mode():
-            mean = model(**inputs.to(model.device)).last_hidden_state[0].mean(0)
-        np.testing.assert_allclose(answer, (mean / mean.norm()).cpu(), atol=1e-4)
-    assert await server("a cat".encode("utf-8-sig")) == answers[1]
+        if not isinstance(answer, asyncio.CancelledError):
+            inputs = tokenizer(text, truncation=True, max_length=256, return_tensors="pt")
+            with torch.inference_mode():
+                mean = model(**inputs.to(model.device)).last_hidden_state[0].mean(0)
+            np.testing.assert_allclose(answer, (mean / mean.norm()).cpu(), atol=1e-4)
+    np.testing.assert_allclose(await server("a cat".encode("utf-8-sig")), answers[1], atol=1e-4)
     assert [await server(body) for body in (b"\xff", bytes(100_000))] == [400, 413]
 
 
 @pytest.mark.anyio
 @only_simulated
 @pytest.mark.parametrize("language_model", ["random weights"], indirect=True)
-async def test_serve_cancels_the_work_of_a_client_that_disconnects(gpu, sim, server):
+async def test_serve_drops_who_leaves_refuses_when_full_and_drains(sim, server):
     with sim.paused():
-        request = asyncio.create_task(server(b"text"))
-        await until(lambda: gpu.statistics().ops_in_flight)
-        request.cancel()
-        await until(lambda: not gpu.statistics().ops_in_flight)
-    assert len(await server(b"text")) == 384
+        clients = [asyncio.create_task(server(b"text")) for _ in range(69)]
+        await until(lambda: server.statistics().requests == 69)
+        assert await server(b"one too many") == 429
+        for _ in range(6):
+            clients.pop().cancel()
+        await until(lambda: server.statistics().queued < 64)
+        server.running.should_exit = True
+        await until(lambda: not server.running.servers[0].is_serving())
+    assert {len(answer) for answer in await asyncio.gather(*clients)} == {384}
 
 
 @pytest.fixture(params=["made here", "all-MiniLM-L6-v2"])

@@ -43,6 +43,7 @@ def test_the_readme(device):
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs/api.md").read_text()
     classes = (
+        asyncuda.Batcher,
         asyncuda.Device,
         asyncuda.DeviceArray,
         asyncuda.Graph,

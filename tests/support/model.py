@@ -43,6 +43,7 @@ class Program:
     sim: asyncuda.Simulator | None
     add: asyncuda.Kernel
     graph: asyncuda.Graph  # It gives a copy of four floats.
+    echo: asyncuda.Batcher  # It gives each sample back.
     random: random.Random
     slots: list = field(default_factory=list)  # Pairs of a device array and its model.
     log: list = field(default_factory=list)
@@ -68,7 +69,7 @@ class Program:
 
     async def task(self):
         calls = [self.upload, self.download, self.copy, self.launch, self.scatter, self.wait]
-        calls += [self.mend, self.run_function, self.call_graph, self.stack]
+        calls += [self.mend, self.run_function, self.call_graph, self.stack, self.request]
         for _ in range(self.random.randint(1, 8)):
             dice = self.random.random()
             if dice < 0.1:
@@ -126,6 +127,10 @@ class Program:
         x, model = self.random.choice(self.slots)
         key = self.random.randrange(ROWS), slice(4)
         self.note(self.graph(x[key]), [(model, key)], None, lambda a: a, is_download=True)
+
+    def request(self):
+        a = self.fresh_values((self.random.randint(1, 8),))
+        self.note(self.echo(a), [], None, lambda: a, is_download=True)
 
     def mend(self):
         """Withdraw a write to all of an array, then overwrite some or all of it in parts."""
@@ -270,14 +275,17 @@ async def check_programs(device, seeds):
     async with asyncuda.open(device, **LIMITS) as gpu:
         add = await gpu.kernel(SOURCE, "add", cpu=add_twin)
         graph = await gpu.capture(lambda x: x, np.zeros(4, np.float32), copies=2)
-        buffers = gpu.statistics().device_in_use, len(gpu._pool._blocks)
+        echo = await gpu.batcher(
+            lambda x: x, np.float32([1, 2]), max_batch=2, lengths=(4, 8), pad=0
+        )
+        buffers = gpu.statistics(), len(gpu._pool._blocks)
         with gpu.pinned_numpy():  # Its first use adds a callback for good.
             pass
         callbacks = list(gpu._scheduler.on_stop)
         for seed in seeds:
             try:
                 with anyio.fail_after(60):
-                    await Program(gpu, sim, add, graph, random.Random(seed)).run()
+                    await Program(gpu, sim, add, graph, echo, random.Random(seed)).run()
                     await check_pools_are_empty(gpu, sim, *buffers)
                     assert gpu._scheduler.on_stop == callbacks
             except BaseException as error:
@@ -285,15 +293,19 @@ async def check_programs(device, seeds):
                 raise
 
 
-async def check_pools_are_empty(gpu, sim, graph_bytes, graph_blocks):
+async def check_pools_are_empty(gpu, sim, before, graph_blocks):
     if sim:
         sim._api.call_hooks.clear()
     while gpu._scheduler.ops:
         await anyio.sleep(0.0002)
-    if gpu.statistics().device_in_use > graph_bytes:
+    if gpu.statistics().device_in_use > before.device_in_use:
         gc.collect()  # Tracebacks hold frames, and they arrays.
     now = gpu.statistics()
-    assert (now.device_in_use, now.pinned_in_use, now.ops_in_flight) == (graph_bytes, 0, 0), now
+    assert (now.device_in_use, now.pinned_in_use, now.ops_in_flight) == (
+        before.device_in_use,
+        before.pinned_in_use,
+        0,
+    ), now
     pool, pinned = gpu._pool, gpu._pinned
     assert len(pool._blocks) == graph_blocks
     assert not (pool._draining or pool._wait_queue.waiting or pinned._wait_queue.waiting)

@@ -22,8 +22,8 @@ DATA = noise(MiB)
 class Task:
     """Each `try_` method does one thing as a user would, and checks the values that it gets."""
 
-    def __init__(self, gpu, kernels, graph, seed):
-        self.gpu, self.kernels, self.graph = gpu, kernels, graph
+    def __init__(self, gpu, kernels, graph, batcher, seed):
+        self.gpu, self.kernels, self.graph, self.batcher = gpu, kernels, graph, batcher
         self.dice = random.Random(seed)
 
     async def run(self, until, counts):
@@ -110,6 +110,10 @@ class Task:
         given = a if self.dice.random() < 0.5 else await self.gpu.upload(a)
         assert_same(await self.gpu.download(await self.graph(given)), a)
 
+    async def try_batcher(self):
+        a = self.values(16)
+        assert_same(await self.batcher(a), a)
+
     async def try_prefetch(self):
         items = [self.values(14) for _ in range(3)]
         async with self.gpu.prefetch(items.copy()) as uploaded:
@@ -120,9 +124,12 @@ class Task:
 async def storm(device, seconds, tasks):
     async with asyncuda.open(device, device_limit=1024 * MiB, pinned_limit=128 * MiB) as gpu:
         kernels, graph = await Kernels.load(gpu), await gpu.capture(lambda x: x, DATA[:64])
+        batcher = await gpu.batcher(
+            lambda x: x, DATA[:9], max_batch=4, lengths=(64, 1 << 16), pad=0
+        )
         until, counts, resident = time.monotonic() + seconds, Counter(), []
         running = asyncio.gather(
-            *(Task(gpu, kernels, graph, seed).run(until, counts) for seed in range(tasks))
+            *(Task(gpu, kernels, graph, batcher, seed).run(until, counts) for seed in range(tasks))
         )
         for _ in range(8):
             await asyncio.wait([running], timeout=seconds / 8)
@@ -133,6 +140,7 @@ async def storm(device, seconds, tasks):
             print(dict(counts), f"{resident[-1]} MiB resident", flush=True)
         await running
         graph.free()
+        await batcher.aclose()
         await until_empty(gpu, kernels.pinned_bytes)
     started = counts.pop("started")
     assert started > counts.total() > 0

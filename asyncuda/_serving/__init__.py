@@ -1,0 +1,1 @@
+"""`gpu.batcher`: single requests, served in batches."""

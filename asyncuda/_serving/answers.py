@@ -1,0 +1,146 @@
+"""Splits what `fn` gives for a batch into an answer for each request."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._interop.host_arrays import as_host_array, is_host_array
+from .._models.outputs import is_array, on_device, on_host
+from .._resources.backend import Backend
+from .._structures.left_behind import looks_like_data
+from .._structures.samples import SampleTree
+from .._structures.state import are_equal
+from .._util.checks import brief
+from .samples import BATCHER
+
+
+class Result(NamedTuple):
+    """What one call of `fn` gave, with its arrays on the host."""
+
+    tree: SampleTree
+    leaves: list[Any]
+    paths: list[str]
+
+
+def bring_down(result: object, backend: Backend, stream: int) -> Result:
+    """For a run thread, since it blocks."""
+    tree = SampleTree([result], is_array, BATCHER, ())
+    leaves, paths = list[Any](), list[str]()
+    for column in tree.columns():
+        [leaf] = column.values
+        if is_host_array(leaf):
+            leaf = as_host_array(leaf, "the result").copy()
+        elif is_array(leaf):
+            if backend.is_simulated:
+                backend.driver.synchronize(stream)
+            layout, start, owner = (on_host if backend.is_simulated else on_device)(leaf)
+            leaf = np.empty(layout.shape, layout.dtype)
+            if layout.nbytes:
+                leaf = (
+                    backend.read(start, layout.nbytes, stream)
+                    .view(layout.dtype)
+                    .reshape(layout.shape)
+                )
+            del owner
+        elif looks_like_data(leaf):
+            raise TypeError(
+                f"{BATCHER}: the result{column.path} is a {type(leaf).__name__}, whose arrays "
+                "cannot be split between requests; leave it out, or return them in a dict."
+            )
+        leaves.append(leaf)
+        paths.append(column.path)
+    tree.plan_rebuilding(lambda *_: None)
+    return Result(tree, leaves, paths)
+
+
+class Answers:
+    """It learns the result's form from calls that differ in their rows, and in their length."""
+
+    def __init__(self, one: Result) -> None:
+        self._one = one
+        self.arrays = [at for at, leaf in enumerate(one.leaves) if isinstance(leaf, np.ndarray)]
+        # Those with an item for each row: the arrays, and lists such as decoded texts.
+        self._split = [
+            at
+            for at, leaf in enumerate(one.leaves)
+            if at in self.arrays or (type(leaf) is list and len(leaf) == 1)
+        ]
+        self._cut_axes: dict[int, list[int]] = {}
+        self._is_lone = one.paths == [""]
+        self.check_rows(one, 1)
+
+    def check_rows(self, result: Result, rows: int) -> None:
+        if result.paths != self._one.paths:
+            raise ValueError(
+                f"{BATCHER}: the result has {brief(self._one.paths)} for one row, but "
+                f"{brief(result.paths)} for {rows}; return arrays whose first axis is the batch's."
+            )
+        for at, (leaf, first) in enumerate(zip(result.leaves, self._one.leaves, strict=True)):
+            if at in self.arrays:
+                shape = getattr(leaf, "shape", ())
+                fits, found = shape[:1] == (rows,), f"has shape {shape}"
+            elif at in self._split:
+                fits, found = (
+                    type(leaf) is list and len(leaf) == rows,
+                    "is a list of another length",
+                )
+            else:
+                fits, found = are_equal(leaf, first), f"is a {type(leaf).__name__} that varies"
+            if not fits:
+                raise ValueError(
+                    f"{BATCHER}: for a batch of {rows}, the result{result.paths[at]} {found}, so "
+                    "it cannot be split between requests; its first axis must be the batch's."
+                )
+
+    def learn_axes(self, other: Result, lengths: tuple[int, int]) -> None:
+        """`lengths` are those of the first call and of this one. Only those may change an axis."""
+        for at in self.arrays:
+            one, its = self._one.leaves[at].shape, other.leaves[at].shape
+            pairs = list(zip(one[1:], its[1:], strict=False))
+            axes = [axis for axis, pair in enumerate(pairs) if pair[0] != pair[1]]
+            if len(one) != len(its) or any(pairs[axis] != lengths for axis in axes):
+                raise ValueError(
+                    f"{BATCHER}: the result{other.paths[at]} has shape {one} for one batch and "
+                    f"{its} for another, so a request's own part of it is unknown. Past the first, "
+                    "an axis must stay the same or be as long as the input."
+                )
+            if axes:
+                self._cut_axes[at] = axes
+
+    def columns(
+        self, values: list[Any], lengths: Sequence[int], *, must_copy: bool
+    ) -> list[list[Any]]:
+        """Each request's part of each value. `values` are the arrays alone, or all the leaves."""
+        places = self.arrays if len(values) < len(self._one.leaves) else range(len(values))
+        given, count = dict(zip(places, values, strict=True)), len(lengths)
+        columns = []
+        for at, first in enumerate(self._one.leaves):
+            value = given.get(at)
+            if at not in self._split or value is None:
+                column = [first] * count
+            elif axes := self._cut_axes.get(at):
+                column = [
+                    _cut(row, axes, length) for row, length in zip(value, lengths, strict=False)
+                ]
+            elif at in self.arrays and value.ndim == 1:
+                column = [value[row, ...] for row in range(count)]
+            else:
+                column = list(value[:count])
+            columns.append(list(map(_copy, column)) if must_copy and at in self.arrays else column)
+        return columns
+
+    def split(self, values: list[Any], lengths: Sequence[int], *, must_copy: bool) -> list[Any]:
+        columns = self.columns(values, lengths, must_copy=must_copy)
+        if self._is_lone:
+            return columns[0]
+        return [self._one.tree.rebuild(list(row)) for row in zip(*columns, strict=True)]
+
+
+_copy = np.ndarray.copy
+
+
+def _cut(row: Any, axes: list[int], length: int) -> Any:
+    if axes == [0]:
+        return row[:length]
+    return row[tuple(slice(length if axis in axes else None) for axis in range(row.ndim))]

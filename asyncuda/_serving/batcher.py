@@ -1,0 +1,305 @@
+"""The Batcher that users hold: it takes requests, decides when a batch leaves, and answers them."""
+
+import contextvars
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from .._errors import AbortedError, ChangedError, ClosedError, QueueFullError
+from .._loop.backends import Waiter, wake
+from .._loop.worker import Worker
+from .._ordering.dependencies import Lane
+from .._ordering.failure import Failure
+from .._scheduler.op import DEVICE_ONLY, NO_HOOKS, Op
+from .batches import Model, Slot
+from .shapes import Shapes
+from .waiting import Request, Waiting
+
+_GRACE = 3  # Turns of the loop, in which the callers who were just answered may call again.
+_LEAD = 150e-6  # Seconds that it takes to send a batch, besides those for its bytes.
+_BYTES_A_SECOND = 20e9
+
+
+@dataclass(frozen=True)
+class BatcherStatistics:
+    """`queued` and `running` are as of now, and the rest are totals."""
+
+    requests: int = 0
+    """Those that were accepted."""
+    refused: int = 0
+    """Those that got `QueueFullError`."""
+    queued: int = 0
+    running: int = 0
+    batches: int = 0
+    rows: int = 0
+    padded_rows: int = 0
+    """The rows that `fn` worked on, spare ones included."""
+    tokens: int = 0
+    padded_tokens: int = 0
+    seconds_queued: float = 0.0
+    """Summed over `rows`."""
+
+
+@dataclass(eq=False, slots=True)
+class _Batch:
+    requests: list[Request]
+    bucket: int
+    slot: Slot
+    shape: tuple[int, int]
+    sent: float
+    op: Op[Any] | None = None
+    split: Callable[[list[int]], list[Any]] | None = None
+
+
+class Batcher:
+    """A function that `gpu.batcher(...)` serves. Call it with one sample, from any task."""
+
+    def __init__(
+        self,
+        model: Model,
+        shapes: Shapes,
+        slots: list[Slot],
+        max_wait: float,
+        max_queue: int,
+        context: contextvars.Context,
+    ) -> None:
+        self._model: Any = model
+        self._scheduler = scheduler = model.services.scheduler
+        self._name, self._read, self._context = model.name, model.samples.read, context
+        self._shapes, self._lengths = shapes, shapes.lengths
+        self._max_wait, self._max_queue = max_wait, max_queue
+        self._requests = _Requests(self)
+        self._lane, self._slots = Lane(), slots
+        self._waiting, self._running = Waiting(shapes), list[_Batch]()
+        self._halves: deque[tuple[list[Request], int]] = deque()  # Of batches that have failed.
+        self._fewest_full = min(shapes.most_rows)
+        self._last_id = self._refused = self._expected = self._grace = 0
+        self._totals = [0, 0, 0, 0, 0, 0.0]
+        self._durations: dict[tuple[int, int], float] = {}
+        self._last_end, self._nearly_free = 0.0, (0.0, 0.0)
+        self._timer = Worker("asyncuda-batcher") if max_wait else None
+        self._is_sending = False
+        self._closed: Failure | None = None
+        self._closers: list[Waiter] = []
+        scheduler.wakeups.listeners.append(self._on_wakeup)
+        scheduler.on_stop.append(self._stop)
+
+    def __call__(self, sample: object, /) -> Op[Any]:
+        """Queue one sample, which is copied now. Its answer is its own row of what `fn` returns.
+
+        Cancelling drops it from the queue. With `max_queue` waiting, it raises `QueueFullError`.
+        """
+        self._scheduler.loop.current_task()
+        if self._closed is not None:
+            raise self._closed.error()
+        waiting = self._waiting
+        if waiting.count >= self._max_queue:
+            self._refused += 1
+            raise QueueFullError(
+                f"{self._name}: {waiting.count:,} requests are waiting, which is max_queue; try "
+                "again later, or raise it."
+            )
+        parts, length = self._read(sample, self._name)
+        self._last_id = id = self._last_id + 1
+        op = Op(self._requests, id, self._name, DEVICE_ONLY, self._lane, (), None, None, NO_HOOKS)
+        now = monotonic()
+        waiting.buckets[bisect_left(self._lengths, length)][id] = op, parts, length, now
+        waiting.count += 1
+        self._expected -= 1
+        if (
+            self._slots
+            and (self._expected <= 0 or waiting.count >= self._fewest_full)
+            and (
+                not self._running or waiting.count >= self._fewest_full or self._is_nearly_free(now)
+            )
+        ):
+            self._send_due()
+        return op
+
+    def statistics(self) -> BatcherStatistics:
+        """Any thread may call it."""
+        halves = sum(len(requests) for requests, _ in self._halves.copy())
+        running = sum(len(batch.requests) for batch in self._running.copy())
+        totals: Any = self._totals.copy()
+        return BatcherStatistics(
+            self._last_id, self._refused, self._waiting.count + halves, running, *totals
+        )
+
+    async def aclose(self) -> None:
+        """Finish the requests that are queued, and free its graphs. If cancelled, withdraw them."""
+        await self._close(withdraws=False)
+
+    def __repr__(self) -> str:
+        return f"<asyncuda.Batcher {self._name}>"
+
+    def _is_nearly_free(self, now: float) -> bool:
+        return self._nearly_free[0] <= now <= self._nearly_free[1]
+
+    def _on_wakeup(self) -> None:
+        if self._grace:
+            self._grace -= 1
+            if self._grace and self._expected > 0:
+                self._scheduler.wakeups.wakeup_fd.signal()
+            else:
+                self._grace = self._expected = 0
+        if self._slots and (self._waiting.count or self._halves):
+            self._send_due()
+
+    def _send_due(self) -> None:
+        if self._is_sending:  # A finalizer has called the batcher.
+            return
+        try:
+            self._is_sending = True
+            while self._slots and (self._halves or (self._waiting.count and self._is_due())):
+                taken = self._halves.popleft() if self._halves else self._waiting.take()
+                self._context.run(self._send, *taken)
+        finally:
+            self._is_sending = False
+
+    def _is_due(self) -> bool:
+        if self._closed is not None or (
+            self._waiting.count >= self._fewest_full and self._waiting.is_full()
+        ):
+            return True
+        if self._expected > 0 or (self._running and not self._is_nearly_free(monotonic())):
+            return False
+        if self._timer is not None:
+            left = self._waiting.oldest()[1][3] + self._max_wait - monotonic()
+            if left > 0:
+                self._timer.submit_later(left, self._scheduler.wakeups.wakeup_fd.signal)
+                return False
+        return True
+
+    def _send(self, requests: list[Request], bucket: int) -> None:
+        model, count, now = self._model, len(requests), monotonic()
+        shape = (
+            self._shapes.rows_for(count, bucket) if model.graphs else count,
+            self._lengths[bucket],
+        )
+        batch = _Batch(requests, bucket, self._slots.pop(), shape, now)
+        self._running.append(batch)
+        _, samples, lengths, times = zip(*requests, strict=True)
+        try:
+            batch.op, batch.split = model.send(
+                batch.slot, samples, shape, partial(self._end, batch)
+            )
+        except BaseException as error:
+            is_ordinary = isinstance(error, Exception)
+            cause = error if isinstance(error, Exception) else AbortedError("It was interrupted.")
+            self._end(batch, Failure(cause))
+            if not is_ordinary:
+                raise
+        counts = 1, count, shape[0], sum(lengths), shape[0] * shape[1], count * now - sum(times)
+        self._totals = [total + more for total, more in zip(self._totals, counts, strict=True)]
+        if len(self._running) == 1:
+            self._expect_end(batch, now)
+
+    def _expect_end(self, batch: _Batch, start: float) -> None:
+        """Near the end of a long batch, the next is sent by whichever request then arrives."""
+        duration = self._durations.get(batch.shape, 0)
+        sample_bytes = sum(
+            map(len, (batch.requests[0][1][at] for at in self._model.samples.arrays))
+        )
+        lead = _LEAD + batch.shape[0] * sample_bytes / _BYTES_A_SECOND
+        self._nearly_free = (
+            start + duration - lead,
+            start + duration if duration > 3 * lead else 0,
+        )
+
+    def _end(self, batch: _Batch, failure: Failure | None = None) -> None:
+        if batch not in self._running:
+            return
+        now, requests = monotonic(), batch.requests
+        self._running.remove(batch)
+        self._durations[batch.shape] = now - max(batch.sent, self._last_end)
+        self._last_end = now
+        failure = failure if batch.op is None else batch.op._failure
+        if failure is None and batch.split is not None and self._model is not None:
+            try:
+                answers = batch.split([request[2] for request in requests])
+                for request, answer in zip(requests, answers, strict=True):
+                    request[0]._settle(answer)
+            except Exception as error:
+                failure = Failure(error)
+            self._expected, self._grace = len(requests), _GRACE
+        if failure is not None:
+            self._fail(batch, failure.error())
+        batch.op = batch.split = None
+        self._slots.append(batch.slot)
+        if self._running and self._model is not None:
+            self._expect_end(self._running[0], now)
+        self._note_change()
+
+    def _fail(self, batch: _Batch, error: Exception) -> None:
+        """The halves of a batch are tried again, so that in the end only its culprits fail."""
+        left = [request for request in batch.requests if not request[0]._done]
+        if len(batch.requests) > 1 and not isinstance(error, ChangedError):
+            halves = left[: len(left) // 2], left[len(left) // 2 :]
+            self._halves += [(half, batch.bucket) for half in halves if half]
+        elif left:
+            failure = Failure(error)
+            self._scheduler.errors.add(failure)
+            for request in left:
+                request[0]._settle(None, failure)
+
+    def _note_change(self) -> None:
+        for waiter in self._closers:
+            wake(waiter)
+        self._scheduler.wakeups.wakeup_fd.signal()
+
+    def _withdraw(self, id: int) -> None:
+        """One that is on the GPU stays there, but its answer is dropped."""
+        request = self._waiting.remove(id)
+        if request is None:
+            groups = [each.requests for each in self._running] + [at[0] for at in self._halves]
+            request = next(each for group in groups for each in group if each[0]._id == id)
+        request[0]._settle(None, Failure(AbortedError(f"{self._name} was cancelled.")))
+        self._note_change()
+
+    def _stop(self, failure: Failure) -> None:
+        """End every request with that, and refuse all later ones."""
+        self._closed = self._closed if self._model is None else failure
+        groups = [self._waiting.take_all(), *(requests for requests, _ in self._halves)]
+        self._halves.clear()
+        for requests in (*groups, *(batch.requests for batch in self._running)):
+            for request in requests:
+                request[0]._settle(None, failure)
+        if self._timer is not None:
+            self._timer.stop()
+        self._note_change()
+
+    async def _close(self, *, withdraws: bool) -> None:
+        scheduler = self._scheduler
+        scheduler.loop.current_task()
+        closed = Failure(ClosedError(f"{self._name} is closed; enter another."))
+        self._closed = self._closed or closed
+        try:
+            if withdraws:
+                self._stop(Failure(AbortedError(f"{self._name} was left by an exception.")))
+            self._note_change()
+            while (
+                self._waiting.count or self._halves or self._running
+            ) and not scheduler.stop_reason:
+                self._closers.append(scheduler.loop.waiter())
+                await self._closers[-1]
+        finally:
+            self._stop(Failure(AbortedError(f"{self._name} was closed before this was answered.")))
+            self._closed, self._model, self._slots = scheduler.stop_reason or closed, None, []
+            if self._stop in scheduler.on_stop:
+                scheduler.on_stop.remove(self._stop)
+            if self._on_wakeup in scheduler.wakeups.listeners:
+                scheduler.wakeups.listeners.remove(self._on_wakeup)
+
+
+class _Requests:
+    """Owns the requests' `Op`s, as the scheduler does the others."""
+
+    def __init__(self, batcher: Batcher) -> None:
+        scheduler = batcher._scheduler
+        self.loop, self.spin_wait = scheduler.loop, scheduler.spin_wait
+        self.wakeups, self.refresh = scheduler.wakeups, scheduler.refresh
+        self.withdraw = batcher._withdraw

@@ -1,0 +1,166 @@
+"""Sends one batch through the model as one operation: by a graph, or by a run."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arrays.array import DeviceArray
+from .._arrays.exports import Permit
+from .._copies.nested import Convert
+from .._engine import address
+from .._engine.steps import DOWNLOAD, UPLOAD, Segment, Step, copy_step, packed_segments, segment
+from .._layout.layout import Layout
+from .._models.graph import Call, Captured, Copy
+from .._models.run import Caller, Run
+from .._models.services import Services
+from .._ordering.block import Access
+from .._ordering.dependencies import OVERWRITE, Lane
+from .._scheduler.op import KERNEL, RUNNING, Op
+from .._turns.stream import CurrentStreams
+from .._util.units import KiB
+from .answers import Answers, bring_down
+from .samples import Parts, Samples
+
+# Up to this much of a batch, each way, is copied by the loop and crosses on the model's stream.
+# More goes through the engine, whose threads copy it while the last batch is computed.
+STAGED_BYTES = 512 * KiB
+
+
+@dataclass(eq=False)
+class Slot:
+    """What one batch uses while it is under way."""
+
+    pinned: NDArray[np.uint8]
+    lane: Lane = field(default_factory=Lane)
+    # By shape: where its arrays lie in `pinned`, going up and coming down, if they fit.
+    places: dict[tuple[int, int], tuple[list[NDArray[Any]], list[NDArray[Any]]]] = field(
+        default_factory=dict
+    )
+
+
+@dataclass
+class Model:
+    """The function, as it was at the batcher's entry."""
+
+    services: Services
+    fn: Callable[[Any], Any]
+    convert: Convert | None
+    name: str
+    caller: Caller
+    streams: CurrentStreams
+    samples: Samples
+    answers: Answers
+    graphs: dict[tuple[int, int], Captured]  # By rows and length. Empty if it is not captured.
+
+    def send(
+        self,
+        slot: Slot,
+        samples: Sequence[Parts],
+        shape: tuple[int, int],
+        on_end: Callable[[], None],
+    ) -> tuple[Op[Any], Callable[[list[int]], list[Any]]]:
+        """Returns the operation, and what then gives the answers for samples of given lengths."""
+        columns = self.samples.columns(samples, *shape)
+        if not self.graphs:
+            return self._send_by_run(slot, samples, columns, shape, on_end)
+        captured, services = self.graphs[shape], self.services
+        driver, call = services.resources.driver, Call(captured, self.name, self.streams)
+        call.on_end = on_end
+        if shape not in slot.places:
+            slot.places[shape] = _places(slot, captured.examples.layouts, captured.outputs.layouts)
+        inputs, outputs = slot.places[shape]
+        for place, column in zip(inputs, columns, strict=False):
+            place.data[:] = b"".join(column)
+            call.sources.append((driver.copy_up, address(place)))
+        if not inputs:
+            arrays, call.first = self._upload(columns, captured.examples.layouts, call.accesses)
+            call.sources = [(driver.copy_within, x._ptr) for x in arrays]
+            call.keep += arrays, columns
+        call.targets = [(driver.copy_down, address(place)) for place in outputs]
+        is_staged = bool(outputs)
+        if not is_staged:
+            outputs, call.targets, call.then = self._download(captured.outputs.layouts, call)
+        call.keep.append(slot.pinned)
+        is_ready = not call.first and services.scheduler.is_ready(
+            slot.lane, call.accesses, self.streams.all
+        )
+        op = call.submit(slot.lane, KERNEL, is_ready, has_caller=False)
+        return op, partial(self.answers.split, outputs, must_copy=is_staged)
+
+    def _new_array(self, layout: Layout, accesses: list[Access]) -> DeviceArray:
+        x = self.services.pool.new_array(layout)
+        accesses.append((x._live_block(self.name), None, OVERWRITE))
+        return x
+
+    def _upload(
+        self, columns: list[list[bytes]], layouts: list[Layout], accesses: list[Access]
+    ) -> tuple[list[DeviceArray], list[Step]]:
+        arrays = [self._new_array(layout, accesses) for layout in layouts]
+        segments = []
+        for x, column in zip(arrays, columns, strict=True):
+            if size := len(column[0]):
+                table = array("q", [each for row in column for each in (address(row), size, size)])
+                segments.append(packed_segments(x._ptr, table.tobytes(), x.nbytes))
+        return arrays, [copy_step(UPLOAD, segments)] if segments else []
+
+    def _download(
+        self, layouts: list[Layout], call: Call
+    ) -> tuple[list[NDArray[Any]], list[tuple[Copy, int]], list[Step]]:
+        hosts, targets, segments = [], list[tuple[Copy, int]](), list[Segment]()
+        for layout in layouts:
+            x = self._new_array(layout, call.accesses)
+            hosts.append(host := self.services.transfers.results.new(layout))
+            targets.append((self.services.resources.driver.copy_within, x._ptr))
+            call.keep += x, host
+            if layout.nbytes:
+                segments.append(segment(x._ptr, address(host), layout.nbytes))
+        return hosts, targets, [copy_step(DOWNLOAD, segments)] if segments else []
+
+    def _send_by_run(
+        self,
+        slot: Slot,
+        samples: Sequence[Parts],
+        columns: list[list[bytes]],
+        shape: tuple[int, int],
+        on_end: Callable[[], None],
+    ) -> tuple[Op[Any], Callable[[list[int]], list[Any]]]:
+        accesses: list[Access] = []
+        arrays, steps = self._upload(columns, self.samples.layouts(*shape), accesses)
+
+        def call() -> list[Any]:
+            given = arrays if self.convert is None else list(map(self.convert, arrays))
+            made = self.fn(self.samples.batch(given, samples))
+            result = bring_down(made, self.services.resources.backend, self.streams.main)
+            self.answers.check_rows(result, len(samples))
+            return result.leaves
+
+        job = Run(self.services, call, self.streams, Permit(accesses), self.caller)
+        job.first, job.reaches, job.on_end = steps, self.fn, on_end
+        op = self.services.turns.submit(slot.lane, self.name, RUNNING, job, accesses, keep=columns)
+        return op, lambda lengths: self.answers.split(job.result(), lengths, must_copy=False)
+
+
+def _places(
+    slot: Slot, inputs: list[Layout], outputs: list[Layout]
+) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+    up, down = (
+        _laid_out(half, each) for half, each in zip(slot.pinned, (inputs, outputs), strict=True)
+    )
+    return up, [
+        at.view(layout.dtype).reshape(layout.shape)
+        for at, layout in zip(down, outputs, strict=False)
+    ]
+
+
+def _laid_out(memory: NDArray[np.uint8], layouts: list[Layout]) -> list[NDArray[np.uint8]]:
+    """Nothing if they do not all fit."""
+    places, start = [], 0
+    for layout in layouts:
+        places.append(memory[start : start + layout.nbytes])
+        start += layout.block_bytes
+    return places if start <= len(memory) else []

@@ -1,0 +1,119 @@
+"""Tries `fn` at entry, to learn its result's form and to check that it may be batched."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._models.study import Study, differs
+from .._resources.backend import Backend
+from .._turns.stream import current_stream
+from .answers import Answers, Result, bring_down
+from .samples import BATCHER, Parts, Samples
+from .shapes import Shapes
+
+_NEIGHBOURS = 3
+# The share of an answer's norm that rounding may account for, by the coarsest dtype in the model.
+# At one shape the same kernels run. At another, they sum in another order.
+_AT_ONE_SHAPE = {"bfloat16": 1e-2, "float16": 2e-3, "": 1e-4}
+_AT_ANOTHER_LENGTH = {"bfloat16": 5e-2, "float16": 1e-2, "": 2e-3}
+_AT_ANOTHER_SIZE = {"bfloat16": 1e-1, "float16": 3e-2, "": 1e-2}
+
+
+class Trial(NamedTuple):
+    samples: list[Parts]
+    length: int
+
+
+class Probe:
+    def __init__(
+        self, samples: Samples, shapes: Shapes, example: Parts, length: int, *, checks: bool
+    ) -> None:
+        lengths = shapes.lengths
+        # Two lengths are needed, so the example is cut to fit below the longest.
+        short = lengths[min(shapes.bucket_of(length), len(lengths) - 2)]
+        if len(lengths) == 1:
+            short = length if length < lengths[0] else (length + 1) // 2
+        self._length, self._checks, self._has_one_length = (
+            min(length, short),
+            checks,
+            len(lengths) == 1,
+        )
+        example = samples.cut(example, self._length)
+        usual = lengths[0] if len(lengths) == 1 else short
+        rows = min(1 + _NEIGHBOURS, shapes.most_rows[shapes.bucket_of(usual)])
+        self.trials = {"alone": Trial([example], usual)}
+        if rows > 1:
+            self.trials["equals"] = Trial([example] * rows, usual)
+        if rows > 1 and checks:
+            dice = np.random.default_rng(0)
+            others = [samples.shuffled(example, dice) for _ in range(8 * rows)]
+            others = [
+                each for each in others if any(each[at] != example[at] for at in samples.arrays)
+            ]
+            if not others:
+                raise ValueError(
+                    f"{BATCHER}: shuffling the example's values changes nothing, so it cannot show "
+                    "whether one request affects another. Pass a realistic one, such as a real "
+                    "sentence's tokens, or check=False."
+                )
+            self.trials["others"] = Trial([*(others * rows)[: rows - 1], example], usual)
+        if short != shapes.longest:
+            self.trials["padded"] = Trial([example], short if len(lengths) == 1 else shapes.longest)
+
+    def run(self, fn: Callable[[Any], Any], name: str, backend: Backend, *batches: Any) -> Answers:
+        """On a run thread, with a batch for each of `trials`. The model's state stays as it was."""
+        stream, results = current_stream().handle, dict[str, Result]()
+        study = Study(fn, name, backend, stream, [])
+        try:
+            for trial, batch in zip(self.trials, batches, strict=True):
+                try:
+                    results[trial] = bring_down(study.call(partial(fn, batch)), backend, stream)
+                except Exception as error:
+                    if trial == "padded" and self._has_one_length:  # It takes only that length.
+                        continue
+                    if study.is_training():
+                        error.add_note("The model is in training mode; call model.eval() first.")
+                    raise
+                finally:
+                    study.restore()
+        finally:
+            study.undo()
+        answers, usual = Answers(results["alone"]), self.trials["alone"].length
+        for trial, result in results.items():
+            answers.check_rows(result, len(self.trials[trial].samples))
+            if trial in ("equals", "padded"):
+                answers.learn_axes(result, (usual, self.trials[trial].length))
+        if self._checks:
+            self._check(answers, results, study)
+        return answers
+
+    def _check(self, answers: Answers, results: dict[str, Result], study: Study) -> None:
+        mixes = "it mixes the rows of a batch, as a mean or a softmax over the first axis does"
+        if study.is_training():
+            mixes = "the model is in training mode; call model.eval()"
+        mask = "a mask is missing; add an array of ones to each sample, and pad that with 0"
+        coarsest = next(each for each in _AT_ONE_SHAPE if not each or each in study.dtypes())
+        for one, other, shares, what, cause in (
+            ("equals", "others", _AT_ONE_SHAPE, "the other rows of its batch", mixes),
+            ("alone", "equals", _AT_ANOTHER_SIZE, "the size of its batch", mixes),
+            ("alone", "padded", _AT_ANOTHER_LENGTH, "how far it is padded", mask),
+        ):
+            if one not in results or other not in results:
+                continue
+            first, second = (self._examples_answer(answers, results, each) for each in (one, other))
+            for at in answers.arrays:
+                if differs(first[at], second[at], shares[coarsest]):
+                    raise ValueError(
+                        f"{BATCHER}: the example's result{results[one].paths[at]} depends on "
+                        f"{what}. Most likely {cause}. If it is meant to vary, pass check=False."
+                    )
+
+    def _examples_answer(
+        self, answers: Answers, results: dict[str, Result], trial: str
+    ) -> list[Any]:
+        lengths = [self._length] * len(self.trials[trial].samples)
+        return [
+            each[-1] for each in answers.columns(results[trial].leaves, lengths, must_copy=True)
+        ]

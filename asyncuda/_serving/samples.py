@@ -1,0 +1,202 @@
+"""A batcher's requests: checking each against the example, and laying them out as a batch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._copies import sample_numbers
+from .._copies.stack import fill_value
+from .._interop.host_arrays import as_host_array, is_cpu_tensor, is_host_array
+from .._layout.layout import Layout, array_layout, checked_dtype
+from .._structures.samples import Column, SampleTree, is_list_of_scalars
+from .._structures.tree import name_the_leaf
+from .._util.checks import brief
+
+BATCHER = "gpu.batcher()"
+Parts = list[Any]  # One for each field: an array's bytes, or any other value as it is.
+
+
+class Field(NamedTuple):
+    """One place in a sample."""
+
+    column: Column
+    dtype: Any  # None if it is no array.
+    shape: tuple[int, ...]  # Without the first axis, if that is padded.
+    fill: bytes | None  # One step along that axis.
+
+
+class Samples:
+    """A request is copied during its call, so that its memory is its own again at once."""
+
+    def __init__(self, example: object, pad: object, longest: int, *, takes_others: bool) -> None:
+        """`longest` is 0 if no axis may vary."""
+        self._tree = tree = SampleTree([example], is_host_array, BATCHER, ())
+        columns = tree.columns()
+        keys = list(dict.fromkeys(key for column in columns for key in column.keys))
+        for key in pad if isinstance(pad, Mapping) else ():
+            if key not in keys:
+                raise ValueError(
+                    f"{BATCHER}: pad has the key {brief(key)}, which the example lacks; its keys "
+                    f"are {brief(keys)}."
+                )
+        self.has_tensors = any(is_cpu_tensor(column.values[0]) for column in columns)
+        self.fields = [_field(column, pad, takes_others) for column in columns]
+        self.arrays = [at for at, field in enumerate(self.fields) if field.dtype is not None]
+        if not self.arrays or (longest and all(field.fill is None for field in self.fields)):
+            lacks = "an array whose first axis pad= applies to" if self.arrays else "an array"
+            raise ValueError(f"{BATCHER}: the example must have {lacks}, but is {brief(example)}.")
+        self._longest, self._must_agree = longest, not isinstance(pad, Mapping)
+        is_flat = type(example) is dict and len(example) == len(columns) == len(keys)
+        self._keys = [column.keys[0] for column in columns] if is_flat else None
+        self._is_lone = columns[0].place is None
+        tree.plan_rebuilding(lambda *_: None)
+
+    def read(self, sample: Any, name: str) -> tuple[Parts, int]:
+        """Its parts and its length, or an error that names the key at fault."""
+        if self._is_lone:
+            leaves = [sample]
+        elif type(sample) is dict and [*sample] == self._keys:
+            leaves = [*sample.values()]
+        else:
+            leaves = self._tree.counterparts(sample, f"{name}: the sample", "the example")[0]
+        length, at = -1, 0
+        try:
+            for _, dtype, shape, fill in self.fields:
+                if dtype is not None:
+                    array = leaves[at]
+                    if type(array) is not np.ndarray or array.dtype is not dtype:
+                        array = _as_array(array, dtype)
+                    if fill is None:
+                        if array.shape != shape:
+                            raise _wrong_shape(array.shape, shape)
+                    elif not array.ndim or array.shape[1:] != shape:
+                        raise _wrong_shape(array.shape, ("any", *shape))
+                    elif len(array) != length:
+                        length = self._longer(length, len(array))
+                    leaves[at] = array.tobytes()
+                at += 1
+        except (TypeError, ValueError, OverflowError) as error:
+            name_the_leaf(
+                error, f"{name}: the sample", self.fields[at].column.place, may_skip=False
+            )
+            raise
+        return leaves, length if length > 0 else 0
+
+    def _longer(self, known: int, length: int) -> int:
+        if length > self._longest:
+            raise ValueError(
+                f"it has length {length:,}, but the longest of lengths= is {self._longest:,}; cut "
+                "it short."
+            )
+        if known >= 0 and self._must_agree:
+            raise ValueError(
+                f"it has length {length:,}, but an earlier array has {known:,}; make them agree, "
+                "or name the arrays that vary in a dict for pad=."
+            )
+        return max(known, length)
+
+    def layouts(self, rows: int, length: int) -> list[Layout]:
+        """Of a batch's arrays."""
+        return [
+            array_layout(dtype, (rows, *shape) if fill is None else (rows, length, *shape))
+            for _, dtype, shape, fill in self.fields
+            if dtype is not None
+        ]
+
+    def columns(self, samples: Sequence[Parts], rows: int, length: int) -> list[list[bytes]]:
+        """Each row's bytes, for each array. Spare rows repeat the first."""
+        columns = []
+        for at in self.arrays:
+            if (step := self.fields[at].fill) is None:
+                column = [parts[at] for parts in samples]
+            else:
+                fill = step * length
+                column = [(part := parts[at]) + fill[len(part) :] for parts in samples]
+            columns.append(column + column[:1] * (rows - len(column)))
+        return columns
+
+    def on_host(self, samples: Sequence[Parts], rows: int, length: int) -> list[NDArray[Any]]:
+        """A batch's arrays."""
+        pairs = zip(self.columns(samples, rows, length), self.layouts(rows, length), strict=True)
+        return [
+            np.frombuffer(bytearray().join(column), layout.dtype).reshape(layout.shape)
+            for column, layout in pairs
+        ]
+
+    def batch(self, arrays: list[Any], samples: Sequence[Parts]) -> Any:
+        """What `fn` takes: those arrays, and lists of the other values."""
+        leaves: list[Any] = [[parts[at] for parts in samples] for at in range(len(self.fields))]
+        for at, array in zip(self.arrays, arrays, strict=True):
+            leaves[at] = array
+        return self._tree.rebuild(leaves)
+
+    def cut(self, parts: Parts, length: int) -> Parts:
+        return [
+            part if field.fill is None else part[: length * len(field.fill)]
+            for part, field in zip(parts, self.fields, strict=True)
+        ]
+
+    def shuffled(self, parts: Parts, dice: np.random.Generator) -> Parts:
+        """Another sample of the same values, since a made-up id could lose the device."""
+        parts = parts.copy()
+        for at in self.arrays:
+            dtype = self.fields[at].dtype
+            values = dice.permutation(np.frombuffer(parts[at], dtype))
+            if values.size and (dtype.kind in "fc" or "float" in dtype.name):
+                # Scaling keeps signs, which a logarithm may need. Zeros can only be added to.
+                noise = dice.uniform(0.5, 1, values.size)
+                values = (values * noise if values.any() else noise).astype(dtype)
+            parts[at] = values.tobytes()
+        return parts
+
+
+def _field(column: Column, pad: object, takes_others: bool) -> Field:
+    [value] = column.values
+    is_numbers = is_list_of_scalars(value) and sample_numbers.holds_numbers(value)
+    try:
+        if not (is_host_array(value) or is_numbers or sample_numbers.is_number(value)):
+            if takes_others:
+                return Field(column._replace(values=[]), None, (), None)
+            raise TypeError(
+                f"it is {brief(value)}, but a graph takes only host arrays and numbers; leave it "
+                "out, or pass capture=False to get such values as lists."
+            )
+        array = as_host_array(value, "it") if is_host_array(value) else np.asarray(value)
+        dtype, column = checked_dtype(array.dtype), column._replace(values=[])
+        if isinstance(pad, Mapping):
+            pad = next((pad[key] for key in column.keys if key in pad), None)
+        if pad is None or not array.ndim:
+            return Field(column, dtype, array.shape, None)
+        shape = array.shape[1:]
+        return Field(column, dtype, shape, fill_value(pad, dtype).tobytes() * math.prod(shape))
+    except (TypeError, ValueError) as error:
+        name_the_leaf(error, f"{BATCHER}: the example", column.place, may_skip=False)
+        raise
+
+
+def _as_array(value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Python's own numbers take the example's dtype, if it holds them. Arrays are never cast."""
+    if is_host_array(value):
+        array = as_host_array(value, "it")
+        if array.dtype.newbyteorder("=") != dtype:
+            raise TypeError(
+                f"it is {array.dtype}, but the example's is {dtype}, and nothing is cast; convert "
+                "it with astype()."
+            )
+        return array.astype(dtype, copy=False)
+    if sample_numbers.is_number(value):
+        return sample_numbers.converted(sample_numbers.list_as_array([value]), dtype).reshape(())
+    if not is_list_of_scalars(value):
+        raise TypeError(f"it is a {type(value).__name__}, where the example has a host array.")
+    return sample_numbers.converted(sample_numbers.list_as_array(value), dtype)
+
+
+def _wrong_shape(shape: tuple[int, ...], wanted: tuple[object, ...]) -> ValueError:
+    text = str(wanted).replace("'", "")
+    return ValueError(
+        f"it has shape {shape}, but the example's is {text}. Only a first axis may vary, and only "
+        "with lengths= and pad=."
+    )
