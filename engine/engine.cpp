@@ -49,6 +49,13 @@ void Engine::end_turn(Id id, Handle event, bool raised) {
   turns_.pass();
 }
 
+std::future<void> Engine::watch(Id id) {
+  auto watcher = std::make_shared<std::promise<void>>();
+  std::future<void> read = watcher->get_future();
+  inbox_.post({Command::kWatch, id, nullptr, nullptr, {}, nullptr, std::move(watcher)});
+  return read;
+}
+
 void Engine::hold(bool on) {
   turns_.hold(on);
   post(on ? Command::kHold : Command::kResume);
@@ -147,6 +154,10 @@ void Engine::handle(Command& command) {
       turns_.forget(command.id);
       if (op) follow_turn(op, command);
       return;
+    case Command::kWatch:
+      if (op && std::any_of(op->steps.begin(), op->steps.end(), needs_sources))
+        op->watchers.push_back(command.watcher);
+      return command.watcher.reset();
     case Command::kAcknowledge:
       return graph_.acknowledge(command.id);
     case Command::kCopied:

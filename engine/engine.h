@@ -46,6 +46,8 @@ class Engine {
   void trace(bool on) { post(on ? Command::kTrace : Command::kUntrace); }
   // `run` returns when all work is over, or, if abandoned, as soon as the copy workers stop.
   void stop(bool abandon) { post(abandon ? Command::kAbandon : Command::kStop); }
+  // Ready once the operation has no more need of its sources.
+  std::future<void> watch(Id id);
   void reap(std::vector<Completion>& completions);
   std::int64_t slot_bytes() const { return settings_.slot_bytes; }
   Outbox& outbox() { return outbox_; }
@@ -59,6 +61,7 @@ class Engine {
       kCancel,
       kMemoryStepDone,
       kTurnEnded,
+      kWatch,
       kAcknowledge,
       kCopied,
       kHold,
@@ -73,6 +76,7 @@ class Engine {
     Chunk* chunk;
     Status status = {};
     Handle event = nullptr;
+    std::shared_ptr<std::promise<void>> watcher = nullptr;
   };
 
   void post(Command::Kind kind, Id id = 0) { inbox_.post({kind, id, nullptr, nullptr}); }

@@ -2,8 +2,8 @@
 
     python examples/train.py [--checkpoint file] [--steps 256] [--every 32]
 
-A DataLoader feeds it through `gpu.prefetch`. A checkpoint holds training up only while it is copied
-on the device: a thread downloads and writes it while the next steps run.
+A DataLoader feeds it through `gpu.prefetch`. A checkpoint is one download, which takes the values
+as of its call, so training goes straight on while a thread writes it.
 """
 
 import argparse
@@ -84,24 +84,21 @@ class Checkpoints:
         self._gpu = gpu
         self._writer = writer
         self._path = path
-        self._snapshot: State = {}
         self._writing: Future[None] | None = None
 
     def save(self, state: State, step: int) -> None:
-        self.finish()  # The last one may still be reading the snapshot.
-        self._snapshot = self._snapshot or {key: torch.empty_like(t) for key, t in state.items()}
-        # PyTorch's later writes do not wait for our copies, so training must wait for this one.
-        self._gpu.copy(state, out=self._snapshot).result()
-        self._writing = self._writer.submit(self._write, step)
+        self.finish()
+        with self._gpu.priority("low"):  # The next batches go first.
+            download = self._gpu.download(state, convert=asyncuda.to_torch)
+        self._writing = self._writer.submit(self._write, download, step)
 
     def finish(self) -> None:
         """Wait for the last checkpoint, and raise any error from writing it."""
         if self._writing is not None:
             self._writing.result()
 
-    def _write(self, step: int) -> None:
-        with self._gpu.priority("low"):  # The next batches go first.
-            tensors = self._gpu.download(self._snapshot, convert=asyncuda.to_torch).result()
+    def _write(self, download: Future[State], step: int) -> None:
+        tensors = download.result()
         unfinished = self._path.with_name(f"{self._path.name}.partial")
         safetensors.torch.save_file({**tensors, "step": torch.tensor(step)}, unfinished)
         flush(unfinished)
@@ -131,7 +128,6 @@ def train(path: Path, steps: int, every: int) -> None:
     loader = torch.utils.data.DataLoader(
         make_dataset(SAMPLES, seed=0), batch_sampler=batch_indices(first, steps), num_workers=2
     )
-    source = iter(loader)  # Forks the workers now, before the device has threads and pinned memory.
     with open_device() as gpu, ThreadPoolExecutor(1) as writer:
         torch.manual_seed(0)
         model = make_model().to("cpu" if gpu.simulated else f"cuda:{gpu.ordinal}")
@@ -141,14 +137,14 @@ def train(path: Path, steps: int, every: int) -> None:
             print(f"Resumed from step {first}.", flush=True)
 
         checkpoints = Checkpoints(gpu, writer, path)
-        with gpu.prefetch(source, convert=asyncuda.to_torch) as batches:
-            for step, (images, labels) in enumerate(batches, first + 1):
-                loss = nn.functional.cross_entropy(model(images), labels)
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                if step % every == 0 or step == steps:
-                    checkpoints.save(state_of(model, optimizer), step)
+        batches = gpu.prefetch(loader, convert=asyncuda.to_torch)
+        for step, (images, labels) in enumerate(batches, first + 1):
+            loss = nn.functional.cross_entropy(model(images), labels)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if step % every == 0 or step == steps:
+                checkpoints.save(state_of(model, optimizer), step)
         checkpoints.finish()
 
         unseen = make_dataset(1024, seed=1).tensors

@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from .._copies.nested import Convert
 from .._copies.stack import listed_samples
-from .._device.device import Device
+from .._device.device import Device, Keys
 from .._errors import ClosedError
 from .._kernels.kernel import Kernel
 from .._loop.shared import PrivateLoop, SharedLoop
@@ -22,9 +22,11 @@ from .._pipelines.pipeline import PipelineBlock
 from .._scheduler.op import Op
 from .._serving.batcher import Batcher
 from .._serving.entry import BatcherEntry
+from .._structures.tree import checked_skip
 from .._util.checks import brief
 from .future import Future, Futures
 from .item_threads import ItemThreads, is_inside_item
+from .loader import Loader, loader_for
 from .pipelines import BlockingPipeline, converting_later, on_threads
 from .waiting import check_may_wait, run_on_loop
 
@@ -131,12 +133,6 @@ def _block_on_loop(
         del cause  # Or its traceback would hold it in a cycle.
 
 
-def _prefetching(block: object, futures: Futures) -> AbstractContextManager[Iterator[Any]]:
-    assert isinstance(block, PipelineBlock)
-    block.line.adapt(converting_later)
-    return BlockingPipeline(futures.loop, block, None)
-
-
 class BlockingKernel(_Face):
     """A GPU function, from `gpu.kernel(...)` on a blocking device."""
 
@@ -228,7 +224,6 @@ class BlockingDevice(_Face):
     pinned_numpy = _giving(_block_in_turns, _returns(Device.pinned_numpy))
     trace = _giving(_block_in_turns, _returns(Device.trace))
     batcher = _giving(_batching, _returns(Device.batcher))
-    prefetch = _giving(_prefetching, _returns(Device.prefetch))
 
     def wait(self, *things: object) -> Future[None]:
         """Done when this thread's work so far is, and the given futures, arrays, streams, events.
@@ -280,6 +275,32 @@ class BlockingDevice(_Face):
         threads = ItemThreads(self._loop, self._inner._resources.backend)
         block.line.adapt(partial(on_threads, threads))
         return BlockingPipeline(self._loop, block, threads)
+
+    def prefetch(
+        self,
+        source: Iterable[object] | AsyncIterable[object],
+        *,
+        depth: int = 2,
+        row_align: int | None = None,
+        row_axis: int = -1,
+        convert: Convert | None = None,
+        skip: Keys = (),
+    ) -> Loader:
+        """A loader of finished uploads of the items, which stands wherever its source does.
+
+        Each `for` over it is a new pass, and `with` gives one. The source may refill one buffer.
+        """
+        options: dict[str, Any] = {"depth": depth, "row_align": row_align, "row_axis": row_axis}
+        options |= {"convert": convert, "skip": checked_skip(skip, "gpu.prefetch()")}
+
+        def new_pass(source: Any) -> BlockingPipeline:
+            block = self._loop.in_turn(partial(self._inner.prefetch, source, **options))
+            assert isinstance(block, PipelineBlock)
+            block.line.adapt(converting_later)
+            return BlockingPipeline(self._loop, block, None)
+
+        new_pass(source)  # Wrong arguments raise here, and not at the first loop.
+        return loader_for(source, new_pass)
 
     def close(self) -> None:
         """Finish queued work, free everything, stop its threads, and raise any error unseen.

@@ -42,20 +42,32 @@ def converting_later(upload: Callable[[Any], Op[Any]]) -> Callable[[Any], Awaita
 
 class Results(Iterator[Any], Relay):
     def __init__(self, loop: SharedLoop, wakeups: Wakeups, line: Pipeline, name: str) -> None:
-        self._line = line
+        self.line = line
         self._loop = loop
         self._wakeups = wakeups
         self._name = name
         self._has_failed = False
+        self.on_item: Callable[[Any, bool], None] = lambda state, is_end: None
+
+    def __len__(self) -> int:
+        return len(self.line)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> "Results":
+        self.line.check_not_over()
+        return self
 
     def __next__(self) -> Any:
         later = END if self._has_failed else run_on_loop(self._loop, self._name, self._take)
+        self.on_item(self.line.state, later is END)
         if later is END:
             raise StopIteration
         try:
             return later()
         except Exception as error:
-            self._has_failed = True
+            self._has_failed = self.line.is_over = True
             if isinstance(error, StopIteration):  # As itself, it would end the results quietly.
                 raise RuntimeError(f"{self._name}: convert raised StopIteration.") from error
             raise
@@ -63,7 +75,7 @@ class Results(Iterator[Any], Relay):
     async def _take(self) -> Any:
         if self._wakeups.closed:  # Its items are being cancelled, which must not look like the end.
             raise closed_error()
-        return await anext(self._line, END)
+        return await anext(self.line, END)
 
 
 class _Holder:
@@ -103,11 +115,14 @@ class BlockingPipeline(AbstractContextManager[Iterator[Any]]):
         self._name = block._name
         self._threads = threads
         self._holder = _Holder(block, loop, threads)
-        self._results = Results(loop, wakeups, block.line, self._name)
+        self.results = Results(loop, wakeups, block.line, self._name)
         self._was_entered = False
         # Ctrl-C can skip `__exit__`, and the pipeline must still end.
         leave: Callable[[], object] = partial(wake, self._holder.leaving)
         self._lease = wakeups.wakeup_fd.lease(leave, wakeups.calls, True)
+
+    def __len__(self) -> int:
+        return len(self.results)
 
     def __enter__(self) -> Iterator[Any]:
         if self._was_entered:
@@ -118,7 +133,7 @@ class BlockingPipeline(AbstractContextManager[Iterator[Any]]):
         except BaseException:
             self._lease.end()  # There will be no `__exit__`, and a traceback may keep this alive.
             raise
-        return self._results
+        return self.results
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         closing_error = None

@@ -13,6 +13,7 @@ from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array
 from .._interop.new_tensors import NewTensors, makes_tensors
 from .._interop.pytorch import is_flat, is_tensor_type
+from .._interop.tables import columns_of, is_table
 from .._layout.layout import array_layout
 from .._memory.device_pool import DevicePool
 from .._memory.pinned_pool import PinnedPool
@@ -109,6 +110,8 @@ class Transfers:
                     return self._submit_routed(lane, access, out, src, True, hooks)
                 steps = (flat_copy_step(UPLOAD, out._ptr, address, layout.nbytes),)
                 return scheduler.submit(lane, _UPLOAD, BORROWING, steps, (access,), out, src, hooks)
+        if is_table(type(src)):
+            src = columns_of(src, skip, _UPLOAD)
         return self._copy_any(lane, Direction.UP, src, out, padding, index, convert, skip)
 
     def download(

@@ -22,6 +22,7 @@ from .._copies.nested import Convert
 from .._copies.transfers import Transfers
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_cpu_tensor
+from .._interop.tables import columns_of, is_table
 from .._kernels.kernel import Kernel
 from .._kernels.loading import KernelLoader
 from .._layout.layout import layout_like, new_layout
@@ -415,7 +416,9 @@ class Device:
         cancels all that are left, and closes `source` if it is a generator. A plain iterable is
         read in a thread.
         """
-        return pipeline(self._scheduler, fn, source, depth, "gpu.map()", self._handle)
+        return pipeline(
+            self._scheduler, self._resources.backend, fn, source, depth, "gpu.map()", self._handle
+        )
 
     def prefetch(
         self,
@@ -430,16 +433,22 @@ class Device:
         """Give finished uploads of the items, in order, like `map` over `upload`.
 
         The next uploads are under way before each is given, so they overlap even a training step
-        that never awaits.
+        that never awaits. The source may refill one buffer.
         """
         skipped = checked_skip(skip, "gpu.prefetch()")
 
         def upload(item: object) -> Op[Any]:
             return self._transfers.upload(item, None, (row_align, row_axis), None, convert, skipped)
 
-        return pipeline(
-            self._scheduler, upload, source, depth, "gpu.prefetch()", self._handle, eager=True
+        name, backend = "gpu.prefetch()", self._resources.backend
+        block = pipeline(
+            self._scheduler, backend, upload, source, depth, name, self._handle, uploads=True
         )
+        # On the reader's thread, since joining a column's chunks is a copy.
+        block.line.source.prepare = lambda item: (
+            columns_of(item, skipped, name) if is_table(type(item)) else item
+        )
+        return block
 
     def trace(self) -> AbstractContextManager[Trace]:
         """Record a timeline of the operations called inside the block, to `save` afterwards."""

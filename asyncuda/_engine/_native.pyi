@@ -68,6 +68,8 @@ class Engine:
         is the id of an operation that is known to be ready, 0 for the next if that is the loop's,
         or None to block, without the GIL, for the next that is a run thread's.
         """
+    def wait_until_read(self, id: int, /) -> bool:
+        """Block, without the GIL, until it needs its sources no more. False after 0.1 s."""
     def cancel(self, id: int, /) -> None: ...
     def bytes_moved(self, up: bool, /) -> int:
         """The bytes of all finished uploads, or of all finished downloads. From any thread."""

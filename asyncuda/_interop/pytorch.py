@@ -170,6 +170,11 @@ def mark_current_stream(ordinal: int) -> tuple[Step, object, int]:
     return event_fence(event.cuda_event), event, handle
 
 
+def has_started() -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.cuda.is_initialized())
+
+
 def with_cuda() -> Any:
     """PyTorch, if the program has imported it and it can use CUDA."""
     torch = sys.modules.get("torch")

@@ -11,14 +11,18 @@ from functools import partial
 from typing import Any, NoReturn
 
 import anyio
+import numpy as np
 from anyio.abc import TaskGroup
 
-from .._errors import AbortedError, OutOfMemoryError
+from .._errors import AbortedError, ChangedError, OutOfMemoryError
 from .._loop.backends import Waiter, wake
 from .._ordering.failure import Failure
 from .._ordering.memory_usage import MemoryUsage, Request
+from .._resources.backend import Backend
+from .._scheduler.op import Op
 from .._scheduler.scheduler import Scheduler
 from .._util.checks import brief, whole_number
+from .refills import arrays_in, sample_of
 from .sources import END, Source, open_source
 
 _GRACE = 0.02  # Seconds that prefetch holds a result back, so that a next upload is under way.
@@ -33,6 +37,8 @@ class _Item:
         self.scope = anyio.CancelScope()
         self.inner: set[Pipeline] = set()  # The pipelines that it is running.
         self.inputs: list[MemoryUsage] = []  # Of the items of other pipelines that it was fed.
+        self.arrays: list[Any] = []  # Its host arrays, while `map` is working on it.
+        self.state: Any = None  # The source's, as of this item.
         self.done = False
         self.result: Any = None
         self.error: BaseException | None = None
@@ -49,14 +55,25 @@ _current_item = ContextVar[weakref.ref[_Item] | None]("asyncuda.item", default=N
 
 class Pipeline:
     def __init__(
-        self, scheduler: Scheduler, fn: Callable[[Any], Any], depth: int, name: str, eager: bool
+        self,
+        scheduler: Scheduler,
+        fn: Callable[[Any], Any],
+        source: Source,
+        depth: int,
+        name: str,
+        uploads: bool,
     ) -> None:
         self.closing_error: Exception | None = None
+        self.source = source
+        self.state: Any = None  # The source's, as of the last item that was delivered.
+        self.is_over = False  # Its end, or an error, has been delivered, or its block was left.
         self._scheduler = scheduler
-        self._fn = fn
+        self._fn = partial(_upload, fn, source) if uploads else fn
+        self._uploads = uploads
+        self._asked = 0  # How many items have been asked for.
         self._name = name
         self._label = getattr(fn, "__name__", name)
-        self._eager = eager
+        self._eager = uploads
         self._depth = depth
         self._items: deque[_Item] = deque()  # Pulled, and not yet delivered.
         self._delivered: list[MemoryUsage] = []  # The consumer's loop variable still holds it.
@@ -73,15 +90,16 @@ class Pipeline:
         self._fn, self._eager = wrap(self._fn), False
 
     @contextmanager
-    def running(self, source: Source, tasks: TaskGroup) -> Iterator[None]:
+    def running(self, tasks: TaskGroup) -> Iterator[None]:
         self._tasks, self._feeding, outer = tasks, anyio.CancelScope(), _current_item.get()
         siblings = set() if outer is None or (item := outer()) is None else item.inner
         siblings.add(self)
         self._scheduler.on_stop.append(self._on_stop)
-        tasks.start_soon(self._feed, source, name="asyncuda pipeline")
+        tasks.start_soon(self._feed, self.source, name="asyncuda pipeline")
         try:
             yield
         finally:
+            self.is_over = True
             siblings.discard(self)
             self._scheduler.on_stop.remove(self._on_stop)
             self._stop(after=-1)
@@ -93,7 +111,7 @@ class Pipeline:
         try:
             with self._feeding:
                 for number in itertools.count():
-                    await self._until(lambda: self._pulled < self._allowed or self._ended)
+                    await self._until(self._may_read)
                     if self._ended:
                         return
                     item = _Item(number, MemoryUsage(weakref.ref(self), outer_usage))
@@ -105,7 +123,9 @@ class Pipeline:
                     self._pulled += 1
                     self._unstarted += 1
                     self._tasks.start_soon(self._work, item, holder, name=f"{label} {number}")
-                    if self._unstarted >= _MOST_AT_ONCE:
+                    if source.may_wait and self._uploads:
+                        await self._until(lambda: not self._unstarted)
+                    elif self._unstarted >= _MOST_AT_ONCE:
                         await anyio.lowlevel.checkpoint()
         finally:
             self._ended = True
@@ -117,20 +137,47 @@ class Pipeline:
                     self.closing_error = error
                     raise
 
+    def _may_read(self) -> bool:
+        first = self.source.first_on_demand
+        is_ahead = first is not None and self._pulled >= max(first, self._asked)
+        return self._ended or (self._pulled < self._allowed and not is_ahead)
+
     async def _read(self, source: Source, item: _Item) -> Any:
         self._being_read = item
         self.notify()
         try:
             if source.may_wait and self._scheduler.stop_reason is not None:
                 raise self._scheduler.stop_reason.error()
-            return await source.read()
-        except Exception as error:
-            self._fail_source(item, error)
+            if self._uploads and source.may_wait and not source.waits_for_uploads:
+                await self._until(lambda: all(each.done for each in self._items))
+            before = [(each, at, sample_of(at)) for each in self._items for at in each.arrays]
+            value = await source.read()
+            item.state = source.state
+            if source.may_wait and not self._uploads:
+                item.arrays = arrays_in(value)
+                self._check_not_refilled(before, item)
+            return value
         except anyio.get_cancelled_exc_class():
             self._fail_source(item, AbortedError(f"{self._name}: the source was cancelled."))
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            self._fail_source(item, error)
         finally:
             self._being_read = None
         return END
+
+    def _check_not_refilled(self, before: list[tuple[_Item, Any, bytes]], new: _Item) -> None:
+        for old, array, sample in before:
+            if (
+                any(np.may_share_memory(array, at) for at in new.arrays)
+                and sample_of(array) != sample
+            ):
+                error = ChangedError(
+                    f"{self._name}: the source refilled the memory of item {old.number} while that "
+                    "was being worked on. Have it yield a copy, or use gpu.prefetch(), which waits."
+                )
+                if old not in self._items:
+                    raise error
+                return self._fail(old, error)
 
     def _on_stop(self, failure: Failure) -> None:
         """The device is closed or lost, so a read that is under way might never be answered."""
@@ -142,7 +189,7 @@ class Pipeline:
             self._stop(after=self._being_read.number)
             self.notify()
 
-    def _fail_source(self, item: _Item, error: Exception) -> None:
+    def _fail_source(self, item: _Item, error: BaseException) -> None:
         if not self._ended:
             item.error, item.done = error, True
             self._items.append(item)
@@ -172,7 +219,7 @@ class Pipeline:
             # Not raised again: the task group would take it for its own, and end the user's block.
             self._fail(item, AbortedError(f"{self._name}: item {item.number} was cancelled."))
         finally:
-            item.done = True
+            item.done, item.arrays = True, []
             self.notify()
 
     def _fail(self, item: _Item, error: BaseException) -> None:
@@ -198,8 +245,22 @@ class Pipeline:
         while self._cancel_some():
             await anyio.lowlevel.cancel_shielded_checkpoint()
 
+    def __len__(self) -> int:
+        return len(self.source.iterable)
+
+    def __bool__(self) -> bool:
+        return True
+
     def __aiter__(self) -> "Pipeline":
+        self.check_not_over()
         return self
+
+    def check_not_over(self) -> None:
+        if self.is_over:
+            raise RuntimeError(
+                f"{self._name}: a block gives one pass over its source, and this one is over; "
+                "enter a new block for each epoch, and keep the loop inside it."
+            )
 
     async def __anext__(self) -> Any:
         await anyio.lowlevel.checkpoint()
@@ -213,6 +274,9 @@ class Pipeline:
 
     async def _take(self) -> Any:
         """An item leaves the queue only after the last await, so cancelling this loses nothing."""
+        if self.source.first_on_demand is not None:
+            self._asked = self._pulled - len(self._items) + 1
+            self.notify()
         await self._until(lambda: bool(self._items) or self._ended)
         if self._items:
             item = self._items[0]
@@ -224,11 +288,13 @@ class Pipeline:
             if self._eager and item.error is None:
                 await self._until_next_is_under_way()
         if not self._items:
+            self.is_over = True
             raise StopAsyncIteration
-        self._items.popleft()
+        self.state = self._items.popleft().state
         self._delivered = [item.usage, *item.inputs]
         result, item.result = item.result, None
         if item.error is not None:
+            self.is_over = True
             try:
                 raise item.error
             finally:
@@ -237,7 +303,7 @@ class Pipeline:
 
     async def _until_next_is_under_way(self) -> None:
         def is_settled() -> bool:
-            is_fed = self._ended or self._being_read is not None or self._pulled == self._allowed
+            is_fed = self._ended or self._being_read is not None or not self._may_read()
             return is_fed and not self._unstarted
 
         await self._until(is_settled)
@@ -306,39 +372,51 @@ class Pipeline:
 class Relay:
     """An iterator that hands a pipeline's results to a thread."""
 
-    _line: Pipeline
+    line: Pipeline
+
+
+def _upload(upload: Callable[[Any], Op[Any]], source: Source, item: object) -> Op[Any]:
+    """The source is not asked for its next item until this one has been read."""
+    op = upload(item)
+    source.upload = op if source.waits_for_uploads else None
+    return op
 
 
 def pipeline(
     scheduler: Scheduler,
+    backend: Backend,
     fn: Any,
     source: object,
     depth: int,
     name: str,
     handle: object,
     *,
-    eager: bool = False,
+    uploads: bool = False,
 ) -> "PipelineBlock":
     scheduler.enter()
     if not callable(fn):
         raise TypeError(f"{name}: fn must be a function, not {brief(fn)}.")
     depth = whole_number(depth, f"{name}: depth", 1)
-    items = open_source(source, scheduler.wakeups, name)
-    line = Pipeline(scheduler, fn, depth, name, eager)
-    upstream = source._line if isinstance(source, Relay) else source
+    line = Pipeline(
+        scheduler, fn, open_source(source, scheduler, backend, name), depth, name, uploads
+    )
+    upstream = source.line if isinstance(source, Relay) else source
     if isinstance(upstream, Pipeline) and upstream._scheduler is scheduler:
         line.upstream = upstream
-    return PipelineBlock(line, items, name, handle)
+    return PipelineBlock(line, name, handle)
 
 
 class PipelineBlock(AbstractAsyncContextManager[AsyncIterator[Any]]):
     """Says what to do when it is iterated without being entered."""
 
-    def __init__(self, line: Pipeline, source: Source, name: str, handle: object) -> None:
+    def __init__(self, line: Pipeline, name: str, handle: object) -> None:
         self.line = line
         self._handle = handle  # Keeps the device open.
-        self._running = _running(line, source)
+        self._running = _running(line)
         self._name = name
+
+    def __len__(self) -> int:
+        return len(self.line)
 
     async def __aenter__(self) -> AsyncIterator[Any]:
         return await self._running.__aenter__()
@@ -354,11 +432,11 @@ class PipelineBlock(AbstractAsyncContextManager[AsyncIterator[Any]]):
 
 
 @asynccontextmanager
-async def _running(line: Pipeline, source: Source) -> AsyncIterator[AsyncIterator[Any]]:
+async def _running(line: Pipeline) -> AsyncIterator[AsyncIterator[Any]]:
     try:
         async with anyio.create_task_group() as tasks:
             try:
-                with line.running(source, tasks):
+                with line.running(tasks):
                     yield line
             finally:
                 await line.cancel_unwanted()  # Or the task group would cancel all in one turn.

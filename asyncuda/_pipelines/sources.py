@@ -1,105 +1,179 @@
 """Reads a pipeline's items from any iterable, without blocking the loop."""
 
 import contextvars
+import copy
 import inspect
-from collections.abc import AsyncIterable, Iterable, Iterator
+import threading
+import weakref
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sized
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import anyio
 
 from .._errors import ClosedError
-from .._loop.wakeups import Wakeups
+from .._interop.pytorch import Modes
 from .._loop.worker import Worker
+from .._resources.backend import Backend
+from .._scheduler.op import Op
+from .._scheduler.scheduler import Scheduler
+from .._turns.stream import CurrentStreams
 from .._util.checks import brief
 
 END: Any = object()
 _PATIENCE = 0.1  # Seconds for a reading thread to finish. It may be blocked for ever.
 
 
-class Source(Protocol):
-    may_wait: bool
+class Source:
+    """This one reads a list, a tuple or a range, which never waits and refills nothing."""
+
+    may_wait = False
+    waits_for_uploads = False  # Whether `read` does so itself.
+    first_on_demand: int | None = None  # From this item on, none may be read ahead.
+    state: Any = None  # Its `state_dict()` after the last read, or the error from that.
+
+    def __init__(self, iterable: Any) -> None:
+        self.iterable = iterable
+        self.upload: Op[Any] | None = None  # Of the last item.
+        self.prepare: Callable[[Any], Any] = lambda item: item
+        self._items: Any = None
+
+    def begin(self) -> None:
+        """For a thread: call `iter` now, as a plain loop would."""
 
     async def read(self) -> Any:
         """The next item, or END."""
+        self._items = self._items or iter(self.iterable)
+        return next(self._items, END)
 
     async def close(self) -> None:
         """Generators are closed, so that their cleanup runs now."""
 
 
-def open_source(source: object, wakeups: Wakeups, name: str) -> Source:
+def open_source(source: object, scheduler: Scheduler, backend: Backend, name: str) -> Source:
     if isinstance(source, AsyncIterable):
         return _AsyncSource(source)
     if type(source) in (list, tuple, range):
-        return _ReadySource(source)  # type: ignore[arg-type]
+        return Source(source)
     if isinstance(source, Iterable) or hasattr(source, "__getitem__"):
-        return _BlockingSource(source, wakeups)
+        return _BlockingSource(source, scheduler, backend, name)
     raise TypeError(
         f"{name}: source must be an iterable or an async iterable, not {brief(source)}."
     )
 
 
-class _ReadySource:
-    may_wait = False
-
-    def __init__(self, items: Iterable[Any]) -> None:
-        self._items = iter(items)
-
-    async def read(self) -> Any:
-        return next(self._items, END)
-
-    async def close(self) -> None:
-        pass
-
-
-class _AsyncSource:
+class _AsyncSource(Source):
     may_wait = True
-
-    def __init__(self, items: AsyncIterable[Any]) -> None:
-        self._items = aiter(items)
+    _items: AsyncIterator[Any] | None
 
     async def read(self) -> Any:
+        if self._items is None:
+            self._items = aiter(self.iterable)
         return await anext(self._items, END)
 
     async def close(self) -> None:
-        if inspect.isasyncgen(self._items):
-            await self._items.aclose()
+        items = self.iterable if self._items is None else self._items
+        if inspect.isasyncgen(items):
+            await items.aclose()
 
 
-class _BlockingSource:
+class _Readers:
+    """Those of one iterable. They take turns, since its iterators may share its workers."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.latest: dict[int, object] = {}  # By the id of an iterator, the last to be given it.
+
+
+_readers: weakref.WeakValueDictionary[int, _Readers] = weakref.WeakValueDictionary()
+
+
+class _BlockingSource(Source):
     """Reads a plain iterable, always on the same thread, since some iterables insist on that."""
 
-    may_wait = True
+    may_wait = waits_for_uploads = True
+    _items: Iterator[Any] | None
 
-    def __init__(self, iterable: Any, wakeups: Wakeups) -> None:
-        self._iterable = iterable
-        self._items: Iterator[Any] | None = None
-        self._wakeups = wakeups
-        self._context = contextvars.copy_context()
+    def __init__(self, iterable: Any, scheduler: Scheduler, backend: Backend, name: str) -> None:
+        super().__init__(iterable)
+        self._scheduler, self._ordinal, self._name = scheduler, backend.ordinal, name
+        self._context, self._modes = contextvars.copy_context(), Modes.of_this_thread()
+        self._streams = CurrentStreams.of_this_thread(backend)
+        self._readers, self._token = _readers.setdefault(id(iterable), _Readers()), object()
         self._worker: Worker | None = None
         self._closing_error: Exception | None = None
+        self._is_closed = False
+        self._count = 0
+        # accelerate's loaders tell the training step when they have given their last batch.
+        if hasattr(type(iterable), "reset") and hasattr(iterable, "gradient_state"):
+            with suppress(TypeError):
+                self.first_on_demand = len(iterable) - 1 if isinstance(iterable, Sized) else None
+            if self.first_on_demand is None:
+                raise self._ends_unannounced()
+
+    def begin(self) -> None:
+        self._thread().call(partial(self._as_the_caller, self._iter))
 
     async def read(self) -> Any:
+        upload, self.upload = self.upload, None
+        job = partial(self._as_the_caller, partial(self._next, upload._id if upload else None))
+        return await self._scheduler.wakeups.run(self._thread().submit, job)
+
+    def _thread(self) -> Worker:
         if self._worker is None:
             self._worker = Worker("asyncuda-reader")
-            self._wakeups.workers.add(self._worker)
-        return await self._wakeups.run(self._worker.submit, partial(self._context.run, self._next))
+            self._scheduler.wakeups.workers.add(self._worker)
+            weakref.finalize(self, self._worker.stop).atexit = False
+        return self._worker
 
-    def _next(self) -> Any:
-        if self._items is None:
-            self._items = iter(self._iterable)
-        return next(self._items, END)
+    def _as_the_caller(self, job: Callable[[], Any]) -> Any:
+        return self._context.run(job if self._modes is None else partial(self._modes.call, job))
+
+    def _iter(self) -> None:
+        self._streams.use(self._ordinal, may_start=False)
+        with self._readers.lock:
+            self._items = iter(self.iterable)
+            self._readers.latest[id(self._items)] = self._token
+
+    def _next(self, upload: int | None) -> Any:
+        # Not through the loop, which a training step may be holding.
+        while upload and not (self._scheduler.wait_until_read(upload) or self._is_closed):
+            pass
+        with self._readers.lock:
+            if self._items is None and not self._is_closed:
+                self._iter()
+            # A loader with persistent workers has one iterator, which a new pass takes over.
+            if self._is_closed or self._readers.latest.get(id(self._items)) is not self._token:
+                return END
+            assert self._items is not None
+            item = next(self._items, END)
+            if item is END:
+                return END
+            self._count += 1
+            if self._count <= (self.first_on_demand or 0) and self.iterable.end_of_dataloader:
+                raise self._ends_unannounced()
+            if hasattr(type(self.iterable), "state_dict"):
+                try:
+                    self.state = copy.deepcopy(self.iterable.state_dict())
+                except Exception as error:
+                    self.state = error
+        return self.prepare(item)
+
+    def _ends_unannounced(self) -> TypeError:
+        return TypeError(
+            f"{self._name}: this loader of accelerate's has no true len(), so reading ahead would "
+            "tell the training step of its end too early; use it as it is, or give its dataset one."
+        )
 
     async def close(self) -> None:
-        worker = self._worker
+        worker, self._is_closed = self._worker, True
         if worker is None:
             return
-
-        worker.submit(partial(self._context.run, self._close))
+        worker.submit(partial(self._as_the_caller, self._close))
         try:
             with anyio.move_on_after(_PATIENCE), suppress(ClosedError):
-                await self._wakeups.run(worker.submit, bool)  # A no-op that runs after `_close`.
+                await self._scheduler.wakeups.run(worker.submit, bool)  # It runs after `_close`.
         finally:
             worker.stop()
         if self._closing_error is not None:
@@ -107,8 +181,12 @@ class _BlockingSource:
 
     def _close(self) -> None:
         items, self._items = self._items, None
-        try:
-            if inspect.isgenerator(items):
-                items.close()
-        except Exception as error:
-            self._closing_error = error
+        with self._readers.lock:
+            if self._readers.latest.get(id(items)) is not self._token:
+                return
+            del self._readers.latest[id(items)]
+            try:
+                if inspect.isgenerator(items):
+                    items.close()
+            except Exception as error:
+                self._closing_error = error

@@ -65,6 +65,7 @@ class Scheduler:
         self.ops: dict[int, Op[Any]] = {}
         self.unpinning: set[_PinnedPages] = set()  # Users' arrays that are about to be unpinned.
         self._engine = engine
+        self.wait_until_read = engine.wait_until_read
         self._on_fault = on_fault
         self._last_id = 0
         self._lanes: dict[ref[Any], Lane] = {}

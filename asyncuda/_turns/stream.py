@@ -100,9 +100,12 @@ class CurrentStreams(NamedTuple):
                 stack.enter_context(self.cupy)
             yield
 
-    def use(self, ordinal: int) -> None:
-        """For a thread of ours, since nothing is put back."""
-        if self.torch:
+    def use(self, ordinal: int, *, may_start: bool = True) -> None:
+        """For a thread of ours, since nothing is put back.
+
+        A loader's thread must not start PyTorch's CUDA, which its forked workers would inherit.
+        """
+        if self.torch and (may_start or pytorch.has_started()):
             pytorch.use_stream(ordinal, self.torch)
         if self.cupy is not None:
             cupy.use_stream(ordinal, self.cupy)

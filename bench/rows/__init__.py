@@ -6,6 +6,7 @@ from . import (
     allocation,
     bandwidth,
     blocking,
+    everyday,
     footprint,
     layouts,
     loading,
@@ -17,6 +18,7 @@ from . import (
     processes,
     responsiveness,
     scheduling,
+    serving,
     small,
     tensors,
     turns,
@@ -25,10 +27,18 @@ from . import (
 
 Measure = Callable[[Context], Awaitable[Row]]
 GROUPS: dict[str, list[Measure]] = {
+    "Serving": [serving.serve],
+    "Everyday calls": [
+        everyday.tensor,
+        everyday.tokens,
+        everyday.replay,
+        everyday.run,
+        everyday.notice,
+        everyday.checkpoint,
+    ],
     "Tensors and models": [
         models.model,
         models.graph,
-        tensors.tensor,
         tensors.batch,
         tensors.state,
         loading.loader,

@@ -85,6 +85,7 @@ def _many_threads(bench: Context, gpu: asyncuda.BlockingDevice, row: Row) -> Non
             gpu.download(x, out=out).result()
         return out
 
+    rates = {}
     for threads in (1, 2, 8):
         each = max(1, calls // threads)
         with ThreadPoolExecutor(threads) as pool:
@@ -95,3 +96,5 @@ def _many_threads(bench: Context, gpu: asyncuda.BlockingDevice, row: Row) -> Non
             raise AssertionError("a thread got the wrong bytes")
         case, rate = f"4 KiB down, {threads} at once", each * threads / wall
         row.figures.append(Figure(case, _BLOCKING, rate, "a second", cpu / wall))
+        rates[threads] = rate
+    row.at_least("4 KiB down, eight threads over one", rates[8] / rates[1], 0.7)

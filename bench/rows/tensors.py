@@ -18,26 +18,6 @@ from ..timing import OURS, Contestant, race
 _LEFT_OUT = "left out, since it needs PyTorch and a GPU"
 
 
-async def tensor(bench: Context) -> Row:
-    if not bench.torch:
-        return Row(f"A small trip through a tensor: {_LEFT_OUT}")
-    row, gpu, torch = Row("4 KiB up as a tensor, `add_`, and down"), bench.gpu, bench.torch.torch
-    a = noise(4 * KiB)
-
-    async def ours() -> Any:
-        x = await gpu.upload(a, convert=to_torch)
-        return await gpu.download(x.add_(1))
-
-    async def blocking() -> Any:
-        return torch.from_numpy(a).cuda().add_(1).cpu().numpy()
-
-    contestants: dict[str, Contestant] = {OURS: ours, "PyTorch, blocking": blocking}
-    timings = await race(contestants, partial(bench.check, a + 1))
-    timings.report(row, "back to back", "µs", lambda seconds: seconds * 1e6)
-    row.at_most("time over blocking PyTorch's", 1 / (timings.speedup() or 1), 2)
-    return row
-
-
 async def batch(bench: Context) -> Row:
     if not bench.torch:
         return Row(f"Many small arrays, as tensors: {_LEFT_OUT}")
@@ -101,7 +81,9 @@ async def state(bench: Context) -> Row:
             del op
         row.figures.append(Figure(case, OURS, statistics.median(samples), "µs"))
         if "copied" not in case:
-            row.at_most(f"{case}, µs a tensor", statistics.median(samples), 20)
+            row.at_most(
+                f"{case}, µs a tensor", statistics.median(samples), 15 if case == "down" else 20
+            )
     if not all(torch.equal(live[key].cpu(), host[key]) for key in live):
         raise AssertionError("the state changed on its way")
     return row

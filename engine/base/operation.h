@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <future>
 #include <list>
 #include <memory>
 #include <optional>
@@ -164,6 +165,7 @@ struct Operation : Progress {
   Outcome outcome = Outcome::kDone;
   Status status;  // With kFailed.
   Id cause = 0;   // With kAborted.
+  std::vector<std::shared_ptr<std::promise<void>>> watchers;  // Each wakes as it is destroyed.
   bool cancelled = false;
   bool is_queued = false;  // Then its task's next turn need not wait for that work.
   std::size_t step_index = 0;

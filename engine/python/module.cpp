@@ -128,6 +128,16 @@ PyObject* engine_take_turn(EngineObject* self, PyObject* const* args, Py_ssize_t
   });
 }
 
+PyObject* engine_wait_until_read(EngineObject* self, PyObject* id) {
+  return guarded([&] {
+    std::future<void> read = self->engine->watch(integer(id));
+    PyThreadState* state = PyEval_SaveThread();
+    bool is_read = read.wait_for(std::chrono::milliseconds(100)) == std::future_status::ready;
+    PyEval_RestoreThread(state);
+    return PyBool_FromLong(is_read);
+  });
+}
+
 PyObject* engine_cancel(EngineObject* self, PyObject* id) {
   return guarded([&] {
     self->engine->cancel(integer(id));
@@ -245,6 +255,7 @@ PyMethodDef engine_methods[] = {
     {"run_pinner", method(engine_serve<&Engine::run_pinner>), METH_NOARGS, nullptr},
     {"submit", method(engine_submit), METH_FASTCALL, nullptr},
     {"take_turn", method(engine_take_turn), METH_FASTCALL, nullptr},
+    {"wait_until_read", method(engine_wait_until_read), METH_O, nullptr},
     {"cancel", method(engine_cancel), METH_O, nullptr},
     {"bytes_moved", method(engine_bytes_moved), METH_O, nullptr},
     {"list_pages", method(engine_list_pages), METH_O, nullptr},

@@ -13,6 +13,9 @@ constexpr Status kSourceChanged{kInvalidValue, "the source"};
 
 // Gives a small upload its own copy of its sources, and takes a sample of a big one's.
 void read_sources(Step& step);
+inline bool needs_sources(const Step& step) {
+  return step.kind == StepKind::kUpload && (step.kept.empty() || !step.sampled.empty());
+}
 // Whether the sample no longer matches.
 bool sources_changed(const Step& step);
 

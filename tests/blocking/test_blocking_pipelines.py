@@ -55,7 +55,7 @@ def test_a_failure_is_raised_at_its_place(gpu, error, raised):
         assert [next(results), next(results)] == [0, 1]
         with pytest.raises(raised):
             next(results)
-        assert list(results) == []
+        assert next(results, "the end") == "the end"
 
 
 def test_ctrl_c_on_the_way_in_ends_a_pipeline_that_is_still_held(gpu, monkeypatch):
@@ -174,7 +174,7 @@ def test_errors_of_the_source_and_of_convert_are_raised(gpu):
     with gpu.prefetch([noise(4)] * 3, convert=lambda _: 1 / 0) as batches:
         with pytest.raises(ZeroDivisionError):
             next(batches)
-        assert list(batches) == []
+        assert next(batches, "the end") == "the end"
 
 
 def test_closing_the_device_does_not_look_like_the_end_of_the_items(gpu):
@@ -201,5 +201,5 @@ def test_mistakes_raise_at_the_call(gpu):
         gpu.map(3, range(3))
     with pytest.raises(ValueError, match="depth"):
         gpu.prefetch([], depth=0)
-    with pytest.raises(TypeError, match=r"`with gpu.prefetch\(...\) as results:`"):
-        iter(gpu.prefetch([]))
+    with pytest.raises(TypeError, match=r"`with gpu.map\(...\) as results:`"):
+        iter(gpu.map(abs, []))

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 from copies import test_copies, test_nested, test_out
-from external import test_run
+from models import test_run
 from scheduling import test_failures
 from support import SOURCE, add_twin, noise
 from support.blocking import Awaited

@@ -43,7 +43,7 @@ async def check_answers(gpu, fn, samples, dtype, **options):
 
 
 async def test_minilm_and_its_missing_mask(gpu, dtype):
-    if name := os.environ.get("ASYNCUDA_TEST_MINILM"):  # A name on Hugging Face, or a folder.
+    if name := os.environ.get("ASYNCUDA_TEST_MINILM"):  # Its name on Hugging Face, or a folder.
         model = transformers.AutoModel.from_pretrained(name)
     else:  # Weights this big make attention count for as much as it does in the trained model.
         sizes = {"hidden_size": 384, "intermediate_size": 1536, "initializer_range": 0.05}

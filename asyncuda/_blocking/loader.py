@@ -1,0 +1,158 @@
+"""What `prefetch` gives on a blocking device. It stands wherever its source does."""
+
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, ClassVar, Self
+
+from .pipelines import BlockingPipeline
+
+NewPass = Callable[[Any], BlockingPipeline]
+_NOT_AHEAD: Any = object()
+
+
+class _Passes:
+    """What a loader knows, kept apart from the attributes that it shares with its source."""
+
+    def __init__(self, source: Any, new_pass: NewPass) -> None:
+        self.source = source
+        self.new_pass = new_pass
+        self.entered: list[BlockingPipeline] = []
+        self.has_read = False
+        self.state: Any = _NOT_AHEAD  # The source's, as of the last item that was delivered.
+
+    def begin(self) -> BlockingPipeline:
+        if self.has_read and isinstance(self.source, Iterator | AsyncIterator):
+            raise RuntimeError(
+                f"gpu.prefetch(): its source is a {type(self.source).__name__}, which can be read "
+                "only once. For more epochs, pass a DataLoader, or call prefetch for each."
+            )
+        pipeline = self.new_pass(self.source)
+        pipeline.results.on_item = self._note_item
+        return pipeline
+
+    def _note_item(self, state: Any, is_end: bool) -> None:
+        self.has_read, self.state = True, _NOT_AHEAD if is_end else state
+
+
+class Loader:
+    """Each `for` is a new pass, and dropping a pass ends it. `with` gives one pass."""
+
+    __slots__ = ()
+    _passes: _Passes
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Pass(self._passes.begin())
+
+    def __len__(self) -> int:
+        return len(self._passes.source)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __enter__(self) -> Iterator[Any]:
+        passes = self._passes
+        pipeline = passes.begin()
+        results = pipeline.__enter__()
+        passes.has_read = True
+        passes.entered.append(pipeline)
+        return results
+
+    def __exit__(self, *error: Any) -> None:
+        self._passes.entered.pop().__exit__(*error)
+
+
+class _WithState:
+    __slots__ = ()
+    _passes: _Passes
+
+    def state_dict(self) -> Any:
+        """As of the last item that was delivered, although the source has been read further."""
+        state = self._passes.state
+        if isinstance(state, Exception):
+            raise state
+        return self._passes.source.state_dict() if state is _NOT_AHEAD else state
+
+    def load_state_dict(self, state: Any) -> Any:
+        self._passes.state = _NOT_AHEAD
+        return self._passes.source.load_state_dict(state)
+
+
+class _Forwarding(Loader):
+    __slots__ = ("_passes",)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._passes.source, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._passes.source, name, value)
+
+
+class _ForwardingState(_WithState, _Forwarding):
+    __slots__ = ()
+
+
+class _Subclass(Loader):
+    """Frameworks shard a DataLoader by building another of its class, and pass over all else."""
+
+    __slots__ = ()
+    _source_class: ClassVar[type]
+    _new_pass: ClassVar[NewPass]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._stand_for(self._source_class(*args, **kwargs))
+
+    def _stand_for(self, source: Any) -> Self:
+        object.__setattr__(self, "__dict__", vars(source))
+        object.__setattr__(self, "_passes", _Passes(source, type(self)._new_pass))
+        return self
+
+
+def loader_for(source: Any, new_pass: NewPass) -> Loader:
+    cls, has_state = type(source), hasattr(type(source), "state_dict")
+    data = sys.modules.get("torch.utils.data")
+    if data and issubclass(cls, data.DataLoader) and not issubclass(cls, Loader):
+        members = {
+            "__slots__": ("_passes",),
+            "_source_class": cls,
+            "_new_pass": staticmethod(new_pass),
+        }
+        subclass = type(cls.__name__, (*[_WithState] * has_state, _Subclass, cls), members)
+        new: _Subclass = object.__new__(subclass)
+        return new._stand_for(source)
+    loader = object.__new__(_ForwardingState if has_state else _Forwarding)
+    object.__setattr__(loader, "_passes", _Passes(source, new_pass))
+    return loader
+
+
+class _Pass(Iterator[Any]):
+    """It asks its source for no more than a plain loop would have, until the first item is wanted.
+
+    So a shuffle draws its seed at the same point among the program's other draws.
+    """
+
+    def __init__(self, pipeline: BlockingPipeline) -> None:
+        self._pipeline: BlockingPipeline | None = pipeline
+        self._results: Iterator[Any] | None = None
+        self._source = pipeline.results.line.source
+        self._source.begin()
+
+    def __len__(self) -> int:
+        return len(self._source.iterable)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __next__(self) -> Any:
+        pipeline = self._pipeline
+        if pipeline is None:
+            raise StopIteration
+        if self._results is None:
+            self._results = pipeline.__enter__()
+        try:
+            return next(self._results)
+        except StopIteration:
+            self._pipeline = None
+            pipeline.__exit__(None, None, None)
+            raise

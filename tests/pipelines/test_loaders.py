@@ -1,0 +1,237 @@
+"""`prefetch` stands wherever a DataLoader does."""
+
+import gc
+import threading
+import time
+from itertools import islice
+
+import numpy as np
+import pytest
+from support import MiB, assert_same, noise
+from support.blocking import our_threads, wait_for
+
+import asyncuda
+from asyncuda import to_torch
+
+torch = pytest.importorskip("torch")
+DataLoader = torch.utils.data.DataLoader
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Of forking under threads.
+
+
+@pytest.fixture
+def blocking(device):
+    with asyncuda.open_blocking(device) as gpu:
+        yield gpu
+
+
+def frames(size, count=40):
+    frame = np.empty(size, np.uint8)
+    for number in range(count):
+        frame[:] = number
+        yield {"frame": frame}
+
+
+async def frames_later(size):
+    for each in frames(size):
+        yield each
+
+
+def levels(batches):
+    ends = (batch["frame"].aminmax() for batch in batches)
+    return [least.item() if least == most else "mixed" for least, most in ends]
+
+
+@pytest.mark.parametrize("size", [8, 6 * MiB])
+@pytest.mark.parametrize("source", [frames, frames_later])
+def test_a_source_may_refill_one_buffer(blocking, source, size):
+    assert levels(blocking.prefetch(source(size), convert=to_torch)) == list(range(40))
+
+
+@pytest.mark.anyio
+async def test_it_may_under_a_step_that_never_awaits_but_not_under_map(gpu):
+    async with gpu.prefetch(frames(MiB), depth=4, convert=to_torch) as batches:
+        assert levels([each async for each in batches]) == list(range(40))
+
+    async def slow(item):
+        await gpu.run(time.sleep, 0.01)
+        return item["frame"][0]
+
+    async def collect(source):
+        async with gpu.map(slow, source) as results:
+            return [each async for each in results]
+
+    with pytest.raises(RuntimeError, match="refilled the memory of item 0.*copy"):
+        await collect(frames(8))
+    whole = np.arange(8)
+    assert await collect({"frame": whole[at : at + 4]} for at in range(4)) == [0, 1, 2, 3]
+
+
+def test_each_for_is_a_new_pass_and_the_source_is_reached(blocking):
+    plain = DataLoader(torch.arange(10), batch_size=4)
+    loader = blocking.prefetch(plain, convert=to_torch)
+    for _ in range(3):
+        assert [batch.tolist() for batch in loader] == [batch.tolist() for batch in plain]
+    assert (len(loader), loader.batch_size, loader.sampler) == (3, 4, plain.sampler)
+    assert [(a.sum(), b.sum()) for a, b in zip(loader, loader, strict=True)] == [
+        (6, 6),
+        (22, 22),
+        (17, 17),
+    ]
+    rebuilt = type(loader)(plain.dataset, batch_size=5)  # As Lightning does, to add a sampler.
+    assert isinstance(rebuilt, DataLoader) and [len(batch) for batch in rebuilt] == [5, 5]
+    assert pytest.importorskip("tqdm").tqdm(loader, disable=True).total == 3
+
+
+def test_a_spent_pass_is_an_error(blocking):
+    once = blocking.prefetch(frames(8, 2), convert=to_torch)
+    assert levels(once) == [0, 1] and once
+    with pytest.raises(RuntimeError, match="generator, which can be read only once"):
+        iter(once)
+    with pytest.raises(TypeError, match="no len"):
+        len(once)
+    for start in (blocking.prefetch, lambda items: blocking.map(len, items)):
+        with start([noise(2)] * 3) as batches:
+            assert len(batches) == len(list(batches)) == 3
+            with pytest.raises(RuntimeError, match="one pass.*new block"):
+                iter(batches)
+        with start([noise(2)] * 3) as batches:
+            pass
+        with pytest.raises(RuntimeError, match="one pass"):
+            list(batches)
+
+
+@pytest.mark.anyio
+async def test_a_spent_pass_is_an_error_when_awaited_too(gpu):
+    async with gpu.prefetch([noise(2)] * 3) as batches:
+        assert len(batches) == len([each async for each in batches]) == 3
+        with pytest.raises(RuntimeError, match="one pass"):
+            aiter(batches)
+
+
+class SlowSecond(torch.utils.data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, number):
+        time.sleep(0.3 * (number == 2))
+        return number
+
+
+def test_a_break_with_persistent_workers_leaves_the_next_epoch_whole(blocking):
+    plain = DataLoader(SlowSecond(), num_workers=1, persistent_workers=True)
+    loader = blocking.prefetch(plain, convert=to_torch)
+    kept = iter(loader)
+    next(kept)
+    for _ in range(2):
+        assert [each.item() for each in islice(loader, 2)] == [0, 1]
+        assert [each.item() for each in loader] == list(range(6))
+    plain._iterator._shutdown_workers()
+
+
+@pytest.mark.parametrize("error", [SystemExit(3), KeyboardInterrupt(), KeyError("k")], ids=repr)
+def test_an_exit_in_the_source_reaches_the_loop_in_its_place(blocking, error):
+    def source():
+        yield noise(2)
+        raise error
+
+    batches = iter(blocking.prefetch(source()))
+    next(batches)
+    with pytest.raises(type(error)):
+        next(batches)
+    assert_same(blocking.download(blocking.upload(noise(2)).result()).result(), noise(2))
+
+
+def test_the_source_runs_in_the_callers_modes(blocking):
+    layer = torch.nn.Linear(2, 2)
+
+    def source():
+        made = layer(torch.ones(1, 2))
+        yield {"made": made, "has_grad": made.requires_grad}
+
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        [batch] = blocking.prefetch(source(), convert=to_torch)
+    assert (batch["made"].dtype, batch["has_grad"]) == (torch.bfloat16, False)
+
+
+class Resumable:
+    position = epoch = 0
+
+    def __iter__(self):
+        while self.position < 8:
+            self.position += 1
+            yield np.array(self.position - 1)
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+def test_state_is_as_of_the_last_item_that_was_delivered(blocking):
+    source = Resumable()
+    loader = blocking.prefetch(source, convert=to_torch, depth=3)
+    batches = iter(loader)
+    assert [next(batches).item() for _ in range(2)] == [0, 1]
+    wait_for(lambda: source.position == 5)
+    state = loader.state_dict()
+    del batches
+    assert state == loader.state_dict() == {"position": 2}
+    loader.load_state_dict(state)
+    loader.set_epoch(4)
+    assert [each.item() for each in loader] == [2, 3, 4, 5, 6, 7]
+    assert (loader.state_dict(), source.epoch) == ({"position": 0}, 4)
+
+
+def test_threads_and_memory_stay_flat_over_a_thousand_epochs(blocking):
+    loader = blocking.prefetch(DataLoader(torch.arange(3.0)), convert=to_torch)
+    threads = threading.active_count()
+    for epoch in range(1000):
+        assert len(list(islice(loader, 1 if epoch % 2 else None))) == (1 if epoch % 2 else 3)
+        if epoch in (99, 999):
+            iter(loader)  # A pass that never begins.
+            wait_for(lambda: threading.active_count() <= threads)
+            gc.collect()
+            objects = len(gc.get_objects())
+            first = objects if epoch == 99 else first  # noqa: F821
+    assert objects < first + 500 and not any("reader" in each.name for each in our_threads())
+
+
+def test_tables_go_up_as_their_columns(blocking, tmp_path):
+    pa, pd = pytest.importorskip("pyarrow"), pytest.importorskip("pandas")
+    parquet = pytest.importorskip("pyarrow.parquet")
+    vectors = pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.float32(), 2))
+    batch = pa.record_batch(
+        {"id": [7, 8, 9], "ok": [True, False, True], "text": ["é", "", "c"], "v": vectors}
+    )
+    expected = batch.to_pydict()
+    chunked = pa.Table.from_batches([batch[:1], batch[1:]])
+    parquet.write_table(chunked, tmp_path / "a.parquet")
+
+    def plain(columns):
+        return {
+            name: each if type(each) is list else each.tolist() for name, each in columns.items()
+        }
+
+    for table in (batch, chunked, batch.to_pandas()):
+        assert plain(blocking.upload(table, convert=to_torch).result()) == expected
+    streamed = parquet.ParquetFile(tmp_path / "a.parquet").iter_batches(2)
+    parts = [plain(each) for each in blocking.prefetch(streamed, convert=to_torch)]
+    assert {name: parts[0][name] + parts[1][name] for name in expected} == expected
+    for table, message in [
+        (pa.table({"bad": [1, None]}), "1 nulls"),
+        (pa.table({"bad": pa.array([[1, None]], pa.list_(pa.int8(), 2))}), "1 nulls"),
+        (pa.table({"bad": [[1, None], [2, 3]]}), "list"),
+        (pa.table({"bad": [[1], [2, 3]]}), "list"),
+        (pd.DataFrame({"bad": pd.array([1, None], "Int64")}), "1 nulls"),
+        (pd.DataFrame({"bad": [{}, {}]}), "dict"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=rf"column 'bad'.*{message}.*skip="):
+            blocking.upload(table)
+    assert np.isnan(
+        blocking.upload(pd.DataFrame({"x": [np.nan]}), convert=to_torch).result()["x"].item()
+    )
