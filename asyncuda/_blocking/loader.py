@@ -16,7 +16,6 @@ class _Passes:
     def __init__(self, source: Any, new_pass: NewPass) -> None:
         self.source = source
         self.new_pass = new_pass
-        self.entered: list[BlockingPipeline] = []
         self.has_read = False
         self.state: Any = _NOT_AHEAD  # The source's, as of the last item that was delivered.
 
@@ -39,6 +38,12 @@ class Loader:
 
     __slots__ = ()
     _passes: _Passes
+    _entered: list[BlockingPipeline]  # Not in `_passes`, so that a dropped loader ends them now.
+
+    def _set_up(self, source: Any, new_pass: NewPass) -> Self:
+        object.__setattr__(self, "_passes", _Passes(source, new_pass))
+        object.__setattr__(self, "_entered", [])
+        return self
 
     def __iter__(self) -> Iterator[Any]:
         return _Pass(self._passes.begin())
@@ -54,11 +59,11 @@ class Loader:
         pipeline = passes.begin()
         results = pipeline.__enter__()
         passes.has_read = True
-        passes.entered.append(pipeline)
+        self._entered.append(pipeline)
         return results
 
     def __exit__(self, *error: Any) -> None:
-        self._passes.entered.pop().__exit__(*error)
+        self._entered.pop().__exit__(*error)
 
 
 class _WithState:
@@ -78,7 +83,7 @@ class _WithState:
 
 
 class _Forwarding(Loader):
-    __slots__ = ("_passes",)
+    __slots__ = ("_entered", "_passes")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -105,8 +110,7 @@ class _Subclass(Loader):
 
     def _stand_for(self, source: Any) -> Self:
         object.__setattr__(self, "__dict__", vars(source))
-        object.__setattr__(self, "_passes", _Passes(source, type(self)._new_pass))
-        return self
+        return self._set_up(source, type(self)._new_pass)
 
 
 def loader_for(source: Any, new_pass: NewPass) -> Loader:
@@ -114,7 +118,7 @@ def loader_for(source: Any, new_pass: NewPass) -> Loader:
     data = sys.modules.get("torch.utils.data")
     if data and issubclass(cls, data.DataLoader) and not issubclass(cls, Loader):
         members = {
-            "__slots__": ("_passes",),
+            "__slots__": ("_entered", "_passes"),
             "_source_class": cls,
             "_new_pass": staticmethod(new_pass),
         }
@@ -122,8 +126,7 @@ def loader_for(source: Any, new_pass: NewPass) -> Loader:
         new: _Subclass = object.__new__(subclass)
         return new._stand_for(source)
     loader = object.__new__(_ForwardingState if has_state else _Forwarding)
-    object.__setattr__(loader, "_passes", _Passes(source, new_pass))
-    return loader
+    return loader._set_up(source, new_pass)
 
 
 class _Pass(Iterator[Any]):

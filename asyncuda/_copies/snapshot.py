@@ -27,7 +27,7 @@ from .._ordering.block import Access, Block
 from .._ordering.dependencies import READ, Lane
 from .._resources.resources import Resources
 from .._resources.tuning import LANDING_BYTES
-from .._scheduler.op import BORROWING, Op
+from .._scheduler.op import BORROWING, INTERNAL, Hooks, Op
 from .._scheduler.scheduler import Scheduler
 from .._turns.stream import CurrentStreams
 from .._turns.turns import Job, Turns
@@ -43,6 +43,8 @@ _SUMMED_AT_ONCE = 8 * MiB  # Items. A sum may first convert them all.
 
 class Snapshot(Job):
     """One download's. Call `add` for each array, then `land` or `place`, and then `submit`."""
+
+    _reads_host = False
 
     def __init__(self, scheduler: Scheduler, resources: Resources, foreign: Foreign) -> None:
         super().__init__(CurrentStreams.of_this_thread(resources.backend), None)
@@ -63,7 +65,7 @@ class Snapshot(Job):
 
     def add_host_array(self, array: Any) -> Any:
         """Such as Adam's `step`, which belongs with the weights. Returns what will be its copy."""
-        is_numpy = isinstance(array, np.ndarray)
+        is_numpy, self._reads_host = isinstance(array, np.ndarray), True
         new = np.empty_like(array) if is_numpy else array.new_empty(array.shape)
         self._moves.append(partial(new.__setitem__, ..., array if is_numpy else array.detach()))
         return new
@@ -171,20 +173,33 @@ class Snapshot(Job):
         if self._sums is not None:
             sums = flat_copy_step(DOWNLOAD, self._sums_address, address(self._sums_on_host), 16)
             self.then = [*steps, self.step(), sums]
-        accesses = accesses + self._accesses()
-        at_once = turns.is_free() and self._scheduler.is_ready(lane, accesses, self.streams.all)
-        if at_once and self._resources.backend.is_paused():  # It must not end, nor see a change.
-            while self._moves:
+        scheduler, streams, reads = self._scheduler, self.streams.all, self._accesses()
+        is_free = turns.is_free()
+        at_once = is_free and scheduler.is_ready(lane, accesses + reads, streams)
+        may_pass = is_free and not at_once and self._sums is None
+        may_pass = may_pass and not (self._reads_host and lane.download in scheduler.ops)
+        may_pass = may_pass and scheduler.is_ready(lane, reads, streams, passes_copies=True)
+        if (at_once or may_pass) and self._resources.backend.is_paused():
+            while self._moves:  # It must not end, nor see a change.
                 self._moves.pop()()
             at_once, self._found = False, self._found if self._sums is not None else []
+        elif may_pass:  # Only the first step goes ahead of the task's other copies.
+            self.then, keep = (), (keep, self._keep)
+            first = turns.submit(
+                Lane(), DOWNLOAD_NAME, INTERNAL, self, reads, followed=streams, at_once=True
+            )
+            hooks = Hooks(make=self.result)
+            return scheduler.submit(
+                lane, DOWNLOAD_NAME, BORROWING, steps, accesses, None, keep, hooks, [first._id]
+            )
         op = turns.submit(
             lane,
             DOWNLOAD_NAME,
             BORROWING,
             self,
-            accesses,
+            accesses + reads,
             keep=keep,
-            followed=self.streams.all,
+            followed=streams,
             at_once=at_once,
         )
         if not (self.has_returned or op._done):

@@ -204,7 +204,7 @@ def _lies_in(address: int, arrays: list[DeviceArray]) -> bool:
 
 
 def _reason_for(error: BaseException) -> str:
-    reason = str(error).strip().partition("\n")[0].rstrip(".")
+    reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     return (
         f"{reason}. A graph cannot wait for the GPU, as .item(), .cpu() and a branch on a value "
         "do, nor draw random numbers."

@@ -49,7 +49,7 @@ class Call(Job):
     is_launch = True
 
     def __init__(self, captured: Captured, name: str, streams: CurrentStreams) -> None:
-        super().__init__(streams, captured.fn)
+        super().__init__(streams, captured.fn if captured.held.writes_state else None)
         self.likeness = id(captured)
         self.is_in_line = len(captured.held.recordings) == 1
         self.accesses: list[Access] = list(captured.held.accesses_of_a_call(self.streams.all))

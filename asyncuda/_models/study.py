@@ -66,7 +66,8 @@ class Study:
             self._judge(place, first)
         self._check_state(changed, written_first, made, on_host)
         self._check_repeats(values, values_again)
-        told = [span for span in self._persistent() if span.owner in touches.written]
+        written = set(map(id, touches.written))  # CuPy's arrays have no hash.
+        told = [span for span in self._persistent() if id(span.owner) in written]
         self.state = list({id(span.owner): span for span in (*changed, *told)}.values())
         self._keeps_changes = True
 
@@ -193,7 +194,7 @@ class Study:
         if not inside:  # It is only a log, or a helper that is made anew.
             return self._unwatched.add(id(place.holder))
         old = self._spans([each for each, _ in Reach(was and was.value).arrays.values()])
-        is_read = any(span.owner in self._touches.storages for span in old)
+        is_read = not {id(span.owner) for span in old}.isdisjoint(map(id, self._touches.storages))
         if was is None or is_read or not hasattr(place.value, "requires_grad"):
             raise self.refusal(
                 f"it puts a new array in {place.path} at every call. Update one in place, as "

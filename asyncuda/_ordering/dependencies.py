@@ -20,13 +20,15 @@ _lane_ids = itertools.count(1)
 class Lane:
     """The operations of one task, which run in order."""
 
-    __slots__ = ("awaited", "filler", "id", "last", "usage")
+    __slots__ = ("awaited", "download", "filler", "id", "kernel", "last", "usage")
 
     def __init__(self) -> None:
         self.id = next(_lane_ids)
         self.awaited = 0  # Someone has seen this operation succeed, so all up to it are over.
         self.last = 0
         self.filler = 0  # Its latest run or wait, after which any host memory may have changed.
+        self.kernel = 0  # Its latest, which may write through a pointer that we know nothing of.
+        self.download = 0  # Its latest into the caller's own memory.
         self.usage: MemoryUsage | None = None  # Set if the task works for a pipeline's item.
 
 

@@ -412,16 +412,20 @@ class PipelineBlock(AbstractAsyncContextManager[AsyncIterator[Any]]):
     def __init__(self, line: Pipeline, name: str, handle: object) -> None:
         self.line = line
         self._handle = handle  # Keeps the device open.
-        self._running = _running(line)
+        self._running: AbstractAsyncContextManager[AsyncIterator[Any]] | None = None
         self._name = name
 
     def __len__(self) -> int:
         return len(self.line)
 
     async def __aenter__(self) -> AsyncIterator[Any]:
+        if self._running is not None:
+            raise RuntimeError(f"This block was already entered; call {self._name} again.")
+        self._running = _running(self.line)
         return await self._running.__aenter__()
 
     async def __aexit__(self, *error: Any) -> bool | None:
+        assert self._running is not None
         return await self._running.__aexit__(*error)
 
     def __aiter__(self) -> NoReturn:

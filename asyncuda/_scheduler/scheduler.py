@@ -23,7 +23,7 @@ from .._ordering.failure import Failure
 from .._ordering.memory_usage import MemoryUsage
 from .error_log import ErrorLog
 from .guard import Guard
-from .op import DEVICE_ONLY, INTERNAL, KINDS, NO_HOOKS, RUNNING, Hooks, OnDone, Op
+from .op import DEVICE_ONLY, INTERNAL, KERNEL, KINDS, NO_HOOKS, RUNNING, Hooks, OnDone, Op
 from .spin_wait import SpinWait
 from .trace import Tracer
 
@@ -135,6 +135,8 @@ class Scheduler:
         self._last_id = lane.last = op_id = self._last_id + 1
         dependencies = Dependencies(op_id, lane, ops, [*after], [*needs])
         op = Op(self, op_id, name, kind, lane, accesses, result, keep, hooks)
+        if kind == KERNEL:
+            lane.kernel = op_id
         try:
             for block, region, mode in accesses:
                 block.uses += 1
@@ -163,11 +165,20 @@ class Scheduler:
         return op
 
     def is_ready(
-        self, lane: Lane, accesses: Iterable[Access], followed: Streams, is_in_line: bool = True
+        self,
+        lane: Lane,
+        accesses: Iterable[Access],
+        followed: Streams,
+        is_in_line: bool = True,
+        passes_copies: bool = False,
     ) -> bool:
-        """Whether work that follows those streams would have nothing else to wait for."""
+        """Whether work that follows those streams would have nothing else to wait for.
+
+        With `passes_copies`, the task's earlier copies count only if they touch the same bytes.
+        """
         ops = self.ops
-        dependencies = Dependencies(0, lane, ops, [lane.last], [])
+        earlier = [lane.filler, lane.kernel] if passes_copies else [lane.last]
+        dependencies = Dependencies(0, lane, ops, earlier, [])
         for block, region, mode in accesses:
             block.follow(dependencies, region, strict=True, reads=mode != READ)
         for id in dependencies.after + dependencies.needs:

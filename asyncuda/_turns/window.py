@@ -24,7 +24,7 @@ class Window:
         self._own = own
         self._changed: Any = None
         turns.onlookers.add(self)
-        self._suspects = [job.reaches for job in turns.active.copy()]
+        self._suspects = [job.reaches for job in turns.active.copy() if job is not own]
         self._versions: list[int] | None = list(map(_version, tensors))
 
     def note_turn(self, job: Job) -> None:

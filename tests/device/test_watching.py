@@ -116,7 +116,7 @@ async def test_an_unseen_failure_is_logged_once_nothing_can_see_it(device, caplo
         await gpu.aclose()
     [record] = errors_in(caplog)
     assert record.exc_info[0] is ZeroDivisionError
-    assert "Raised on the run thread" in caplog.text
+    assert "Raised in its turn" in caplog.text
 
 
 async def test_a_failure_that_was_seen_by_any_way_or_was_a_cancellation_is_not_logged(gpu, caplog):

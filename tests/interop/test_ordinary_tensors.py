@@ -97,6 +97,20 @@ async def test_a_download_gives_the_values_as_of_its_call(gpu, where, size, way)
     np.testing.assert_equal(result, expected[way])
 
 
+@pytest.mark.parametrize("size", [8, MiB])
+async def test_downloads_behind_the_tasks_other_copies_do_too(gpu, where, size):
+    weights, step = torch.zeros(size, device=where), torch.tensor(0.0)
+    ops = [gpu.upload(noise(16 * MiB))]
+    for _ in range(3):
+        ops.append(gpu.download({"weights": weights, "step": step}))
+        weights += 1
+        step += 1
+    await ops[-1]
+    assert all(op.done() for op in ops)
+    for number, op in enumerate(ops[1:]):
+        assert set(op.result()["weights"]) == {number} and op.result()["step"] == number
+
+
 @on_a_gpu
 @pytest.mark.parametrize("size", [8, 4 * MiB])
 async def test_a_download_of_cupys_arrays_does_too(gpu, size):

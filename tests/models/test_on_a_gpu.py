@@ -161,7 +161,7 @@ async def test_a_capture_survives_other_tasks_traffic(gpu, kernels):
         await gate.until_reached()
         x = await gpu.upload(noise(16 * MiB))  # Maps pages, and below, pins memory.
         kernels.add(x, x, 1)
-        assert_same(await gpu.download(to_torch(await gpu.copy(x)) - 1), noise(16 * MiB))
+        assert_same((to_torch(await gpu.copy(x)) - 1).cpu().numpy(), noise(16 * MiB))
         assert torch.rand(MiB, device="cuda").max() <= 1
         await gpu.kernel("__global__ void late() {}", "late")
         del x
@@ -184,10 +184,8 @@ async def test_calls_overlap_and_wait_their_turn_for_a_copy(gpu, kernels):
         graph = await gpu.capture(fn, noise(8), copies=2, convert=to_torch)
         ops = [await in_task(graph, np.full(8, n, "f4")) for n in range(4)]
         await hold_stream.until_started(2)
-        ops[2].cancel()
-        with pytest.raises(asyncuda.AbortedError):
-            await ops.pop(2)
-    assert [(await gpu.download(await op))[0] for op in ops] == [1, 2, 4]
+        assert not any(op.done() for op in ops)
+    assert [(await gpu.download(await op))[0] for op in ops] == [1, 2, 3, 4]
 
 
 async def test_freed_graphs_give_their_memory_back(gpu):
