@@ -78,7 +78,6 @@ class Run(Job):
 
     def perform(self, turns: Turns) -> None:
         resources, main = self._resources, self.streams.main
-        resources.driver.enter_context(resources.context)
         self.streams.use(resources.ordinal)
         if self.is_in_line:
             turns.follow_last(self)

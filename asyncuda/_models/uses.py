@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 from .._arrays.array import DeviceArray
@@ -17,7 +19,7 @@ from .services import Services
 
 
 def check_call(name: str, fn: object, kwargs: object, convert: object) -> None:
-    if not callable(fn) or inspect.iscoroutinefunction(fn):
+    if not callable(fn) or _is_async(fn):
         raise TypeError(
             f"{name}: fn must be a plain function, which is not async, not {brief(fn)}."
         )
@@ -25,6 +27,12 @@ def check_call(name: str, fn: object, kwargs: object, convert: object) -> None:
         raise TypeError(f"{name}: kwargs must be a dict, not {brief(kwargs)}.")
     if convert is not None and not callable(convert):
         raise TypeError(f"{name}: convert must be a function, not {brief(convert)}.")
+
+
+def _is_async(fn: object) -> bool:
+    """`inspect` takes 15 µs over a model, and it says no for any object of a plain class."""
+    is_function = isinstance(fn, FunctionType | MethodType | partial)
+    return is_function and inspect.iscoroutinefunction(fn)
 
 
 class Uses:

@@ -114,8 +114,9 @@ class AccessLog:
         self, dependencies: Dependencies, region: Region, *, reads: bool, writes: bool
     ) -> None:
         """Add what such an access must follow to `dependencies`, without recording it."""
-        near = self._entries.near(region) + self._rows.near(region)
-        self._follow(dependencies, region, near, reads, writes)
+        if dependencies.unfinished or self.failed:
+            near = self._entries.near(region) + self._rows.near(region)
+            self._follow(dependencies, region, near, reads, writes)
 
     def _follow(
         self,

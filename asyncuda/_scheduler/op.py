@@ -187,13 +187,13 @@ class Op(Coroutine[Any, Any, _T_co]):
         """End one that the engine does not know of, such as a batcher's request."""
         if not self._done:
             self._result, self._failure, self._done = result, failure, True
-            if self._waiters:
-                self._owner.spin_wait.has_woken = True
-                self._wake()
+            self._owner.spin_wait.has_woken = True
+            self._wake()
 
     def _wake(self) -> None:
         for waiter in self._waiters:
-            wake(waiter)
+            if not waiter.done():
+                waiter.set_result(None)
         self._waiters.clear()
 
     def _let_go(self) -> None:

@@ -12,7 +12,10 @@ from .._structures.left_behind import looks_like_data
 from .._structures.samples import SampleTree
 from .._structures.state import are_equal
 from .._util.checks import brief
+from .._util.units import KiB
 from .samples import BATCHER
+
+_MOST_SHARED = 64 * KiB
 
 
 class Result(NamedTuple):
@@ -116,7 +119,10 @@ class Answers:
         given, count = dict(zip(places, values, strict=True)), len(lengths)
         columns = []
         for at, first in enumerate(self._one.leaves):
-            value = given.get(at)
+            value, copies_rows = given.get(at), must_copy and at in self.arrays
+            # A row keeps what it is a view of alive, so only small ones share one copy.
+            if copies_rows and value is not None and value[:count].nbytes <= _MOST_SHARED:
+                value, copies_rows = value[:count].copy(), False
             if at not in self._split or value is None:
                 column = [first] * count
             elif axes := self._cut_axes.get(at):
@@ -127,7 +133,7 @@ class Answers:
                 column = [value[row, ...] for row in range(count)]
             else:
                 column = list(value[:count])
-            columns.append(list(map(_copy, column)) if must_copy and at in self.arrays else column)
+            columns.append(list(map(_copy, column)) if copies_rows else column)
         return columns
 
     def split(self, values: list[Any], lengths: Sequence[int], *, must_copy: bool) -> list[Any]:

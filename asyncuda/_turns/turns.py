@@ -103,7 +103,9 @@ class Turns:
         resources = self._resources
         while kind == RUNNING and self._threads < resources.run_threads:
             # The threads start with the first run, since most programs make none.
-            resources.start_thread("run", partial(_serve, resources.engine, weakref.ref(self)))
+            enter = partial(self._driver.enter_context, resources.context)
+            serve = partial(_serve, resources.engine, enter, weakref.ref(self))
+            resources.start_thread("run", serve)
             self._threads += 1
         steps = [*job.first, job.step(), *job.then]
         hooks = Hooks(None, partial(self._release, job), job.result, job)
@@ -213,13 +215,15 @@ class Turns:
             on_end()
 
 
-def _serve(engine: Engine, turns: "weakref.ref[Turns]") -> None:
+def _serve(engine: Engine, enter: Callable[[], None], turns: "weakref.ref[Turns]") -> None:
     """The reference is weak, so that a device that was dropped unclosed can still be freed."""
 
     def perform(id: int) -> tuple[int, bool]:
         owner = turns()
         return (0, False) if owner is None else owner._perform(id)
 
+    with suppress(CudaError):  # The device is lost, which each turn will report.
+        enter()
     while engine.take_turn(perform, None):
         pass
 
