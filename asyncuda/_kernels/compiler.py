@@ -13,6 +13,7 @@ from .._cuda.binaries import kernels_in, plain_name
 from .._errors import CompileError
 from . import cache, standard_headers, toolkit
 from .byte_order_marks import MARK, UnmarkedCopies
+from .causes import likely_cause
 from .includes import Includes, find_includes
 from .signature import Parameter, parse_probe, probe_expression
 from .targets import choose_target
@@ -141,8 +142,8 @@ def _compile_mending(
                 build = _compile_without_marks
             elif new := [o for o in standard_headers.options_that_mend(log) if o not in options]:
                 options = (*new, *options)
-            elif "open source file" in log and (missing := toolkit.missing_headers()):
-                raise CompileError(f"{log}\n{missing}") from None
+            elif cause := likely_cause(log, source.text):
+                raise CompileError(f"{cause}\n{log}") from None
             else:
                 raise
 

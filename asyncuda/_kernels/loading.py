@@ -1,5 +1,6 @@
 """From a user's text, file or bytes to a Kernel. All of the slow work is off the loop."""
 
+import io
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -154,8 +155,11 @@ def _build(
             raise CompileError(f"Cannot load {path or 'the binary'}: {error}.") from None
         return Compiled(data, name, compile_signature(signature, options, capability))
     if b"\0" in data or (path and path.suffix in _SUFFIXES[1:]):
-        raise CompileError(f"{path or 'The source'} is not CUDA C++, PTX, a cubin or a fatbin.")
-    text = data.decode("utf-8-sig", errors="replace")
+        raise CompileError(
+            f"{path or 'The source'} is not CUDA C++, PTX, a cubin or a fatbin. If it is text that "
+            "was saved as UTF-16, save it as UTF-8."
+        )
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="replace").read()
     compiled = compile_kernel(Source(text, path), name, options, capability)
     if (
         signature is not None

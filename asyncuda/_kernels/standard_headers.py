@@ -8,7 +8,16 @@ from pathlib import Path
 FOLDER = Path(__file__).absolute().with_name("include")
 
 # nvcc includes most of these by itself, so code that was written for it may leave them out.
-_IMPLICIT = ("math.h", "float.h", "limits.h", "stdint.h", "stddef.h", "cmath", "cstddef")
+_IMPLICIT = (
+    "math.h",
+    "float.h",
+    "limits.h",
+    "stdint.h",
+    "stddef.h",
+    "cmath",
+    "cstddef",
+    "asyncuda_unsigned.h",
+)
 _DEFINED = re.compile(r"#define (\w+)|typedef [^;]* (\w+);|using ::(\w+)")
 _UNDEFINED = re.compile(r'identifier "(\w+)" is undefined|namespace "std" has no member "(\w+)"')
 _CLASH = re.compile(r'invalid redeclaration of type name "u?int\w+_t"')

@@ -32,6 +32,8 @@ _HEADERS = (
     _Headers("crt/mma.h", {12: "cuda_nvcc/include", 13: "cu13/include"}, "nvcc"),
     _Headers("cuda/std/cstdint", {12: "cuda_cccl/include", 13: "cu13/include/cccl"}, "cccl"),
 )
+# It is no dependency, since its wheel is big.
+_CURAND = _Headers("curand_kernel.h", {12: "curand/include", 13: "cu13/include"}, "curand")
 
 
 @functools.cache
@@ -73,7 +75,8 @@ def architectures() -> tuple[int, ...]:
 
 @functools.cache
 def header_folders() -> tuple[Path, ...]:
-    return tuple(dict.fromkeys(folder for each in _HEADERS if (folder := _find(each))))
+    found = map(_find, (*_HEADERS, _CURAND))
+    return tuple(dict.fromkeys(filter(None, found)))
 
 
 def missing_headers() -> str | None:

@@ -145,7 +145,7 @@ async def test_cpu_tensors_are_sources_and_outs(gpu, name):
     source = source.contiguous(memory_format=torch.channels_last)
     x = await gpu.upload(source)
     assert x.dtype == np.dtype(getattr(ml_dtypes, name, name))
-    tensor = torch.from_dlpack(x)
+    tensor = torch.from_dlpack(x) if torch.__version__ >= (2, 10) else asyncuda.to_torch(x)
     assert (tensor.dtype, tensor.stride()) == (source.dtype, source.stride())
     out = torch.empty(source.shape, dtype=source.dtype)
     assert await gpu.download(x, out=out) is out

@@ -170,6 +170,7 @@ async def test_a_model_and_its_optimizer_go_down_and_back_up_bit_for_bit(gpu, wh
     assert not caplog.records
 
 
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this PyTorch lacks it")
 async def test_packed_fp4_makes_the_round_trip(gpu):
     raw = torch.arange(12, dtype=torch.uint8).reshape(3, 4)
     x = await gpu.upload(raw.view(torch.float4_e2m1fn_x2))

@@ -13,7 +13,7 @@ NAMES = ["bool", "uint16", "int64", "float16", "complex64", "bfloat16", "float8_
 
 @pytest.mark.parametrize("name", [*NAMES, "float4_e2m1fn_x2"])
 async def test_every_shared_dtype_goes_both_ways_with_no_copy(gpu, name):
-    dtype = getattr(torch, name)
+    dtype = getattr(torch, name, None) or pytest.skip("this PyTorch lacks it")
     raw = (torch.arange(48) % 2).to(torch.uint8).reshape(3, 16)
     x = gpu.zeros(raw.view(dtype).shape, dtype)
     await gpu.upload(raw.view(dtype), out=x)

@@ -216,3 +216,49 @@ def test_nvrtc_compiles_for_gpus_that_it_does_not_know():
     assert of_a_family.image.startswith(b"\x7fELF")
     assert b".entry" in beyond.image
     assert beyond.parameters == of_a_family.parameters
+
+
+KERNEL = "__global__ void k(uint* x, ushort y, ulong z) { *x = y + z; }\n"
+
+
+def test_the_short_names_of_unsigned_types():
+    assert len(build(KERNEL).parameters) == 3
+    own = "#include <stddef.h>\ntypedef char uint, ushort, ulong;\n"
+    assert [str(each) for each in build(own + KERNEL).parameters][1:] == ["char", "char"]
+
+
+@pytest.mark.parametrize(
+    "host_part",
+    [
+        "#include <iostream>\n",
+        "#include <cublas_v2.h>\n",
+        "#include <torch/extension.h>\n",
+        "int main() { float* x; cudaMalloc(&x, 4); }\n",
+    ],
+)
+def test_a_files_host_part_is_named_first(host_part):
+    with pytest.raises(asyncuda.CompileError, match="^Only device code.*remove.*cubin"):
+        build(host_part + KERNEL)
+
+
+def test_curand_compiles_or_its_package_is_named():
+    text = "#include <curand_kernel.h>\n__global__ void k(float* x) {"
+    text += "curandState s; curand_init(1, 0, 0, &s); *x = curand_uniform(&s); }"
+    if any((folder / "curand_kernel.h").exists() for folder in toolkit.header_folders()):
+        assert build(text).image
+    else:
+        with pytest.raises(asyncuda.CompileError, match="pip install nvidia-curand"):
+            build(text)
+
+
+@pytest.mark.anyio
+async def test_files_as_editors_save_them(gpu):
+    path, text = Path("k.cu"), f"// A comment.\n{KERNEL}"
+    path.write_text(text, newline="\r")
+    assert (await gpu.kernel(path, "k")).name == "k"
+    path.write_text(text, "utf-16")
+    with pytest.raises(asyncuda.CompileError, match="UTF-16, save it as UTF-8"):
+        await gpu.kernel(path, "k")
+    path.write_text(text.replace(" {", "\N{NO-BREAK SPACE}{"), "utf-8")
+    with pytest.raises(asyncuda.CompileError, match="no-break space"):
+        await gpu.kernel(path, "k")
