@@ -1,9 +1,14 @@
 """What `prefetch` gives on a blocking device. It stands wherever its source does."""
 
+import copy
 import sys
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any, ClassVar, Self
+from contextlib import suppress
+from functools import partial
+from typing import Any, ClassVar, NoReturn, Self
 
+from .._pipelines.sources import Source
 from .pipelines import BlockingPipeline
 
 NewPass = Callable[[Any], BlockingPipeline]
@@ -18,18 +23,34 @@ class _Passes:
         self.new_pass = new_pass
         self.has_read = False
         self.state: Any = _NOT_AHEAD  # The source's, as of the last item that was delivered.
+        self.reader: Source | None = None  # Of the last pass that gave an item.
+        self.last: Callable[[], object] = bool  # Gives that pass, unless it was dropped.
 
     def begin(self) -> BlockingPipeline:
         if self.has_read and isinstance(self.source, Iterator | AsyncIterator):
             raise RuntimeError(
                 f"gpu.prefetch(): its source is a {type(self.source).__name__}, which can be read "
-                "only once. For more epochs, pass a DataLoader, or call prefetch for each."
+                "only once. For more epochs, pass a DataLoader. To go on where a loop left off, "
+                "keep one `iter(loader)`, and loop over that."
             )
         pipeline = self.new_pass(self.source)
-        pipeline.results.on_item = self._note_item
+        reader, last = pipeline.results.line.source, weakref.ref(pipeline)
+        pipeline.results.on_item = partial(self._note_item, reader, last)
         return pipeline
 
-    def _note_item(self, state: Any, is_end: bool) -> None:
+    def settle(self) -> None:
+        """Once a pass is dropped, wait for its reader, and notice what the user changes since."""
+        if self.reader is not None and self.last() is None:
+            self.reader.stop_reading()
+            with suppress(Exception):
+                now, then = self.source.state_dict(), self.reader.state
+                if repr(now) != repr(then):  # Arrays in it would make `==` raise.
+                    self.state = _NOT_AHEAD
+
+    def _note_item(
+        self, reader: Source, last: Callable[[], object], state: Any, is_end: bool
+    ) -> None:
+        self.reader, self.last = reader, last
         self.has_read, self.state = True, _NOT_AHEAD if is_end else state
 
 
@@ -54,6 +75,15 @@ class Loader:
     def __bool__(self) -> bool:
         return True
 
+    def __copy__(self) -> "Loader":
+        return loader_for(copy.copy(self._passes.source), self._passes.new_pass)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Loader":
+        return loader_for(copy.deepcopy(self._passes.source, memo), self._passes.new_pass)
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError("What gpu.prefetch() gives cannot be pickled; pickle its source instead.")
+
     def __enter__(self) -> Iterator[Any]:
         passes = self._passes
         pipeline = passes.begin()
@@ -72,12 +102,14 @@ class _WithState:
 
     def state_dict(self) -> Any:
         """As of the last item that was delivered, although the source has been read further."""
+        self._passes.settle()
         state = self._passes.state
         if isinstance(state, Exception):
             raise state
         return self._passes.source.state_dict() if state is _NOT_AHEAD else state
 
     def load_state_dict(self, state: Any) -> Any:
+        self._passes.settle()
         self._passes.state = _NOT_AHEAD
         return self._passes.source.load_state_dict(state)
 
@@ -116,7 +148,8 @@ class _Subclass(Loader):
 def loader_for(source: Any, new_pass: NewPass) -> Loader:
     cls, has_state = type(source), hasattr(type(source), "state_dict")
     data = sys.modules.get("torch.utils.data")
-    if data and issubclass(cls, data.DataLoader) and not issubclass(cls, Loader):
+    # accelerate's loaders only pose as DataLoaders, and it tells them apart by their true class.
+    if data and isinstance(source, data.DataLoader) and not issubclass(cls, Loader):
         members = {
             "__slots__": ("_entered", "_passes"),
             "_source_class": cls,
@@ -138,6 +171,7 @@ class _Pass(Iterator[Any]):
     def __init__(self, pipeline: BlockingPipeline) -> None:
         self._pipeline: BlockingPipeline | None = pipeline
         self._results: Iterator[Any] | None = None
+        self._has_failed = False
         self._source = pipeline.results.line.source
         self._source.begin()
 
@@ -149,6 +183,11 @@ class _Pass(Iterator[Any]):
 
     def __next__(self) -> Any:
         pipeline = self._pipeline
+        if self._has_failed:
+            raise RuntimeError(
+                "gpu.prefetch(): this pass has ended with an error, and cannot go on. To skip bad "
+                "samples, catch their errors in the dataset."
+            )
         if pipeline is None:
             raise StopIteration
         if self._results is None:
@@ -158,4 +197,7 @@ class _Pass(Iterator[Any]):
         except StopIteration:
             self._pipeline = None
             pipeline.__exit__(None, None, None)
+            raise
+        except Exception:
+            self._has_failed = True
             raise

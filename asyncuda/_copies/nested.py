@@ -12,7 +12,7 @@ import numpy as np
 from .._arrays.array import DeviceArray
 from .._engine import address
 from .._interop.foreign import Foreign, Loan
-from .._interop.host_arrays import as_host_array, is_host_array
+from .._interop.host_arrays import as_host_array, is_cpu_tensor, is_host_array
 from .._interop.new_tensors import NewTensors
 from .._layout.dtypes import scalar_as
 from .._memory.device_pool import DevicePool
@@ -77,7 +77,10 @@ class NestedCopy:
         self._leaves, pack = self._tree.leaves, None
         unconverted: dict[int, object] = {}
         made: dict[int, Any] = {}  # The results that need no copy over the link.
-        if self._direction is Direction.DOWN and any(map(self._foreign.is_live, self._leaves)):
+        if self._direction is Direction.DOWN and (
+            any(map(self._foreign.is_live, self._leaves))
+            or (out is None and any(is_cpu_tensor(other) for _, other in self._tree.others))
+        ):
             made, unconverted = self._take_snapshot(has_out=out is not None)
         tree = self._tree
         if out is None:
@@ -123,6 +126,8 @@ class NestedCopy:
                 if not foreign.is_array(leaf):
                     on_host[position] = snapshot.add_host_array(leaf)
         live = [at for at, leaf in enumerate(self._leaves) if foreign.is_live(leaf)]
+        if not live:
+            return {}, on_host
         rest = set(range(len(self._leaves))).difference(live)
         rows = self._each(lambda leaf: builder.rows_of(snapshot.add(leaf)), leave_out=rest)[live[0]]
         if not has_out and builder.is_plain() and (landed := snapshot.land()):

@@ -163,6 +163,7 @@ class Snapshot(Job):
                         "cupy" if cupy.is_array(self._sums) else "torch"
                     ].from_dlpack(array)
                 for part in _parts_of(_as_integers(array)):
+                    self._sums[which] *= 3  # Or swapping two tensors would change nothing.
                     self._sums[which] += part.sum(dtype=self._sums.dtype)
         self._turns.join(self)
 

@@ -22,6 +22,7 @@ from .._copies.nested import Convert
 from .._copies.transfers import Transfers
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_cpu_tensor
+from .._interop.pytorch import is_cuda_tensor, with_cuda_tensors_cloned
 from .._interop.tables import columns_of, is_table
 from .._kernels.kernel import Kernel
 from .._kernels.loading import KernelLoader
@@ -36,7 +37,7 @@ from .._models.run import run
 from .._models.services import Services
 from .._pipelines.pipeline import pipeline
 from .._resources.resources import Resources
-from .._scheduler.op import Op
+from .._scheduler.op import DEVICE_ONLY, Op
 from .._scheduler.scheduler import Scheduler
 from .._scheduler.trace import Trace
 from .._serving.entry import BatcherEntry
@@ -438,6 +439,10 @@ class Device:
         skipped = checked_skip(skip, "gpu.prefetch()")
 
         def upload(item: object) -> Op[Any]:
+            if is_cuda_tensor(item):  # accelerate's loaders have moved it already.
+                return self._scheduler.submit(
+                    self._scheduler.enter(), name, DEVICE_ONLY, (), (), item
+                )
             return self._transfers.upload(item, None, (row_align, row_axis), None, convert, skipped)
 
         name, backend = "gpu.prefetch()", self._resources.backend
@@ -446,7 +451,9 @@ class Device:
         )
         # On the reader's thread, since joining a column's chunks is a copy.
         block.line.source.prepare = lambda item: (
-            columns_of(item, skipped, name) if is_table(type(item)) else item
+            columns_of(item, skipped, name)
+            if is_table(type(item))
+            else with_cuda_tensors_cloned(item)
         )
         return block
 

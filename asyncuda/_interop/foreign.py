@@ -293,7 +293,9 @@ class Foreign:
         for thing in things:
             if isinstance(thing, Op):
                 if thing._owner is not scheduler:
-                    raise ValueError(f"{name}: {thing!r} belongs to another Device; await it.")
+                    raise ValueError(
+                        f"{name}: {thing!r} belongs to another Device, or to a batcher; await it."
+                    )
             elif (steps := fences_on(thing)) is not None:
                 fences += [(step, thing) for step in steps]
             elif self.is_array(thing):

@@ -256,3 +256,16 @@ def is_flat(tensor: Any) -> bool:
     """Whether its elements are one run of bytes, and there are some."""
     is_strided = tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
     return bool(is_strided and tensor.is_contiguous() and tensor.numel())
+
+
+def with_cuda_tensors_cloned(item: Any, depth: int = 4) -> Any:
+    """An upload passes them through, and their source may refill them for its next item."""
+    if is_cuda_tensor(item):
+        return item.clone()
+    if type(item) not in (dict, list, tuple) or not (depth and has_started()):
+        return item
+    if type(item) is dict:
+        return {key: with_cuda_tensors_cloned(each, depth - 1) for key, each in item.items()}
+    if set(map(type, item)) <= {int, float, str}:
+        return item
+    return type(item)(with_cuda_tensors_cloned(each, depth - 1) for each in item)

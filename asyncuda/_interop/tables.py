@@ -17,6 +17,8 @@ def is_table(cls: type) -> bool:
 def columns_of(table: Any, skip: Collection[Any], what: str) -> dict[Any, Any]:
     """Numbers become arrays, and text becomes lists."""
     is_arrow = hasattr(type(table), "column_names")
+    if any(getattr(getattr(table, "index", None), "names", ())):  # As after `set_index("id")`.
+        table = table.reset_index(drop=set(table.index.names) <= set(table.columns))
     names, columns = list(table.column_names if is_arrow else table.columns), {}
     for name in names:
         try:
@@ -38,8 +40,12 @@ def _values_of(column: Any) -> Any:
         nulls = column.isna().sum()
     if nulls:
         raise ValueError(f"it has {nulls:,} nulls, and an array has no mask; fill or drop them.")
-    if hasattr(getattr(column, "type", None), "list_size"):  # Such as embeddings.
+    kind = getattr(column, "type", None)
+    if hasattr(kind, "list_size") or hasattr(kind, "permutation"):  # Embeddings, or tensors.
         whole = column.combine_chunks() if hasattr(column, "chunks") else column
+        if hasattr(kind, "permutation"):
+            _values_of(whole.storage)  # It refuses nulls inside.
+            return whole.to_numpy_ndarray()
         if isinstance(items := _values_of(whole.flatten()), np.ndarray):
             return items.reshape(len(column), column.type.list_size, *items.shape[1:])
     values = np.asarray(column)
@@ -54,5 +60,5 @@ def _values_of(column: Any) -> Any:
         nulls = getattr(getattr(inner, "values", None), "null_count", 0)
         if not (stacked.dtype.hasobject or nulls):
             return stacked
-    kind = getattr(column, "type", None) or " and ".join(sorted(each.__name__ for each in kinds))
+    kind = kind or " and ".join(sorted(each.__name__ for each in kinds))
     raise TypeError(f"it holds {kind}, which is neither numbers of one shape nor text; convert it.")

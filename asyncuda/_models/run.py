@@ -187,7 +187,7 @@ def _call(fn: Callable[..., Any], args: list[Later], kwargs: dict[str, Later]) -
     try:
         return fn(*[each() for each in args], **{key: each() for key, each in kwargs.items()})
     except (TypeError, AttributeError) as error:
-        if DeviceArray.__name__ in str(error):
+        if DeviceArray.__name__ in str(error) and not hasattr(error, "__notes__"):
             error.add_note(
                 f"To give fn tensors, pass convert=asyncuda.to_torch to {_RUN}. Upload its "
                 "arguments again too: a failed call spoils those that are not in reads=."

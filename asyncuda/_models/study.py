@@ -34,8 +34,8 @@ class Study:
         self.state: list[Span] = []  # The memory that each call writes.
         self.leftovers: list[Place] = []  # Where each call leaves a new tensor, which none reads.
         self._fn, self._name, self._backend = fn, name, backend
-        self._executed = Executed()
         self._touches = Touches(backend, stream)
+        self._executed = Executed(self._touches.tensors)
         self._before = Reach(fn, name)
         self._given = self._spans(given)
         self._unwatched: set[int] = set()
@@ -64,6 +64,10 @@ class Study:
         changed = self._restore(self._after)
         for place in _changes(first, self._after):
             self._judge(place, first)
+        sizes = {id(place.holder): place.value for place in first.sized}
+        for place in self._after.sized:  # A set that it adds to is only a log.
+            if sizes.get(id(place.holder), place.value) != place.value:
+                self._unwatched.add(id(place.holder))
         self._check_state(changed, written_first, made, on_host)
         self._check_repeats(values, values_again)
         written = set(map(id, touches.written))  # CuPy's arrays have no hash.
@@ -87,7 +91,7 @@ class Study:
         after, skipped = self._after, {(id(each.holder), each.key) for each in self.leftovers}
         places = [
             place._replace(value=len(place.holder) if place.key is ... else place.read())
-            for place in (*after.places.values(), *after.sized)
+            for place in (*after.places.values(), *after.sized, *after.keyed)
             if id(place.holder) not in self._unwatched
             and (id(place.holder), place.key) not in skipped
         ]
@@ -95,31 +99,41 @@ class Study:
         arrays |= after.arrays
         for place in self.leftovers:
             arrays.pop(id(place.value), None)
-        return Watch(self._name, places, list(arrays.values()), self._backend.is_simulated)
+        keys = {id(place.holder): set(place.holder) for place in after.keyed}
+        for place in self.leftovers:
+            keys.get(id(place.holder), set()).add(place.key)
+        self._executed.tensors, is_simulated = (), self._backend.is_simulated
+        return Watch(self._name, places, list(arrays.values()), keys, self._executed, is_simulated)
 
     def forget(self) -> None:
         """The capture has failed."""
         self._keeps_changes = False
 
-    def undo(self) -> None:
-        """A table that the first call made stays, unless the capture has failed."""
-        now = self._reach()
-        with suppress(CudaError):  # The device is lost, and that error is on its way.
-            self._restore(now)
-        for place in (
-            self.leftovers if self._keeps_changes else reversed(_changes(self._before, now))
-        ):
-            was = self._before.places.get((id(place.holder), place.key))
-            if (
-                self._keeps_changes
-                or not isinstance(place.holder, list)
-                or Reach(place.value).arrays
-            ):
-                place.write(MISSING if was is None else was.value)
+    def undo(self) -> bool:
+        """Returns whether anything had changed.
 
-    def restore(self) -> None:
-        """Put back the values that the last call changed."""
-        self._restore(self._reach())
+        A table that the first call made stays, unless the capture has failed.
+        """
+        now, changed = self._reach(), False
+        with suppress(CudaError):  # The device is lost, and that error is on its way.
+            changed = bool(self._restore(now))
+        own = filter(self._is_its_doing, reversed(_changes(self._before, now)))
+        for place in self.leftovers if self._keeps_changes else own:
+            was = self._before.places.get((id(place.holder), place.key))
+            place.write(MISSING if was is None else was.value)
+            changed = True
+        return changed
+
+    def _is_its_doing(self, place: Place) -> bool:
+        """Other tasks run meanwhile, and what they have stored must stay."""
+        if place.key == "cell_contents" or place.key in self._executed.names:
+            return True
+        spans = self._spans([each for each, _ in Reach(place.value).arrays.values()])
+        return any(self._touches.has_met(span.owner) for span in spans)
+
+    def restore(self) -> bool:
+        """Put back the values that the last call changed, and return whether there were any."""
+        return bool(self._restore(self._reach()))
 
     def is_training(self) -> bool:
         return any(

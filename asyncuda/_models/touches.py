@@ -47,7 +47,7 @@ def span_of(array: Any, backend: Backend) -> Span | None:
         try:
             storage = array.untyped_storage()
             span = Span(storage.data_ptr(), storage.nbytes(), storage)
-        except RuntimeError:  # It is sparse, or only wraps other tensors.
+        except (RuntimeError, ValueError):  # It is sparse or lazy, or only wraps other tensors.
             return None
     return span if span.address and span.nbytes else None
 
@@ -63,6 +63,7 @@ class Touches:
         self.pins = False
         self.dtypes: set[object] = set()
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._met: weakref.WeakSet[Any] = weakref.WeakSet()  # By the calls before the last.
         self._saved: dict[int, tuple[weakref.ref[Any], Span, NDArray[Any]]] = {}
         self._backend = backend
         self._stream = stream
@@ -70,6 +71,7 @@ class Touches:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Begin afresh, but keep the values that were saved."""
+        self._met.update([*self.storages, *self._made])
         for seen in (self.tensors, self.storages, self.written, self.exposed, self._made):
             seen.clear()
         with ExitStack() as stack:
@@ -107,6 +109,11 @@ class Touches:
                 self.dtypes.add(tensor.dtype)
                 if (span := span_of(tensor, self._backend)) and span.owner not in self.storages:
                     self._made.add(span.owner)
+
+    def has_met(self, owner: object) -> bool:
+        """Whether a call used or made that memory. Only PyTorch's can be ruled out."""
+        is_storage = not (cupy.is_array(owner) or type(owner) is DeviceArray)
+        return not is_storage or any(owner in at for at in (self.storages, self._made, self._met))
 
     def save(self, span: Span) -> None:
         known = self._saved.get(id(span.owner))

@@ -9,7 +9,7 @@ import numpy as np
 from .._engine import first_changed
 from .._errors import ChangedError
 from .._structures.state import are_equal
-from .._turns.reach import MISSING, Place, is_plain
+from .._turns.reach import MISSING, Executed, Place, is_plain
 from .._util.checks import brief
 
 _LARGEST_ON_HOST = 4096
@@ -26,9 +26,16 @@ def host_bytes(array: Any, is_simulated: bool) -> bytes | None:
 
 class Watch:
     def __init__(
-        self, name: str, places: list[Place], arrays: list[tuple[Any, str]], is_simulated: bool
+        self,
+        name: str,
+        places: list[Place],
+        arrays: list[tuple[Any, str]],
+        keys: dict[int, set[Any]],
+        executed: Executed,
+        is_simulated: bool,
     ) -> None:
-        self._name = name
+        """`keys` are those that each dict had, by its id, if it may gain others."""
+        self._name, self._keys, self._executed = name, keys, executed
         self._is_simulated = is_simulated
         self._places = [place for place in places if place.value is not MISSING]
         self._flat = [field for place in self._places for field in place[:3]]
@@ -58,18 +65,33 @@ class Watch:
         at = first_changed(self._flat, 0)
         while at >= 0:
             place = self._places[at]
-            if place.key is ...:
-                raise self._stale(f"{place.path} has gained or lost an item")
-            now = place.read()
-            if not (is_plain(now) and is_plain(place.value)):
-                raise self._stale(f"{place.path} was replaced")
-            if not are_equal(now, place.value):
-                raise self._stale(f"{place.path} went from {brief(place.value)} to {brief(now)}")
-            self._flat[3 * at + 2] = now
+            self._flat[3 * at + 2] = (
+                self._size_of(place) if place.key is ... else self._value_of(place)
+            )
             at = first_changed(self._flat, at + 1)
         for array, path, values in self._on_host:
             if host_bytes(array, self._is_simulated) != values:
                 raise self._stale(f"{path}, which is in host memory, has changed")
+
+    def _value_of(self, place: Place) -> object:
+        """The new object, if it is as good as the old."""
+        now = place.read()
+        if not (is_plain(now) and is_plain(place.value)):
+            raise self._stale(f"{place.path} was replaced")
+        if not are_equal(now, place.value):
+            raise self._stale(f"{place.path} went from {brief(place.value)} to {brief(now)}")
+        return now
+
+    def _size_of(self, place: Place) -> int:
+        """The new size, if what was added is nothing to the function."""
+        known = self._keys.get(id(place.holder))
+        if known is None:
+            raise self._stale(f"{place.path} has gained or lost an item")
+        now = list(place.holder)
+        for key in set(now) - known:
+            if self._executed.may_read(place.holder, key):
+                raise self._stale(f"{place.path} has gained {brief(key)}")
+        return len(now)
 
     def path_of(self, tensor: object) -> str:
         return next(

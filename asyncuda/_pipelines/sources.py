@@ -42,6 +42,9 @@ class Source:
     def begin(self) -> None:
         """For a thread: call `iter` now, as a plain loop would."""
 
+    def stop_reading(self) -> None:
+        """For a thread: wait for the read that is under way, and begin no other."""
+
     async def read(self) -> Any:
         """The next item, or END."""
         self._items = self._items or iter(self.iterable)
@@ -52,6 +55,11 @@ class Source:
 
 
 def open_source(source: object, scheduler: Scheduler, backend: Backend, name: str) -> Source:
+    if id(source) in _read_ahead:
+        raise RuntimeError(
+            f"{name}: an earlier pass has read this {type(source).__name__} ahead, so items would "
+            "be missing. Keep that pass and loop over it again, or give each an islice() of it."
+        )
     if isinstance(source, AsyncIterable):
         return _AsyncSource(source)
     if type(source) in (list, tuple, range):
@@ -88,6 +96,9 @@ class _Readers:
 
 _readers: weakref.WeakValueDictionary[int, _Readers] = weakref.WeakValueDictionary()
 
+# By id, sources that are their own iterators, from a pass's first read until it finds their end.
+_read_ahead: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
 
 class _BlockingSource(Source):
     """Reads a plain iterable, always on the same thread, since some iterables insist on that."""
@@ -114,6 +125,11 @@ class _BlockingSource(Source):
 
     def begin(self) -> None:
         self._thread().call(partial(self._as_the_caller, self._iter))
+
+    def stop_reading(self) -> None:
+        self._is_closed = True
+        with self._readers.lock:
+            pass
 
     async def read(self) -> Any:
         upload, self.upload = self.upload, None
@@ -147,8 +163,12 @@ class _BlockingSource(Source):
             if self._is_closed or self._readers.latest.get(id(self._items)) is not self._token:
                 return END
             assert self._items is not None
+            if self._items is self.iterable and not self._count:
+                with suppress(TypeError):  # The built-in iterators have no weak references.
+                    _read_ahead[id(self._items)] = self._items
             item = next(self._items, END)
             if item is END:
+                _read_ahead.pop(id(self._items), None)
                 return END
             self._count += 1
             if self._count <= (self.first_on_demand or 0) and self.iterable.end_of_dataloader:
@@ -167,7 +187,7 @@ class _BlockingSource(Source):
         )
 
     async def close(self) -> None:
-        worker, self._is_closed = self._worker, True
+        worker, self._is_closed, self.upload = self._worker, True, None
         if worker is None:
             return
         worker.submit(partial(self._as_the_caller, self._close))

@@ -110,6 +110,12 @@ class Scheduler:
             lane.usage = self.usage.get()
         return lane
 
+    def unfinished_lane(self) -> Lane | None:
+        """The calling task's, if it has work that is not done."""
+        task = self.loop.current_task() or self
+        lane = self._lanes.get(ref(task)) if self.ops else None
+        return lane if lane is not None and lane.last in self.ops else None
+
     def submit(
         self,
         lane: Lane,

@@ -69,7 +69,7 @@ class Answers:
             for at, leaf in enumerate(one.leaves)
             if at in self.arrays or (type(leaf) is list and len(leaf) == 1)
         ]
-        self._cut_axes: dict[int, list[int]] = {}
+        self.cut_axes: dict[int, list[int]] = {}
         self._is_lone = one.paths == [""]
         self.check_rows(one, 1)
 
@@ -98,6 +98,13 @@ class Answers:
 
     def learn_axes(self, other: Result, lengths: tuple[int, int]) -> None:
         """`lengths` are those of the first call and of this one. Only those may change an axis."""
+        for at in set(self._split).difference(self.arrays):
+            rows = self._one.leaves[at][0], other.leaves[at][0]
+            if (
+                lengths[0] != lengths[1]
+                and tuple(type(r) is list and len(r) for r in rows) == lengths
+            ):
+                self.cut_axes[at] = [0]
         for at in self.arrays:
             one, its = self._one.leaves[at].shape, other.leaves[at].shape
             pairs = list(zip(one[1:], its[1:], strict=False))
@@ -109,7 +116,7 @@ class Answers:
                     "an axis must stay the same or be as long as the input."
                 )
             if axes:
-                self._cut_axes[at] = axes
+                self.cut_axes[at] = axes
 
     def columns(
         self, values: list[Any], lengths: Sequence[int], *, must_copy: bool
@@ -125,7 +132,7 @@ class Answers:
                 value, copies_rows = value[:count].copy(), False
             if at not in self._split or value is None:
                 column = [first] * count
-            elif axes := self._cut_axes.get(at):
+            elif axes := self.cut_axes.get(at):
                 column = [
                     _cut(row, axes, length) for row, length in zip(value, lengths, strict=False)
                 ]

@@ -14,8 +14,9 @@ from .._loop.backends import Waiter, wake
 from .._loop.worker import Worker
 from .._ordering.dependencies import Lane
 from .._ordering.failure import Failure
-from .._scheduler.op import DEVICE_ONLY, NO_HOOKS, Op
+from .._scheduler.op import DEVICE_ONLY, INTERNAL, NO_HOOKS, Op
 from .batches import Model, Slot
+from .samples import Parts
 from .shapes import Shapes
 from .waiting import Request, Waiting
 
@@ -76,6 +77,7 @@ class Batcher:
         self._lane, self._slots = Lane(), slots
         self._waiting, self._running = Waiting(shapes), list[_Batch]()
         self._halves: deque[tuple[list[Request], int]] = deque()  # Of batches that have failed.
+        self._behind: dict[int, Request] = {}  # By id, those that follow their task's other work.
         self._fewest_full = min(shapes.most_rows)
         self._last_id = self._refused = self._expected = self._grace = 0
         self._totals = [0, 0, 0, 0, 0, 0.0]
@@ -93,40 +95,60 @@ class Batcher:
 
         Cancelling drops it from the queue. With `max_queue` waiting, it raises `QueueFullError`.
         """
-        self._scheduler.loop.current_task()
+        earlier = self._scheduler.unfinished_lane()
         if self._closed is not None:
             raise self._closed.error()
-        waiting = self._waiting
-        if waiting.count >= self._max_queue:
+        if self._waiting.count + len(self._behind) >= self._max_queue:
             self._refused += 1
             raise QueueFullError(
-                f"{self._name}: {waiting.count:,} requests are waiting, which is max_queue; try "
+                f"{self._name}: {self._max_queue:,} requests are waiting, which is max_queue; try "
                 "again later, or raise it."
             )
-        parts, length = self._read(sample, self._name)
+        read = self._read(sample, self._name)
         self._last_id = id = self._last_id + 1
         op = Op(self._requests, id, self._name, DEVICE_ONLY, self._lane, (), None, None, NO_HOOKS)
-        now = monotonic()
-        waiting.buckets[bisect_left(self._lengths, length)][id] = op, parts, length, now
+        if earlier is None:
+            self._queue(op, *read)
+        else:
+            self._queue_behind(earlier, (op, *read, 0.0), sample)
+        return op
+
+    def _queue(self, op: Op[Any], parts: Parts, length: int) -> None:
+        waiting, now = self._waiting, monotonic()
+        waiting.buckets[bisect_left(self._lengths, length)][op._id] = op, parts, length, now
         waiting.count += 1
         self._expected -= 1
-        if (
-            self._slots
-            and (self._expected <= 0 or waiting.count >= self._fewest_full)
-            and (
-                not self._running or waiting.count >= self._fewest_full or self._is_nearly_free(now)
-            )
+        is_full = waiting.count >= self._fewest_full
+        if self._slots and (
+            is_full or (self._expected <= 0 and (not self._running or self._is_nearly_free(now)))
         ):
             self._send_due()
-        return op
+
+    def _queue_behind(self, lane: Lane, request: Request, sample: object) -> None:
+        """It follows its task's unfinished work, which may also be filling the sample."""
+        scheduler, op = self._scheduler, request[0]
+        is_filled = lane.filler in scheduler.ops or lane.download in scheduler.ops
+
+        def queue() -> None:
+            if self._behind.pop(op._id, None):
+                try:
+                    self._queue(
+                        op, *(self._read(sample, self._name) if is_filled else request[1:3])
+                    )
+                except (TypeError, ValueError) as error:
+                    op._settle(None, Failure(error))
+                self._note_change()
+
+        self._behind[op._id] = request
+        scheduler.follow(lane, (), kind=INTERNAL, on_done=lambda _: scheduler.wakeups.post(queue))
 
     def statistics(self) -> BatcherStatistics:
         """Any thread may call it."""
-        halves = sum(len(requests) for requests, _ in self._halves.copy())
+        others = sum(len(requests) for requests, _ in self._halves.copy()) + len(self._behind)
         running = sum(len(batch.requests) for batch in self._running.copy())
         totals: Any = self._totals.copy()
         return BatcherStatistics(
-            self._last_id, self._refused, self._waiting.count + halves, running, *totals
+            self._last_id, self._refused, self._waiting.count + others, running, *totals
         )
 
     async def aclose(self) -> None:
@@ -242,7 +264,8 @@ class Batcher:
             self._halves += [(half, batch.bucket) for half in halves if half]
         elif left:
             failure = Failure(error)
-            self._scheduler.errors.add(failure)
+            if not any(request[0]._waiters for request in left):  # One may be timing out just now.
+                self._scheduler.errors.add(failure)
             for request in left:
                 request[0]._settle(None, failure)
 
@@ -253,7 +276,7 @@ class Batcher:
 
     def _withdraw(self, id: int) -> None:
         """One that is on the GPU stays there, but its answer is dropped."""
-        request = self._waiting.remove(id)
+        request = self._waiting.remove(id) or self._behind.pop(id, None)
         if request is None:
             groups = [each.requests for each in self._running] + [at[0] for at in self._halves]
             request = next(each for group in groups for each in group if each[0]._id == id)
@@ -264,7 +287,9 @@ class Batcher:
         """End every request with that, and refuse all later ones."""
         self._closed = self._closed if self._model is None else failure
         groups = [self._waiting.take_all(), *(requests for requests, _ in self._halves)]
+        groups.append(list(self._behind.values()))
         self._halves.clear()
+        self._behind.clear()
         for requests in (*groups, *(batch.requests for batch in self._running)):
             for request in requests:
                 request[0]._settle(None, failure)
@@ -282,7 +307,7 @@ class Batcher:
                 self._stop(Failure(AbortedError(f"{self._name} was left by an exception.")))
             self._note_change()
             while (
-                self._waiting.count or self._halves or self._running
+                self._waiting.count or self._halves or self._running or self._behind
             ) and not scheduler.stop_reason:
                 self._closers.append(scheduler.loop.waiter())
                 await self._closers[-1]

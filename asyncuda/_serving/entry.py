@@ -56,7 +56,8 @@ class BatcherEntry:
             raise ValueError(f"{BATCHER}: max_wait must be some seconds, not {brief(max_wait)}.")
         self._limits = float(max_wait), whole_number(max_queue, f"{BATCHER}: max_queue", 1)
         self._services, self._capturer, self._pinned = services, capturer, pinned
-        self._fn, self._shapes, self._captures = fn, shapes, capture
+        self._fn, self._shapes, self._captures, self._checks = fn, shapes, capture, check
+        self._given = example
         self._samples = Samples(example, pad, shapes.longest, takes_others=not capture)
         self._convert = convert or (to_torch if self._samples.has_tensors else None)
         self._example, length = self._samples.read(example, BATCHER)
@@ -82,6 +83,9 @@ class BatcherEntry:
 
     async def _open(self) -> Batcher:
         answers, graphs = await self._try_it(), dict[tuple[int, int], Captured]()
+        if answers.cut_axes:
+            self._samples.need_one_length()
+            self._samples.read(self._given, BATCHER)
         for rows, length in self._shapes.biggest_first() if self._captures else ():
             example = [self._samples.cut(self._example, length)]
             batch = self._samples.batch(self._samples.on_host(example, rows, length), example)
@@ -90,6 +94,11 @@ class BatcherEntry:
             )
             captured = (await self._as_at_the_call(start))._captured
             assert captured is not None
+            if captured.held.writes_state and self._checks and rows > 2:
+                raise ValueError(
+                    f"{BATCHER}: fn changes state at every call, which would count a batch's spare "
+                    "rows too. Pass capture=False, which has none, or check=False."
+                )
             graphs[rows, length] = captured
         for captured in graphs.values():  # A later shape may have replaced a table of the model's.
             captured.watch.check_addresses()

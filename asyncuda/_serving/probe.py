@@ -1,6 +1,7 @@
 """Tries `fn` at entry, to learn its result's form and to check that it may be batched."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from .._models.study import Study, differs
 from .._resources.backend import Backend
+from .._structures.state import are_equal
 from .._turns.stream import current_stream
 from .answers import Answers, Result, bring_down
 from .samples import BATCHER, Parts, Samples
@@ -35,11 +37,7 @@ class Probe:
         short = lengths[min(shapes.bucket_of(length), len(lengths) - 2)]
         if len(lengths) == 1:
             short = length if length < lengths[0] else (length + 1) // 2
-        self._length, self._checks, self._has_one_length = (
-            min(length, short),
-            checks,
-            len(lengths) == 1,
-        )
+        self._length, self._checks = min(length, short), checks
         example = samples.cut(example, self._length)
         usual = lengths[0] if len(lengths) == 1 else short
         rows = min(1 + _NEIGHBOURS, shapes.most_rows[shapes.bucket_of(usual)])
@@ -52,59 +50,72 @@ class Probe:
             others = [
                 each for each in others if any(each[at] != example[at] for at in samples.arrays)
             ]
-            if not others:
+            # Shuffling cannot change single numbers, so samples of nothing else go unchecked.
+            if not others and samples.has_axes():
                 raise ValueError(
                     f"{BATCHER}: shuffling the example's values changes nothing, so it cannot show "
                     "whether one request affects another. Pass a realistic one, such as a real "
                     "sentence's tokens, or check=False."
                 )
-            self.trials["others"] = Trial([*(others * rows)[: rows - 1], example], usual)
-        if short != shapes.longest:
-            self.trials["padded"] = Trial([example], short if len(lengths) == 1 else shapes.longest)
+            if others:
+                self.trials["others"] = Trial([*(others * rows)[: rows - 1], example], usual)
+        if usual != shapes.longest:
+            self.trials["padded"] = Trial([example], shapes.longest)
+        if 0 < self._length < usual:  # A maximum or an LSTM is upset by any padding alike.
+            self.trials["unpadded"] = Trial([example], self._length)
 
     def run(self, fn: Callable[[Any], Any], name: str, backend: Backend, *batches: Any) -> Answers:
-        """On a run thread, with a batch for each of `trials`. The model's state stays as it was."""
+        """On a run thread, with a batch for each of `trials`.
+
+        The model's state stays as it was, apart from what only a first call sets up.
+        """
         stream, results = current_stream().handle, dict[str, Result]()
-        study = Study(fn, name, backend, stream, [])
+        study = first = Study(fn, name, backend, stream, [])
+        is_changed = True
         try:
             for trial, batch in zip(self.trials, batches, strict=True):
+                if results and study is first:
+                    study, is_changed = Study(fn, name, backend, stream, []), False
                 try:
                     results[trial] = bring_down(study.call(partial(fn, batch)), backend, stream)
                 except Exception as error:
-                    if trial == "padded" and self._has_one_length:  # It takes only that length.
-                        continue
-                    if study.is_training():
-                        error.add_note("The model is in training mode; call model.eval() first.")
-                    raise
-                finally:
-                    study.restore()
+                    if trial != "unpadded":  # It may take only the lengths that were named.
+                        is_changed = True
+                        _add_advice(error, study)
+                        raise
+                is_changed |= study is not first and study.restore()
         finally:
-            study.undo()
+            if (study is not first and study.undo()) or is_changed:
+                first.undo()
         answers, usual = Answers(results["alone"]), self.trials["alone"].length
         for trial, result in results.items():
             answers.check_rows(result, len(self.trials[trial].samples))
-            if trial in ("equals", "padded"):
+            if trial in ("equals", "padded", "unpadded"):
                 answers.learn_axes(result, (usual, self.trials[trial].length))
         if self._checks:
-            self._check(answers, results, study)
+            self._check(answers, results, first)
         return answers
 
     def _check(self, answers: Answers, results: dict[str, Result], study: Study) -> None:
         mixes = "it mixes the rows of a batch, as a mean or a softmax over the first axis does"
         if study.is_training():
             mixes = "the model is in training mode; call model.eval()"
-        mask = "a mask is missing; add an array of ones to each sample, and pad that with 0"
+        mask = (
+            "a mask is missing, or it reads past a sample's end, as `[:, -1]` does; add an array "
+            "of ones to each sample, pad that with 0, and use it"
+        )
         coarsest = next(each for each in _AT_ONE_SHAPE if not each or each in study.dtypes())
         for one, other, shares, what, cause in (
             ("equals", "others", _AT_ONE_SHAPE, "the other rows of its batch", mixes),
             ("alone", "equals", _AT_ANOTHER_SIZE, "the size of its batch", mixes),
             ("alone", "padded", _AT_ANOTHER_LENGTH, "how far it is padded", mask),
+            ("alone", "unpadded", _AT_ANOTHER_LENGTH, "whether it is padded", mask),
         ):
             if one not in results or other not in results:
                 continue
             first, second = (self._examples_answer(answers, results, each) for each in (one, other))
-            for at in answers.arrays:
-                if differs(first[at], second[at], shares[coarsest]):
+            for at in range(len(first)):
+                if _differs(first[at], second[at], shares[coarsest]):
                     raise ValueError(
                         f"{BATCHER}: the example's result{results[one].paths[at]} depends on "
                         f"{what}. Most likely {cause}. If it is meant to vary, pass check=False."
@@ -117,3 +128,19 @@ class Probe:
         return [
             each[-1] for each in answers.columns(results[trial].leaves, lengths, must_copy=True)
         ]
+
+
+def _differs(one: Any, other: Any, share: float) -> bool:
+    """For one value of an answer: an array, or what `tolist()` or a decoder has made of one."""
+    with suppress(ValueError):  # Ragged lists are no array.
+        a, b = np.asarray(one), np.asarray(other)
+        if a.shape == b.shape:
+            return differs(a, b, share) if a.dtype.kind not in "OUS" else bool((a != b).any())
+    return not are_equal(one, other)
+
+
+def _add_advice(error: Exception, study: Study) -> None:
+    if "DeviceArray" in str(error):
+        error.add_note(f"To give fn tensors, pass convert=asyncuda.to_torch to {BATCHER}.")
+    elif "training" in str(error) and study.is_training():
+        error.add_note("The model is in training mode; call model.eval() first.")

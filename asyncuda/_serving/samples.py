@@ -49,10 +49,19 @@ class Samples:
             lacks = "an array whose first axis pad= applies to" if self.arrays else "an array"
             raise ValueError(f"{BATCHER}: the example must have {lacks}, but is {brief(example)}.")
         self._longest, self._must_agree = longest, not isinstance(pad, Mapping)
+        self._way_out = ", or name the arrays that vary in a dict for pad="
         is_flat = type(example) is dict and len(example) == len(columns) == len(keys)
         self._keys = [column.keys[0] for column in columns] if is_flat else None
         self._is_lone = columns[0].place is None
         tree.plan_rebuilding(lambda *_: None)
+
+    def has_axes(self) -> bool:
+        return any(field.shape or field.fill is not None for field in self.fields)
+
+    def need_one_length(self) -> None:
+        """The result follows the length, and there is no telling which array's."""
+        self._must_agree = True
+        self._way_out = ", since the result is cut back to that length"
 
     def read(self, sample: Any, name: str) -> tuple[Parts, int]:
         """Its parts and its length, or an error that names the key at fault."""
@@ -93,8 +102,8 @@ class Samples:
             )
         if known >= 0 and self._must_agree:
             raise ValueError(
-                f"it has length {length:,}, but an earlier array has {known:,}; make them agree, "
-                "or name the arrays that vary in a dict for pad=."
+                f"it has length {length:,}, but an earlier array has {known:,}; make them agree"
+                f"{self._way_out}."
             )
         return max(known, length)
 

@@ -1,11 +1,13 @@
 """Everything that a function can reach: through its closure, its globals and their attributes."""
 
 import enum
+import gc
 import sys
+import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -28,6 +30,8 @@ _LIBRARIES = {
 }
 _CLOSED = {*sys.stdlib_module_names, "asyncuda", "numpy"} - {"types", "argparse", "collections"}
 _MODULE_PARTS = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_CACHED = type(cache(bool))
+_GOING_THROUGH = {"items", "keys", "max", "min", "reversed", "sorted", "values"}
 _MOST_PLACES, _MOST_ITEMS, _MOST_PLAIN_ITEMS = 300_000, 20_000, 256
 
 
@@ -42,7 +46,7 @@ class Place(NamedTuple):
     def read(self) -> Any:
         if isinstance(self.holder, dict):
             return dict.get(self.holder, self.key, MISSING)
-        if isinstance(self.holder, list):
+        if isinstance(self.holder, list | deque):
             return self.holder[self.key] if self.key < len(self.holder) else MISSING
         with suppress(ValueError):  # An empty cell raises this.
             return getattr(self.holder, self.key, MISSING)
@@ -53,7 +57,7 @@ class Place(NamedTuple):
             del self.holder[self.key :]
         elif isinstance(self.holder, dict) and value is MISSING:
             self.holder.pop(self.key, None)
-        elif isinstance(self.holder, dict | list):
+        elif isinstance(self.holder, dict | list | deque):
             self.holder[self.key] = value
         elif value is not MISSING:
             setattr(self.holder, self.key, value)
@@ -62,12 +66,20 @@ class Place(NamedTuple):
 class Executed:
     """The code that a call ran, and the names that it mentions. Give `note` to `sys.setprofile`."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensors: Container[int]) -> None:
+        self.tensors = tensors  # The ids of those that it used.
         self.codes: set[CodeType] = set()
         self.names: set[str] = {"training", *_MODULE_PARTS}
         self.own_names: set[str] = set()  # Those of code that is no library's.
-        self.draws = (
-            ""  # A module of random numbers that it used, whose draws a graph would freeze.
+        self.draws = ""  # A module of random numbers that it used, which a graph would freeze.
+
+    def may_read(self, holder: dict[Any, Any], key: object) -> bool:
+        """Whether it would have read that key, had it been there."""
+        is_registry = callable(holder.get(key)) and not isinstance(key, str)
+        return (
+            key in self.own_names
+            or key == "forward"
+            or (is_registry and not self.own_names.isdisjoint(_GOING_THROUGH))
         )
 
     def note(self, frame: FrameType, event: str, called: Any) -> None:
@@ -88,7 +100,8 @@ class Reach:
 
     def __init__(self, root: object, name: str = "fn", executed: Executed | None = None) -> None:
         self.places: dict[tuple[int, Any], Place] = {}
-        self.sized: list[Place] = []  # Lists, and the dicts that a module goes through.
+        self.sized: list[Place] = []  # Lists, sets, and the dicts that a module goes through.
+        self.keyed: list[Place] = []  # The other dicts, for which only some new keys matter.
         self.arrays: dict[int, tuple[Any, str]] = {}  # By id, each with its path.
         self.holders: dict[int, Any] = {}
         self._executed = executed
@@ -123,12 +136,20 @@ class Reach:
             )
         elif issubclass(cls, partial):
             self._left += (value.func, path), (value.args, "args"), (value.keywords, "keywords")
+        elif cls is _CACHED:  # Such as a `get_model()`, whose results nothing public shows.
+            self._left += ((each, f"{path}()") for each in gc.get_referents(value))
+        elif issubclass(cls, set | deque):
+            self.sized.append(Place(value, ..., len(value), path))
+            self._left += ((each, f"{path}[...]") for each in list(value)[:_MOST_PLAIN_ITEMS])
+            for at, item in enumerate(list(value)[:_MOST_PLAIN_ITEMS] if cls is deque else ()):
+                if callable(item):  # The rest may be a log, whose items move at every call.
+                    self._add(value, at, item, f"{path}[{at}]")
         elif issubclass(cls, ModuleType | type):
             if self._is_own(value.__name__ if cls is ModuleType else value.__module__):
                 self._visit_attributes(value, path)
         else:
             self._visit_items(value, path)
-            if not _is_library(cls.__module__, _CLOSED):
+            if cls is threading.Event or not _is_library(cls.__module__, _CLOSED):
                 self._visit_attributes(value, path)
 
     def _visit_tensor(self, tensor: Any, path: str) -> None:
@@ -144,7 +165,11 @@ class Reach:
         if not issubclass(cls, dict | list | tuple) or len(value) > _MOST_ITEMS:
             return
         is_dict, is_short = issubclass(cls, dict), len(value) <= _MOST_PLAIN_ITEMS
-        for key, item in list(dict.items(value) if is_dict else enumerate(value)):
+        items = list(dict.items(value) if is_dict else enumerate(value))
+        if is_dict and not is_module_part:
+            self.keyed.append(Place(value, ..., len(items), path))
+            items = self._without_bystanders(items)
+        for key, item in items:
             if is_module_part and type(key) is str:
                 inner = f"{path}.{key}"
             elif is_short or not is_plain(item):
@@ -160,6 +185,28 @@ class Reach:
             if not is_dict:
                 self.sized.append(Place(value, ..., len(value), path))
 
+    def _without_bystanders(self, items: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        """A dict from which a model is taken by name, such as `app.state`, holds much else too."""
+        executed = self._executed
+        if not executed or not any(key in executed.own_names and callable(at) for key, at in items):
+            return items
+        return [
+            (key, item)
+            for key, item in items
+            if type(key) is not str
+            or key in executed.own_names
+            or self._may_be_used(item, executed)
+        ]
+
+    def _may_be_used(self, value: Any, executed: Executed) -> bool:
+        """Under a key that the code does not spell out."""
+        if self._torch and isinstance(value, self._torch.nn.Module):
+            used = [id(each) in executed.tensors for each in value.parameters()]
+            return any(used) or not used
+        if type(value) is FunctionType:
+            return value.__code__ in executed.codes
+        return not (is_plain(value) or _is_library(type(value).__module__, _CLOSED - {"numpy"}))
+
     def _visit_attributes(self, value: Any, path: str) -> None:
         cls = type(value)
         own_classes = [each for each in cls.__mro__ if self._is_own(each.__module__)]
@@ -170,6 +217,8 @@ class Reach:
             attributes = object.__getattribute__(value, "__dict__")
         holder = attributes if type(attributes) is dict else value
         self.holders[id(holder)] = holder
+        if holder is attributes and cls is not ModuleType:
+            self.keyed.append(Place(holder, ..., len(holder), path))
         for name, item in list(attributes.items()):
             if is_module and name == "_c":  # TorchScript keeps a module's flag there.
                 self._add(value, "training", value.training, f"{path}.training")

@@ -1,14 +1,34 @@
 """Notices when the caller's next line gets ahead of a call that is still waiting for its turn."""
 
+import importlib
 from contextlib import suppress
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
 from .reach import Reach
+from .stream import is_inside_run
 from .turns import Job, Turns
 
 # PyTorch has no public call for this count of a tensor's changes in place.
 _version = attrgetter("_version")
+
+_open: set["Window"] = set()
+
+
+@cache
+def _watch_optimizers() -> None:
+    """A fused one changes no version. The hook stays, since removing it could upset a step."""
+    importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(_note_step)
+
+
+def _note_step(optimizer: Any, *_: object) -> None:
+    if _open and not is_inside_run():
+        stepped = [each for group in optimizer.param_groups for each in group["params"]]
+        stepped += [each for state in optimizer.state.values() for each in state.values()]
+        addresses = set(map(_storage_address, stepped)) - {None}
+        for window in _open.copy():
+            window.note_change(addresses)
 
 
 class Window:
@@ -26,6 +46,14 @@ class Window:
         turns.onlookers.add(self)
         self._suspects = [job.reaches for job in turns.active.copy() if job is not own]
         self._versions: list[int] | None = list(map(_version, tensors))
+        if tensors:
+            _watch_optimizers()
+            _open.add(self)
+
+    def note_change(self, addresses: set[int | None]) -> None:
+        for tensor in self._tensors:
+            if _storage_address(tensor) in addresses:
+                self._changed = tensor
 
     def note_turn(self, job: Job) -> None:
         if job is not self._own:
@@ -34,6 +62,7 @@ class Window:
     def close(self) -> Any:
         """Returns a tensor that was changed outside any turn, or None."""
         before, self._versions = self._versions, None
+        _open.discard(self)
         if before is not None and (now := list(map(_version, self._tensors))) != before:
             reached = Reach(self._suspects).arrays.values()
             theirs = {_storage_address(array) for array, _ in reached}

@@ -117,7 +117,8 @@ PyObject* engine_take_turn(EngineObject* self, PyObject* const* args, Py_ssize_t
       id = id ? turns.take_early(id) : turns.take_on_loop();
     }
     if (!id) Py_RETURN_FALSE;
-    Owned ended{PyObject_CallFunction(args[0], "K", static_cast<unsigned long long>(id)), Py_DecRef};
+    Owned ended{PyObject_CallFunction(args[0], "K", static_cast<unsigned long long>(id)),
+                Py_DecRef};
     unsigned long long event = 0;
     int succeeded = 0;
     bool is_read = ended && PyArg_ParseTuple(ended.get(), "Kp", &event, &succeeded);

@@ -7,7 +7,7 @@ namespace {
 bool still_holds(PyObject* holder, PyObject* key, PyObject* value) {
   if (key == Py_Ellipsis) return PyObject_Size(holder) == integer(value);
   if (PyDict_Check(holder)) return PyDict_GetItem(holder, key) == value;
-  Owned now{PyList_Check(holder) ? PyObject_GetItem(holder, key) : PyObject_GetAttr(holder, key),
+  Owned now{PyLong_Check(key) ? PyObject_GetItem(holder, key) : PyObject_GetAttr(holder, key),
             Py_DecRef};
   if (!now) PyErr_Clear();
   return now.get() == value;

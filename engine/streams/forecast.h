@@ -1,7 +1,7 @@
 // When the work on the GPU will end, if it takes as long as it did the last time.
 //
-// The engine sleeps until shortly before then, and polls through the end. If the guess is wrong, its
-// usual naps still bound how late it notices.
+// The engine sleeps until shortly before then, and polls through the end. If the guess is wrong,
+// its usual naps still bound how late it notices.
 #pragma once
 
 #include <algorithm>
@@ -25,7 +25,8 @@ class Forecast {
   }
 
   void end(Id id) {
-    auto work = std::find_if(running_.begin(), running_.end(), [id](Work at) { return at.id == id; });
+    auto work =
+        std::find_if(running_.begin(), running_.end(), [id](Work at) { return at.id == id; });
     if (work == running_.end()) return;
     if (durations_.size() >= kMostKnown) durations_.clear();
     Clock::time_point now = Clock::now();

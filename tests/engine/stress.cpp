@@ -120,7 +120,8 @@ struct Trip {
 
 class Client {
  public:
-  Client(Engine& engine, Handle callers_stream) : engine_(engine), callers_stream_(callers_stream) {}
+  Client(Engine& engine, Handle callers_stream)
+      : engine_(engine), callers_stream_(callers_stream) {}
 
   void start(Trip& trip, std::int64_t pinned_offset) {
     std::int64_t row = 1 + random_() % 300, pitch = row + random_() % 3 * 8,

@@ -222,3 +222,21 @@ async def test_dropped_results_serve_again_once_the_gpu_is_shared(gpu, monkeypat
         await asyncio.sleep(0.001)
     assert len(addresses) <= 3 and gpu.statistics().pinned_in_use == 0
     assert_same(kept, noise(MiB))
+
+
+async def test_a_fused_step_that_gets_ahead_of_a_waiting_download_is_an_error(gpu, where):
+    weight, gate = torch.nn.Parameter(torch.ones(4, device=where)), Gate()
+    optimizer, weight.grad = torch.optim.Adam([weight], fused=True), torch.ones_like(weight)
+    gpu.run(gate.wait)
+    op = gpu.download({"weight": weight.detach()})
+    optimizer.step()
+    gate.open()
+    with pytest.raises(RuntimeError, match="was changed while the download waited"):
+        await op
+
+
+async def test_a_state_that_is_all_on_the_cpu_is_taken_as_of_the_call_too(gpu):
+    average = torch.zeros(4)
+    op = gpu.download({"average": average, "ours": gpu.zeros(2, "f4")}, convert=to_torch)
+    average += 1
+    assert (await op)["average"].tolist() == [0] * 4

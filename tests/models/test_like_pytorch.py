@@ -3,7 +3,8 @@
 import asyncio
 import copy
 import random
-from functools import partial
+import threading
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -216,6 +217,7 @@ CHANGES = {
     "layers.2 was replaced": lambda m: m.layers.__setitem__(2, nn.Identity()),
     "layers._modules has gained": lambda m: m.layers.append(nn.ReLU()),
     "_forward_hooks has gained": lambda m: m.register_forward_hook(lambda *all: -all[2]),
+    "has gained 'forward'": lambda m: setattr(m.layers[2], "forward", torch.neg),
     "SCALE went from 1.0 to 3.0": lambda _: globals().update(SCALE=3.0),
 }
 
@@ -248,6 +250,34 @@ async def test_a_graph_notices_a_change_in_its_closure(gpu, where):
     weight = weight + 1
     with pytest.raises(RuntimeError, match="weight was replaced"):
         await graph()
+
+
+@pytest.mark.parametrize("change", ["temperature", "2", "training", "_flag", "gained or lost"])
+async def test_a_graph_notices_changes_wherever_a_service_keeps_things(gpu, where, change):
+    settings, versions, flags, is_warm = {}, {1: nn.Identity()}, set(), threading.Event()
+
+    @cache
+    def get_model():
+        return nn.BatchNorm1d(4).eval().to(where)
+
+    def fn(x):
+        y = versions[max(versions)](get_model()(x)) / settings.get("temperature", 1.0)
+        return y + ("shift" in flags) + is_warm.is_set()
+
+    x = torch.randn(8, 4, device=where)
+    fn(x)
+    graph = await gpu.capture(fn, x)
+    settings["unrelated"] = get_model().note = 1
+    torch.testing.assert_close(await answer(graph(x)), fn(x))
+    {
+        "temperature": partial(settings.update, temperature=2),
+        "2": partial(versions.update, {2: nn.ReLU()}),
+        "training": get_model().train,
+        "_flag": is_warm.set,
+        "gained or lost": partial(flags.add, "shift"),
+    }[change]()
+    with pytest.raises(RuntimeError, match=f"{change}.*capture it again"):
+        await graph(x)
 
 
 def training(model, optimizer, x):

@@ -177,3 +177,20 @@ def test_a_checkpoint_taken_under_training_restores_the_plain_loops_weights(gpu,
     torch.testing.assert_close(
         [finished, model.state_dict()], [plain.state_dict()] * 2, atol=0, rtol=0
     )
+
+
+def test_accelerate_resumes_in_the_middle_of_an_epoch(gpu):
+    accelerate = pytest.importorskip("accelerate")
+
+    def resumed(wrap):
+        accelerate.state.AcceleratorState._reset_state(True)
+        accelerate.state.GradientState._reset_state()
+        accelerator = accelerate.Accelerator(cpu=gpu.simulated, gradient_accumulation_steps=2)
+        loader = wrap(accelerator.prepare(torch.utils.data.DataLoader(range(10), 2)))
+        seen = [batch.tolist() for batch in loader]
+        for batch in accelerator.skip_first_batches(loader, 2):
+            with accelerator.accumulate():
+                seen.append((batch.tolist(), accelerator.sync_gradients))
+        return seen
+
+    assert resumed(partial(gpu.prefetch, convert=asyncuda.to_torch)) == resumed(lambda plain: plain)

@@ -1,6 +1,8 @@
 """`prefetch` stands wherever a DataLoader does."""
 
+import copy
 import gc
+import pickle
 import threading
 import time
 from itertools import islice
@@ -235,3 +237,56 @@ def test_tables_go_up_as_their_columns(blocking, tmp_path):
     assert np.isnan(
         blocking.upload(pd.DataFrame({"x": [np.nan]}), convert=to_torch).result()["x"].item()
     )
+
+
+def test_a_source_that_was_read_ahead_is_not_read_again(blocking):
+    numbers = (np.array(number) for number in range(99))
+    for first in (0, 3):
+        three = blocking.prefetch(islice(numbers, 3), convert=to_torch)
+        assert [each.item() for each in three] == [first, first + 1, first + 2]
+    assert next(iter(blocking.prefetch(numbers, convert=to_torch))).item() == 6
+    with pytest.raises(RuntimeError, match="read this generator ahead.*islice"):
+        blocking.prefetch(numbers)
+
+
+def test_a_pass_does_not_seem_to_end_after_an_error(blocking):
+    batches = iter(blocking.prefetch(np.array(1 / number) for number in (1, 0, 2)))
+    next(batches)
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    with pytest.raises(RuntimeError, match="ended with an error"):
+        next(batches)
+
+
+def test_state_follows_what_is_set_after_a_break(blocking):
+    loader = blocking.prefetch(Resumable(), convert=to_torch)
+    next(iter(loader))
+    assert loader.state_dict() == {"position": 1}
+    loader.position = 7
+    assert loader.state_dict() == {"position": 7}
+
+
+@pytest.mark.parametrize("source", [[np.ones(2)] * 3, DataLoader(range(3))])
+def test_a_loader_is_copied_but_not_pickled(blocking, source):
+    loader = blocking.prefetch(source, convert=to_torch)
+    assert len(list(copy.copy(loader))) == len(list(copy.deepcopy(loader))) == 3
+    with pytest.raises(TypeError, match="pickle its source"):
+        pickle.dumps(loader)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: [x]])
+def test_a_source_may_refill_a_tensor_on_the_gpu(blocking, wrap):
+    buffer = torch.zeros(2, device="cuda")
+    batches = list(blocking.prefetch(wrap(buffer.fill_(number)) for number in range(8)))
+    assert [each[0].max().item() for each in batches] == list(range(8))
+
+
+def test_a_tables_named_index_and_tensor_columns_arrive_whole(blocking):
+    pandas, arrow = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    frame = pandas.DataFrame({"id": [7, 9], "x": [0.5, 1.5]}).set_index("id")
+    assert blocking.upload(frame, convert=to_torch).result()["id"].tolist() == [7, 9]
+    images = noise((2, 2, 3))
+    table = arrow.table({"image": arrow.FixedShapeTensorArray.from_numpy_ndarray(images)})
+    assert_same(blocking.download(blocking.upload(table).result()).result()["image"], images)

@@ -343,7 +343,7 @@ async def test_a_model_that_moves_on_fails_its_requests_and_one_that_is_reloaded
         (lambda x: x - x.mean(0), {}, "depends on the other rows.*mixes"),
         (lambda x: x / len(x), {}, "depends on the size of its batch"),
         (lambda x: x.mean(1), {}, "how far it is padded.*mask"),
-        (lambda x: x.softmax(1), {"lengths": [8]}, "how far it is padded"),
+        (lambda x: x.softmax(1), {"lengths": [8]}, "it is padded"),
         (lambda x: {"y": x, "loss": x.sum()}, {"check": False}, r"\['loss'\] has shape \(\)"),
         (lambda x: {"t": x.T}, {}, r"\['t'\] has shape \(4, 1\)"),
         (lambda x: x[:, ::2], {}, "own part of it is unknown"),
@@ -368,3 +368,97 @@ async def test_an_example_that_can_show_nothing_is_refused(gpu):
         await gpu.batcher(twice, {"x": noise(4), "name": "a"})
     async with gpu.batcher(twice, np.zeros(4, "i8"), check=False, convert=to_torch) as predict:
         assert await predict([1, 2, 3, 4]) == pytest.approx([2, 4, 6, 8])
+
+
+def place(gpu):
+    return "cpu" if gpu.simulated else "cuda"
+
+
+@both_ways
+async def test_what_other_tasks_keep_beside_the_model_is_left_alone(gpu, capture):
+    model = torch.nn.Linear(4, 2).to(place(gpu))
+    state, gate = {"model": model, "hits": 0, "sessions": {}, "predict": None}, Gate()
+    gate.open()
+
+    def fn(x):
+        gate.wait()
+        return state["model"](x)
+
+    async def enter():
+        state["predict"] = await gpu.batcher(fn, noise(4), capture=capture, convert=to_torch)
+
+    entering, hits = asyncio.create_task(enter()), 0
+    while not entering.done():
+        state["hits"] = hits = state["hits"] + 1
+        state["sessions"][hits] = noise(2)
+        await asyncio.sleep(0)
+    await entering
+    state["hits"] += 1
+    state["started"] = True
+    assert (await state["predict"](noise(4))).shape == (2,)
+    assert state["hits"] - 1 == len(state["sessions"]) == max(state["sessions"]) == hits
+    await state["predict"].aclose()
+
+
+@pytest.mark.parametrize(
+    ("fn", "capture", "problem"),
+    [
+        (lambda x: (-x).amax(1), True, "whether it is padded"),
+        (lambda x: x.softmax(0)[:, 0].tolist(), False, "depends on the (other rows|size)"),
+    ],
+)
+async def test_the_check_runs_the_example_unpadded_and_reads_lists(gpu, fn, capture, problem):
+    with pytest.raises(ValueError, match=problem):
+        await gpu.batcher(fn, np.float32([1, 2, 3]), capture=capture, **RAGGED)
+
+
+async def test_no_padding_leaks_into_an_answer(gpu):
+    example = np.float32([1, 2, 3])
+    async with gpu.batcher(lambda x: x.tolist(), example, capture=False, **RAGGED) as listed:
+        assert await listed(example[:2]) == [1, 2]
+    async with gpu.batcher(lambda x: x[:, :4] * 2, example, **RAGGED) as head:
+        assert [len(await head(noise(length))) for length in (2, 6)] == [2, 4]
+    options = RAGGED | {"pad": {"q": 0, "d": 0}}
+    async with gpu.batcher(lambda b: b["q"] * 2, {"q": example, "d": example}, **options) as first:
+        with pytest.raises(ValueError, match="agree, since the result is cut"):
+            first({"q": example[:2], "d": example})
+
+
+async def test_spare_rows_never_count_in_a_models_state(gpu):
+    seen = torch.zeros(4, device=place(gpu))
+
+    def fn(x):
+        seen.add_(x.sum(0))
+        return x * 2
+
+    with pytest.raises(ValueError, match="spare rows.*capture=False"):
+        await gpu.batcher(fn, noise(4), convert=to_torch)
+    async with gpu.batcher(fn, noise(4), capture=False, convert=to_torch) as predict:
+        await asyncio.gather(*map(predict, np.ones((6, 4), "f4")))
+    assert seen.tolist() == [6] * 4
+
+
+@both_ways
+async def test_what_a_first_call_sets_up_stays(gpu, capture):
+    model, x = torch.nn.LazyLinear(2, device=place(gpu)), noise(4) % 8
+    async with gpu.batcher(model, x, capture=capture, convert=to_torch) as predict:
+        expected = model(torch.tensor(x, device=place(gpu))).tolist()
+        assert (await predict(x)).tolist() == pytest.approx(expected, abs=1e-4)
+
+
+async def test_a_sample_may_be_single_numbers(gpu):
+    async with gpu.batcher(lambda b: b["a"] + b["b"], {"a": 3, "b": 4}, convert=to_torch) as add:
+        assert await add({"a": 1, "b": 1}) == 2
+
+
+async def test_a_request_follows_its_tasks_unfinished_work(gpu):
+    weight, sample, gate = torch.ones(4, device=place(gpu)), np.zeros(4, "f4"), Gate()
+    async with gpu.batcher(lambda x: x * weight, noise(4), convert=to_torch) as predict:
+        x = await gpu.upload(np.full(4, 3, "f4"))
+        gpu.run(gate.wait)
+        gpu.download(x, out=sample)
+        gpu.run(weight.fill_, 2)
+        answer, unwanted = predict(sample), predict(sample)
+        assert unwanted.cancel() and predict.statistics().queued == 1
+        gate.open()
+        assert (await answer).tolist() == [6] * 4
