@@ -20,7 +20,7 @@ from .examples import Examples
 from .graph import Graph
 from .held import Held
 from .outputs import CAPTURE, Outputs
-from .recorder import Pool, Recording, check_torch_version, record, simulate
+from .recorder import Pool, Recording, check_torch_version, make_workspaces_apart, record, simulate
 from .run import Run, name_of
 from .services import Services
 from .study import Study
@@ -164,6 +164,8 @@ class _Capture(Run):
                 call()
             resources.driver.synchronize(main)
             try:
+                if pool.keeps_workspaces_apart:
+                    make_workspaces_apart(resources, pool, has_backward=study.has_backward())
                 recording = record(resources, call, inputs, pool, study.leftovers)
             except Exception as error:
                 if isinstance(error, DeviceLostError) or "OutOfMemory" in type(error).__name__:

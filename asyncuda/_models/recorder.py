@@ -26,31 +26,67 @@ OLDEST_TORCH = (2, 6)
 _spare_streams: defaultdict[int, list[int]] = defaultdict(list)
 
 
-class Pool:
+@dataclass(eq=False)
+class _Memory:
+    """What PyTorch's graphs on one stream allocate from."""
+
+    stream: int
+    id: Any
+    first_graph: object = None  # PyTorch's pool ends with its last graph.
+
+
+_workspaces: dict[int, _Memory] = {}  # By stream, memory that is kept for good. See `Pool`.
+
+
+class Pool(_Memory):
     """A stream to capture on, and the memory that PyTorch's graphs on it share.
 
     The two go together, since cuBLAS has a workspace for each stream, and makes it in the first
-    graph's memory.
+    graph's memory. It stays there after the pool's end, and the stream cannot serve again. Once
+    that has happened, workspaces are made apart, or capturing again and again would leak them.
     """
 
     def __init__(self, resources: Resources) -> None:
         torch, spare = pytorch.with_cuda(), _spare_streams[resources.ordinal]
-        self.id = torch and torch.cuda.graph_pool_handle()
-        self.first_graph: object = None  # PyTorch's pool ends with its last graph.
-        clean = [each for each in spare if each not in _streams_with_memory(torch)]
+        spoiled = _streams_with_memory(torch) if spare else set()
+        clean = [each for each in spare if each not in spoiled]
+        self.keeps_workspaces_apart = len(clean) < len(spare)
         if clean:
-            spare.remove(stream := clean[0])
+            spare.remove(stream := clean[-1])
         else:
             resources.driver.retain_context(resources.ordinal)  # A stream ends with its context.
             stream = resources.driver.create_stream(resources.priorities[0])
-        self.stream = stream
+        super().__init__(stream, torch and torch.cuda.graph_pool_handle())
         weakref.finalize(self, spare.append, stream)
 
 
 def _streams_with_memory(torch: Any) -> set[int]:
     if not torch or torch.cuda.get_allocator_backend() != "native":
         return set()
-    return {each["stream"] for each in torch.cuda.memory_snapshot() if each["allocated_size"]}
+    apart = {tuple(each.id) for each in _workspaces.values()}
+    return {
+        each["stream"]
+        for each in torch.cuda.memory_snapshot()
+        if each["allocated_size"] and tuple(each["segment_pool_id"]) not in apart
+    }
+
+
+def make_workspaces_apart(resources: Resources, pool: Pool, *, has_backward: bool) -> None:
+    """By a small graph that is never launched. This changes the thread's current streams."""
+    torch, stream = sys.modules["torch"], pool.stream
+
+    def multiply() -> None:
+        with torch.inference_mode(False), torch.enable_grad():
+            x = torch.ones(16, 16, device=f"cuda:{resources.ordinal}", requires_grad=has_backward)
+            y = torch.nn.functional.linear(x @ x, x, x[0])
+            if has_backward:  # Autograd's thread has workspaces of its own.
+                torch.autograd.grad(y.sum(), x)
+
+    multiply()
+    memory = _workspaces.setdefault(stream, _Memory(stream, torch.cuda.graph_pool_handle()))
+    CurrentStreams.of(Stream(stream), resources.backend).use(resources.ordinal)
+    with _capturing_by_torch(resources, memory, Recording([], [], _not_recorded)):
+        multiply()
 
 
 @dataclass
@@ -121,7 +157,9 @@ def _capturing_by_driver(resources: Resources, pool: Pool, recording: Recording)
 
 
 @contextmanager
-def _capturing_by_torch(resources: Resources, pool: Pool, recording: Recording) -> Iterator[None]:
+def _capturing_by_torch(
+    resources: Resources, pool: _Memory, recording: Recording
+) -> Iterator[None]:
     torch, driver = sys.modules["torch"], resources.driver
     graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[resources.ordinal]
     filler = torch.empty(2, dtype=torch.uint8, device=f"cuda:{resources.ordinal}")

@@ -140,6 +140,9 @@ class Study:
             at.key == "training" and at.value is True for at in self._reach().places.values()
         )
 
+    def has_backward(self) -> bool:
+        return "run_backward" in self._executed.names
+
     def dtypes(self) -> set[str]:
         """The names of those that the calls have worked in."""
         return {str(each).removeprefix("torch.") for each in self._touches.dtypes}

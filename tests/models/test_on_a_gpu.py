@@ -1,6 +1,7 @@
 """What only real streams and real graphs can show."""
 
 import asyncio
+import gc
 import warnings
 
 import anyio
@@ -188,16 +189,25 @@ async def test_calls_overlap_and_wait_their_turn_for_a_copy(gpu, kernels):
     assert [(await gpu.download(await op))[0] for op in ops] == [1, 2, 3, 4]
 
 
-async def test_freed_graphs_give_their_memory_back(gpu):
-    reserved, weight = [], torch.ones(1024, 1024, device="cuda")
-    for _ in range(4):
-        graph = await gpu.capture(lambda x: x @ weight, noise((1024, 1024)), convert=to_torch)
-        await graph(noise((1024, 1024)))
+@pytest.mark.parametrize("trains", [False, True])
+async def test_freed_graphs_give_their_memory_back(gpu, trains):
+    reserved, layer = [], torch.nn.Linear(1024, 1024).cuda().requires_grad_(trains)
+
+    def fn(x):
+        y = layer(x @ layer.weight)
+        return torch.autograd.grad(y.sum(), layer.weight)[0] if trains else y
+
+    a = noise((1024, 1024)) % 8
+    for _ in range(7):
+        graph = await gpu.capture(fn, a, convert=to_torch)
+        answer = await gpu.download(await graph(a))
+        np.testing.assert_allclose(answer, fn(torch.tensor(a).cuda()).cpu(), 1e-3, 1e-2)
         graph.free()
         await until_empty(gpu)
+        gc.collect()
         await anyio.to_thread.run_sync(gpu._resources.driver_thread.call, torch.cuda.empty_cache)
         reserved.append(torch.cuda.memory_reserved())
-    assert reserved[-1] == reserved[1]
+    assert reserved[-1] == reserved[3]
 
 
 async def test_pool_memory_can_serve_rdma_where_the_gpu_can(gpu):
