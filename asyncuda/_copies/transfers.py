@@ -121,15 +121,6 @@ class Transfers:
         lane = scheduler.enter(type(src) is DeviceArray and src._layout.nbytes < SMALLEST_LENT)
         if skip != () or convert is not None:
             skip = _checked(_DOWNLOAD, skip, convert)
-        op = self._download(lane, src, out, index, convert, skip)
-        if out is not None:
-            lane.download = op._id
-        return op
-
-    def _download(
-        self, lane: Lane, src: Any, out: Any, index: object, convert: Convert | None, skip: Any
-    ) -> Op[Any]:
-        scheduler = self._scheduler
         if (
             type(src) is not DeviceArray
             and out is None

@@ -158,7 +158,10 @@ class Device:
 
         If cancelled, `out` may be partly written.
         """
-        return self._transfers.download(src, out, index, convert, skip)
+        op = self._transfers.download(src, out, index, convert, skip)
+        if out is not None:
+            op._lane.download = op._id
+        return op
 
     @overload
     def copy(
