@@ -25,7 +25,8 @@ def _watch_optimizers() -> None:
 def _note_step(optimizer: Any, *_: object) -> None:
     if _open and not is_inside_run():
         stepped = [each for group in optimizer.param_groups for each in group["params"]]
-        stepped += [each for state in optimizer.state.values() for each in state.values()]
+        for state in optimizer.state.values():
+            stepped += state.values() if isinstance(state, dict) else [state]
         addresses = set(map(_storage_address, stepped)) - {None}
         for window in _open.copy():
             window.note_change(addresses)
