@@ -9,11 +9,12 @@ from typing import Any
 from .._arrays.array import DeviceArray
 from .._arrays.exports import Permit
 from .._copies.nested import Convert
+from .._cuda.driver import Driver
 from .._engine.steps import BY_RUN_ALONE
 from .._errors import DeviceLostError, OutOfMemoryError
 from .._interop import cupy
 from .._scheduler.op import RUNNING, Op
-from .._turns.stream import CurrentStreams, show_stream
+from .._turns.stream import CurrentStreams, current_stream, show_stream
 from .._turns.turns import Turns
 from .._util.checks import whole_number
 from .examples import Examples
@@ -105,7 +106,9 @@ class _Capture(Run):
         super().__init__(services, self._capture, streams, permit)
         self.reaches = fn
         self._capturer, self._services = capturer, services
-        self._fn, self._name = fn, name_of(fn)
+        self._fn, self._name, self._called = fn, name_of(fn), fn
+        if services.resources.backend.is_simulated:
+            self._called = partial(_call_and_wait, fn, services.resources.driver)
         self._examples, self._buffers, self._uses = examples, buffers, uses
         self._held = held = capturer.new_held()
         wakeups = services.scheduler.wakeups
@@ -130,7 +133,7 @@ class _Capture(Run):
         study = Study(self._fn, self._name, backend, self.streams.main, given)
         arguments = examples.converted(inputs)  # Kept, so that the study sees what becomes of them.
         try:
-            study.observe(partial(self._fn, *arguments[0], **arguments[1]))
+            study.observe(partial(self._called, *arguments[0], **arguments[1]))
             held, state = self._held, study.state
             held.written_inputs = [
                 examples.is_opaque(at) or study.may_write(x._ptr, x.nbytes)
@@ -151,7 +154,9 @@ class _Capture(Run):
     def _record(self, study: Study, inputs: list[DeviceArray]) -> Recording:
         resources, main = self._resources, self.streams.main
         is_simulated = resources.backend.is_simulated
-        call = partial(_call, self._fn, self._examples, inputs, study.outputs, is_simulated)
+        call = partial(
+            _call, self._called, self._name, self._examples, inputs, study.outputs, is_simulated
+        )
         if is_simulated:
             permit = self._held.permit_for(inputs)
             again = partial(self.caller.call, call, resources, main, permit)
@@ -190,15 +195,23 @@ class _Capture(Run):
         del self._buffers, self._uses
 
 
+def _call_and_wait(fn: Callable[..., Any], driver: Driver, /, *args: Any, **kwargs: Any) -> Any:
+    """On the simulator, the host reads the result, which queued work may still be writing."""
+    result = fn(*args, **kwargs)
+    driver.synchronize(current_stream().handle)
+    return result
+
+
 def _call(
     fn: Callable[..., Any],
+    name: str,
     examples: Examples,
     inputs: list[DeviceArray],
     first: Outputs,
     is_simulated: bool,
 ) -> Outputs:
     args, kwargs = examples.converted(inputs)
-    return first.again(fn(*args, **kwargs), name_of(fn), is_simulated=is_simulated)
+    return first.again(fn(*args, **kwargs), name, is_simulated=is_simulated)
 
 
 def _lies_in(address: int, arrays: list[DeviceArray]) -> bool:

@@ -7,6 +7,7 @@ import anyio
 import numpy as np
 import pytest
 from support import assert_same, every_loop, in_task, let_device_work, noise, until_empty
+from support.kernels import fill_on_stream
 
 import asyncuda
 from asyncuda import to_torch
@@ -201,3 +202,9 @@ async def test_autocast_is_captured_and_follows_new_weights(gpu, where):
     gpu.upload(np.eye(8, dtype="f4"), out=layer.weight)
     result = await gpu.download(await graph(np.full((1, 8), 3, "f4")), convert=to_torch)
     assert result.dtype == torch.bfloat16 and (result == 3).all()
+
+
+async def test_a_result_holds_the_work_that_was_queued_for_it(gpu):
+    graph = await gpu.capture(lambda x: fill_on_stream(gpu, x, 0) or x, noise(1 << 18))
+    for _ in range(20):
+        assert not (await gpu.download(await graph(noise(1 << 18)))).any()
