@@ -19,6 +19,7 @@ from .._memory.device_pool import DevicePool
 from .._memory.pinned_pool import PinnedPool
 from .._ordering.block import Access
 from .._ordering.dependencies import OVERWRITE, READ, Lane
+from .._resources.host_memory import SLOW_TO_FREE
 from .._resources.resources import Resources
 from .._scheduler.op import BORROWING, NO_HOOKS, Hooks, Op
 from .._scheduler.scheduler import Scheduler
@@ -26,6 +27,7 @@ from .._structures.left_behind import LeftBehind
 from .._structures.tree import checked_skip, name_the_leaf
 from .._turns.turns import Turns
 from .._util.checks import brief
+from .big_sources import releaser
 from .builder import CopyBuilder
 from .download_buffers import SMALLEST_LENT, Results
 from .nested import Convert, Direction, NestedCopy, Result
@@ -82,6 +84,7 @@ class Transfers:
                 and (out is None or (type(out) is DeviceArray and layout.shape == src.shape))
                 and (address := flat_address(src))
             ):
+                release = self._releaser([src]) if layout.nbytes >= SLOW_TO_FREE else None
                 if (
                     out is None
                     and convert is not None
@@ -91,7 +94,7 @@ class Transfers:
                     new = NewTensors(self._resources)
                     if tensors := new.allocate([layout]):
                         step = flat_copy_step(UPLOAD, tensors[0].data_ptr(), address, layout.nbytes)
-                        hooks = Hooks(None, None, partial(new.hand_over, tensors[0]))
+                        hooks = Hooks(None, release, partial(new.hand_over, tensors[0]))
                         return scheduler.submit(
                             lane,
                             _UPLOAD,
@@ -105,7 +108,9 @@ class Transfers:
                 if out is None:
                     out = self._pool.new_array(layout)
                 access = (out._block_on(scheduler, _UPLOAD, True), out._region, OVERWRITE)
-                hooks = NO_HOOKS if convert is None else Hooks(None, None, partial(convert, out))
+                hooks = NO_HOOKS
+                if convert is not None or release is not None:
+                    hooks = Hooks(None, release, None if convert is None else partial(convert, out))
                 if not layout.is_flat:
                     return self._submit_routed(lane, access, out, src, True, hooks)
                 steps = (flat_copy_step(UPLOAD, out._ptr, address, layout.nbytes),)
@@ -203,6 +208,10 @@ class Transfers:
             tensors,
         )
 
+    def _releaser(self, sources: list[Any]) -> Callable[[], None] | None:
+        big = [host for host in sources if getattr(host, "nbytes", 0) >= SLOW_TO_FREE]
+        return releaser(big, self._resources.driver_thread) if big else None
+
     def _submit_routed(
         self,
         lane: Lane,
@@ -259,7 +268,10 @@ class Transfers:
         if snapshot is not None:
             snapshot.make = result.make if result else lambda: out
             return snapshot.submit(self._turns, lane, steps, built.accesses, keep)
-        hooks = Hooks(make=result.make) if result else NO_HOOKS
+        release = self._releaser(built.keep) if name in (_UPLOAD, STACK) else None
+        hooks = (
+            Hooks(None, release, result.make if result else None) if result or release else NO_HOOKS
+        )
         return self._scheduler.submit(
             lane, name, BORROWING, steps, built.accesses, out, keep, hooks, followed=mark.followed
         )

@@ -1,9 +1,10 @@
 """What is particular to PyTorch. It is used only if the program has imported it."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -269,3 +270,21 @@ def with_cuda_tensors_cloned(item: Any, depth: int = 4) -> Any:
     if set(map(type, item)) <= {int, float, str}:
         return item
     return type(item)(with_cuda_tensors_cloned(each, depth - 1) for each in item)
+
+
+def is_storage(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and type(value) is torch.UntypedStorage
+
+
+def unshared_pages(storage: Any) -> tuple[int, int, int | None] | None:
+    """If no tensor uses it: the address and size of pages to give back, and their file, if any."""
+    if sys.modules["torch"]._C._storage_Use_Count(storage._cdata) > 1:
+        return None
+    if storage.is_shared():
+        with suppress(RuntimeError):  # Only memory that processes share by descriptor has one.
+            if (descriptor := storage._get_shared_fd()) >= 0:
+                return storage.data_ptr(), storage.nbytes(), os.dup(descriptor)
+    elif storage.resizable() and not storage.is_pinned():
+        return storage.data_ptr(), storage.nbytes(), None
+    return None

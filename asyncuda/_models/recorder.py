@@ -63,7 +63,8 @@ class Pool(_Memory):
 def _streams_with_memory(torch: Any) -> set[int]:
     if not torch or torch.cuda.get_allocator_backend() != "native":
         return set()
-    apart = {tuple(each.id) for each in _workspaces.values()}
+    # Outside every graph's pool lies only what a graph keeps for its random numbers.
+    apart = {(0, 0), *(tuple(each.id) for each in _workspaces.values())}
     return {
         each["stream"]
         for each in torch.cuda.memory_snapshot()

@@ -27,6 +27,7 @@ from .sources import END, Source, open_source
 
 _GRACE = 0.02  # Seconds that prefetch holds a result back, so that a next upload is under way.
 _RECHECK = 0.02  # Seconds between looks at an item that waits for memory.
+_MOST_WATCHED = 16  # Items whose memory a new one is compared with, as for a ring of buffers.
 _MOST_AT_ONCE = 64  # Tasks that are started or cancelled before others get a turn.
 
 
@@ -149,8 +150,9 @@ class Pipeline:
             if source.may_wait and self._scheduler.stop_reason is not None:
                 raise self._scheduler.stop_reason.error()
             if self._uploads and source.may_wait and not source.waits_for_uploads:
-                await self._until(lambda: all(each.done for each in self._items))
-            before = [(each, at, sample_of(at)) for each in self._items for at in each.arrays]
+                await self._until(lambda: not self._items or self._items[-1].done)
+            latest = itertools.islice(reversed(self._items), _MOST_WATCHED)
+            before = [(each, at, sample_of(at)) for each in latest for at in each.arrays]
             value = await source.read()
             item.state = source.state
             if source.may_wait and not self._uploads:

@@ -17,7 +17,7 @@ from .._loop.worker import Worker
 from .._util.checks import round_up
 from .._util.units import MiB
 
-_SLOW_TO_FREE = 16 * MiB
+SLOW_TO_FREE = 16 * MiB
 _HUGE_PAGE = 2 * MiB
 _MADV_WIPEONFORK = 18
 
@@ -61,7 +61,7 @@ class PageableArrays:
 
     def new(self, layout: Layout, most_idle: int) -> NDArray[Any]:
         """`most_idle` is how many bytes may be kept once it is dropped."""
-        if layout.nbytes < (_HUGE_PAGE // 2 if most_idle else _SLOW_TO_FREE):
+        if layout.nbytes < (_HUGE_PAGE // 2 if most_idle else SLOW_TO_FREE):
             return np.empty(layout.shape, layout.dtype)
         size = round_up(layout.nbytes, 1 << layout.nbytes.bit_length() - 4)
         mapping = self._take(size) if size in self._idle else Mapping(size)
@@ -74,10 +74,9 @@ class PageableArrays:
             self._worker.submit(self._take(next(iter(self._idle))).close)
 
     def _take(self, size: int) -> Mapping:
-        idle = self._idle.pop(size)
-        mapping = idle.pop()
-        if idle:
-            self._idle[size] = idle
+        mapping = self._idle[size].pop()
+        if not self._idle[size]:
+            del self._idle[size]
         self._idle_bytes -= size
         return mapping
 

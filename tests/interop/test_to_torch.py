@@ -1,8 +1,10 @@
 """Tensors as results, and PyTorch's dtypes as arguments."""
 
+import threading
+
 import numpy as np
 import pytest
-from support import MiB, assert_same, noise, until_empty
+from support import MiB, assert_same, noise, until, until_empty
 
 from asyncuda import to_torch
 
@@ -63,3 +65,32 @@ async def test_many_small_tensors_are_separate_and_keep_their_memory(gpu, tmp_pa
         assert_same(back, expected)
     del kept
     await until_empty(gpu)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "shared", "bytes"])
+async def test_a_big_source_is_let_go_off_the_loop_and_only_by_its_last_holder(gpu, kind):
+    def make():
+        tensor = torch.ones(5 * MiB)
+        return {
+            "tensor": tensor,
+            "shared": tensor.clone().share_memory_(),
+            "bytes": tensor.numpy().tobytes(),
+        }[kind]
+
+    kept = make()
+    await gpu.upload([kept[1:]] if kind != "bytes" else [np.frombuffer(kept, "f4")])
+    gpu._resources.driver_thread.call(int)
+    assert np.frombuffer(kept if kind == "bytes" else kept.numpy(), "f4").all()
+
+    class Witness(bytearray):
+        def __del__(self):
+            threads.append(threading.current_thread().name)
+
+    threads = []
+    await gpu.upload(
+        torch.frombuffer(Witness(20 * MiB), dtype=torch.uint8)
+        if kind != "bytes"
+        else Witness(20 * MiB)
+    )
+    await until(lambda: threads)
+    assert threads == ["asyncuda-driver"]

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
-from support import KiB, MiB, assert_same, download_until_lent, in_task, is_pinned, noise
+from support import KiB, MiB, assert_same, download_until_lent, in_task, is_pinned, noise, until
 
 import asyncuda
+from asyncuda._layout.layout import array_layout
+from asyncuda._resources.host_memory import PageableArrays
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("alone_on_the_gpu")]
 U1 = np.uint8
@@ -51,3 +53,17 @@ async def test_results_take_the_room_of_idle_numpy_buffers(device):
             for size in (5 * MiB, 6 * MiB):
                 np.empty(size, U1)
         assert await is_pinned(gpu, await download_until_lent(gpu, gpu.zeros(4 * MiB, U1)))
+
+
+async def test_idle_results_of_an_old_size_make_way_for_those_of_a_new_one(gpu):
+    arrays = PageableArrays(gpu._scheduler.wakeups, gpu._resources.driver_thread)
+
+    def new(mebibytes):
+        return arrays.new(array_layout(np.dtype("u1"), (mebibytes * MiB,)), 16 * MiB)
+
+    old = [new(2) for _ in range(8)]
+    del old
+    await until(lambda: not gpu._scheduler.wakeups.calls)
+    new(8)[0] = 1
+    await until(lambda: not gpu._scheduler.wakeups.calls)
+    assert new(8)[0] == 1

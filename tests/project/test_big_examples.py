@@ -24,7 +24,7 @@ def example(monkeypatch):
 @pytest.fixture(params=["random weights", "all-MiniLM-L6-v2"])
 def language_model(request, example, monkeypatch):
     """The tokenizer and the model."""
-    pytest.importorskip("aiohttp")
+    pytest.importorskip("fastapi"), pytest.importorskip("uvicorn")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         transformers = pytest.importorskip("transformers")

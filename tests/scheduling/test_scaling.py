@@ -3,6 +3,7 @@
 import sys
 from contextlib import contextmanager
 
+import anyio
 import numpy as np
 import pytest
 from support import assert_same, only_simulated
@@ -59,4 +60,22 @@ async def test_many_cancelled_scatters_into_one_array(gpu, sim, is_crowded):
             gpu.upload(2 * a, out=x, index=(None, each))
             assert_same(await gpu.download(x, index=(each, None)), 2 * a)
         assert not (await gpu.download(x[-1])).any()
+    assert counts[1] < 15 * counts[0]
+
+
+async def test_a_deep_map(gpu):
+    counts = []
+    for depth in (200, 2000):
+        is_full = anyio.Event()
+
+        async def item(number, is_full=is_full, depth=depth):
+            await is_full.wait() if number < depth - 1 else is_full.set()
+
+        async def arrays(depth=depth):
+            for number in range(depth):
+                yield np.array(number)
+
+        with counting_calls(counts):
+            async with gpu.map(item, arrays(), depth=depth) as results:
+                assert len([each async for each in results]) == depth
     assert counts[1] < 15 * counts[0]
