@@ -56,6 +56,7 @@ async def test_results_take_the_room_of_idle_numpy_buffers(device):
 
 
 async def test_idle_results_of_an_old_size_make_way_for_those_of_a_new_one(gpu):
+    await gpu.wait()  # The fixture's device joins the loop at its first call.
     arrays = PageableArrays(gpu._scheduler.wakeups, gpu._resources.driver_thread)
 
     def new(mebibytes):
