@@ -279,7 +279,9 @@ def is_storage(value: object) -> bool:
 
 def unshared_pages(storage: Any) -> tuple[int, int, int | None] | None:
     """If no tensor uses it: the address and size of pages to give back, and their file, if any."""
-    if sys.modules["torch"]._C._storage_Use_Count(storage._cdata) > 1:
+    # No public call counts a storage's users, and PyTorch 2.6 lacks this one too.
+    users = getattr(sys.modules["torch"]._C, "_storage_Use_Count", None)
+    if users is None or users(storage._cdata) > 1:
         return None
     if storage.is_shared():
         with suppress(RuntimeError):  # Only memory that processes share by descriptor has one.
