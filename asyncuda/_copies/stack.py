@@ -68,7 +68,7 @@ class Stack:
         batches: list[Any] = []
         lists: dict[int, object] = {}
         for column, given in zip(columns, outs, strict=True):
-            pad = self._pad_for(column)
+            pad = pad_for(column, self._pad)
             values = self._stackable(column, pad, given)
             if values is None:
                 self._warn_if_data(column)
@@ -85,7 +85,7 @@ class Stack:
         return Result(STACK, tree, batches, None, pool, convert, lists, self._builder.tensors)
 
     def _check_pad_keys(self, columns: list[Column]) -> None:
-        keys = list(dict.fromkeys(key for column in columns for key in column.keys))
+        keys = keys_in(columns)
         for key in self._pad if isinstance(self._pad, Mapping) else ():
             if key not in keys:
                 raise ValueError(
@@ -98,12 +98,6 @@ class Stack:
         for value in () if column.is_skipped else examples.values():
             if looks_like_data(value):
                 self._warnings.leaf(f"{STACK}: a sample's {column.path}", value)
-
-    def _pad_for(self, column: Column) -> object:
-        pad = self._pad
-        if isinstance(pad, Mapping):
-            return next((pad[key] for key in column.keys if key in pad), None)
-        return pad
 
     def _stackable(self, column: Column, pad: object, out: object) -> Samples | NDArray[Any] | None:
         layout = None
@@ -236,6 +230,18 @@ def _check_all_fit(samples: Samples, room: tuple[int, ...]) -> None:
                 f"sample {samples.shapes.index(shape)} has shape {shape}, but out has room for "
                 f"{room}; cut the sample short, or pass a larger out."
             )
+
+
+def keys_in(columns: list[Column]) -> list[Any]:
+    """Those that a dict for `pad` may have."""
+    return list(dict.fromkeys(key for column in columns for key in column.keys))
+
+
+def pad_for(column: Column, pad: object) -> object:
+    """In a dict, the innermost key that leads to the column counts."""
+    if isinstance(pad, Mapping):
+        return next((pad[key] for key in column.keys if key in pad), None)
+    return pad
 
 
 def fill_value(pad: object, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -182,10 +182,8 @@ class Transfers:
         convert: Convert | None,
     ) -> Op[Any]:
         lane = self._scheduler.enter()
-        skip, builder = (
-            _checked(STACK, skip, convert),
-            self.new_builder(None, padding, convert if out is None else None),
-        )
+        skip = _checked(STACK, skip, convert)
+        builder = self.new_builder(None, padding, convert if out is None else None)
         stack = Stack(builder, self._planner, self._foreign, self._warnings, pad)
         result = stack.route(samples, skip, out, convert, self._pool)
         op = self._submit_built(lane, STACK, builder, None, result)

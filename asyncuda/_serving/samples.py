@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._copies import sample_numbers
-from .._copies.stack import fill_value
+from .._copies.stack import fill_value, keys_in, pad_for
 from .._interop.host_arrays import as_host_array, is_cpu_tensor, is_host_array
 from .._layout.layout import Layout, array_layout, checked_dtype
 from .._structures.samples import Column, SampleTree, is_list_of_scalars
@@ -35,7 +35,7 @@ class Samples:
         """`longest` is 0 if no axis may vary."""
         self._tree = tree = SampleTree([example], is_host_array, BATCHER, ())
         columns = tree.columns()
-        keys = list(dict.fromkeys(key for column in columns for key in column.keys))
+        keys = keys_in(columns)
         for key in pad if isinstance(pad, Mapping) else ():
             if key not in keys:
                 raise ValueError(
@@ -175,8 +175,7 @@ def _field(column: Column, pad: object, takes_others: bool) -> Field:
             )
         array = as_host_array(value, "it") if is_host_array(value) else np.asarray(value)
         dtype, column = checked_dtype(array.dtype), column._replace(values=[])
-        if isinstance(pad, Mapping):
-            pad = next((pad[key] for key in column.keys if key in pad), None)
+        pad = pad_for(column, pad)
         if pad is None or not array.ndim:
             return Field(column, dtype, array.shape, None)
         shape = array.shape[1:]
