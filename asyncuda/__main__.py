@@ -16,7 +16,7 @@ from ._cuda.driver import REAL_DRIVER
 from ._cuda.versions import Version, nvrtc_mismatch
 from ._kernels import toolkit
 from ._kernels.targets import choose_target
-from ._util.units import GiB, MiB
+from ._util import GiB, MiB
 
 
 async def _speed(copy: Callable[[], asyncuda.Op[Any]], nbytes: int) -> str:

@@ -2,6 +2,8 @@
 
 from cuda.bindings.driver import CUresult
 
+from ._engine import FATAL_CODES
+
 OUT_OF_MEMORY = 2
 NO_DEVICE = 100
 INVALID_DEVICE = 101
@@ -74,6 +76,16 @@ def of_another_device(
         f"{what} belongs to another Device{where}. Copy it by way of the host, as in "
         "`await gpu.upload(await other.download(x))`, where `other` is the device that it is on."
     )
+
+
+def cuda_error(doing: str, code: int) -> CudaError:
+    """The error of the right class for a failed driver call."""
+    message = f"{doing} failed with {code_name(code)} ({code})"
+    if code in FATAL_CODES:
+        return DeviceLostError(message, code)
+    if code == OUT_OF_MEMORY:
+        return OutOfMemoryError(message)
+    return CudaError(message, code)
 
 
 def code_name(code: int) -> str:

@@ -49,7 +49,7 @@ class Engine {
   // Ready once the operation has no more need of its sources.
   std::future<void> watch(Id id);
   void reap(std::vector<Completion>& completions);
-  std::int64_t slot_bytes() const { return settings_.slot_bytes; }
+  const Settings& settings() const { return settings_; }
   Outbox& outbox() { return outbox_; }
   // The bytes of all finished uploads, or of all finished downloads.
   std::int64_t bytes_moved(bool up) const { return moved_[up].load(std::memory_order_relaxed); }

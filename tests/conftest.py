@@ -8,8 +8,9 @@ from hypothesis import settings
 from support import Kernels
 
 import asyncuda
+from asyncuda._cuda import backend
 from asyncuda._cuda.driver import REAL_DRIVER
-from asyncuda._resources import backend, tuning
+from asyncuda._engine import tuning
 
 HAS_GPU = bool(asyncuda.devices())
 

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._errors import of_another_device
-from .._layout import views
-from .._layout.layout import Layout
-from .._layout.region import Region
-from .._ordering.block import Block
-from .._ordering.dependencies import Streams
-from .dlpack import CUDA, format_of
-from .exports import Exports
+from .._scheduler.block import Block
+from .._scheduler.dependencies import Streams
+from .._scheduler.exports import Exports
+from .._scheduler.region import Region
+from . import views
+from .dlpack import CUDA, format_of, stream_handle
+from .layout import Layout
 
 
 class Owner(Protocol):
@@ -170,7 +170,9 @@ class DeviceArray:
         if copy or (dl_device is not None and tuple(dl_device) != exports.device):
             raise BufferError("An export never copies; use gpu.copy() or gpu.download() for that.")
         versioned = max_version is not None and max_version[0] >= 1
-        return self._capsule(exports.streams_for(stream), versioned)
+        is_ordered = exports.device[0] == CUDA and stream != -1
+        streams = exports.find_streams(stream_handle(stream)) if is_ordered else {}
+        return self._capsule(streams, versioned)
 
     def _capsule(self, streams: Streams, versioned: bool = False) -> Any:
         exports, block = self._exporting()

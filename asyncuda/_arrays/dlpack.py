@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .._engine import read_capsule
-from .._layout import dtypes
-from .._layout.layout import Layout, tight_strides
+from . import dtypes
+from .layout import Layout, strided_layout, tight_strides
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
@@ -16,12 +14,10 @@ _LOWEST_ADDRESS = 4096
 
 
 class Description(NamedTuple):
+    layout: Layout
     address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # In bytes.
-    dtype: np.dtype[Any]
-    read_only: bool
     owner: object  # Keeps the memory alive.
+    read_only: bool = False
 
 
 def offers(value: object, protocol: str) -> bool:
@@ -57,7 +53,7 @@ def describe(array: Any, stream: int | None = None, *, may_write: bool = False) 
     read_only = read_only or is_immutable(array)
     if may_write and not read_only and _exports_a_copy(array, stream, address):
         read_only = True
-    return Description(address, shape, strides, dtype, read_only, capsule)
+    return Description(strided_layout(dtype, shape, strides), address, capsule, read_only)
 
 
 def signed(stride: int) -> int:

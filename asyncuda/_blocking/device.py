@@ -11,8 +11,7 @@ from contextlib import (
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
-from .._copies.nested import Convert
-from .._copies.stack import listed_samples
+from .._copies.result import Convert
 from .._device.device import Device, Keys
 from .._errors import ClosedError
 from .._kernels.kernel import Kernel
@@ -22,8 +21,9 @@ from .._pipelines.pipeline import PipelineBlock
 from .._scheduler.op import Op
 from .._serving.batcher import Batcher
 from .._serving.entry import BatcherEntry
+from .._stack.stack import listed_samples
 from .._structures.tree import checked_skip
-from .._util.checks import brief
+from .._util import brief
 from .future import Future, Futures
 from .item_threads import ItemThreads, is_inside_item
 from .loader import Loader, loader_for
@@ -184,13 +184,13 @@ class BlockingDevice(_Face):
 
     def __init__(self, device: Device, loop: SharedLoop) -> None:
         """Call it on the loop that `device` was opened on."""
-        scheduler, is_near = device._scheduler, None
+        scheduler, engine = device._scheduler, None
         if isinstance(loop, PrivateLoop):
             # A loop that spun would keep the turn from its callers, so they spin instead.
             if scheduler.spin_wait.can_spin:
-                is_near = partial(device._resources.engine.stay_awake, True)
+                engine = device._resources.engine
             scheduler.spin_wait.can_spin = False
-        super().__init__(device, Futures(loop, scheduler, is_near))
+        super().__init__(device, Futures(loop, scheduler, engine))
 
     @property
     def ordinal(self) -> int:

@@ -10,6 +10,7 @@ from concurrent.futures._base import FINISHED
 from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
+from .._engine import Engine
 from .._loop.shared import Bell, SharedLoop, ring, this_thread
 from .._scheduler.op import BORROWING, RUNNING, Op
 from .._scheduler.scheduler import Scheduler
@@ -22,16 +23,14 @@ _T = TypeVar("_T")
 class Futures:
     """Starts a device's operations from any thread, and finishes their futures."""
 
-    def __init__(
-        self, loop: SharedLoop, scheduler: Scheduler, is_near: Callable[[], object] | None
-    ) -> None:
-        """With `is_near`, which waits a moment for a completion, a lone waiter spins for it."""
+    def __init__(self, loop: SharedLoop, scheduler: Scheduler, engine: Engine | None) -> None:
+        """With the engine, a waiter spins for a completion that is near."""
         self.loop = loop
         self.callbacks = Callbacks()
         self.ended: deque[Future[Any]] = deque()  # Their operations are over, and they are not.
         self.waiting: set[object] = set()  # A token for each wait.
         self._scheduler = scheduler
-        self._is_near = is_near
+        self._engine = engine
         # Each completion wakes the loop, even if a caller takes it first.
         scheduler.wakeups.listeners.append(self._finish_ended)
         scheduler.wakeups.on_close += self._finish_ended, self.callbacks.stop
@@ -41,10 +40,10 @@ class Futures:
 
     def spin(self, op: Op[Any], deadline: float | None) -> None:
         """Look for the completion here. Through the loop, two threads would have to wake."""
-        scheduler, is_near = self._scheduler, self._is_near
-        # Spinning would take the GIL from a run, or from other callers.
-        while is_near and not (op._done or scheduler.in_flight[RUNNING] or len(self.waiting) > 1):
-            if not is_near() or (deadline is not None and time.monotonic() > deadline):
+        scheduler, engine = self._scheduler, self._engine
+        while engine and not (op._done or scheduler.in_flight[RUNNING]):  # A run needs the GIL.
+            is_near = engine.linger() if len(self.waiting) > 1 else engine.stay_awake(True)
+            if not is_near or (deadline is not None and time.monotonic() > deadline):
                 return
             self.loop.in_turn(scheduler.reap)
 

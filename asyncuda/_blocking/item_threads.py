@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .._cuda.backend import Backend
 from .._interop.pytorch import Modes
 from .._loop.backends import Waiter, wake
 from .._loop.shared import SharedLoop, ThreadTask, this_thread
 from .._loop.worker import Worker
-from .._resources.backend import Backend
 from .._turns.stream import CurrentStreams
 from .future import Future
 

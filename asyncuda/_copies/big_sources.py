@@ -16,17 +16,16 @@ from typing import Any
 
 import numpy as np
 from numpy._core.multiarray import get_handler_name
-from numpy.typing import NDArray
 
 from .._engine import address, advise
 from .._interop import pytorch
 from .._loop.worker import Worker
-from .._util.checks import round_up
+from .._util import round_up
 
 Holder = list[Any]  # A list of one, so that a function can drop the last reference to its item.
 
 
-def releaser(arrays: list[NDArray[Any]], worker: Worker) -> Callable[[], None]:
+def releaser(arrays: list[Any], worker: Worker) -> Callable[[], None] | None:
     """A callback that holds the arrays' memory, and frees on the worker what no one else holds."""
     holders = [[owner] for owner in {id(each): each for each in map(_owner_of, arrays)}.values()]
 
@@ -38,7 +37,7 @@ def releaser(arrays: list[NDArray[Any]], worker: Worker) -> Callable[[], None]:
             if is_ours and not weakref.getweakrefcount(holder[0]):
                 worker.submit(partial(_discard, holder))
 
-    return release
+    return release if holders else None
 
 
 def _owner_of(array: Any) -> object:

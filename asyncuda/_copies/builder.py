@@ -1,44 +1,34 @@
-"""Checks and plans each array of one operation. Only the plainest copies bypass this."""
+"""Checks and plans each array of an operation that plans.py has no plan for."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._arrays import views
 from .._arrays.array import DeviceArray
-from .._engine import address, pack
-from .._engine.steps import APART, packed_segments, segment
+from .._arrays.layout import Layout, array_layout, dense_like, new_layout
+from .._engine import address
 from .._errors import BufferOverflowError
 from .._interop.foreign import Foreign, Loan
 from .._interop.host_arrays import as_host_array, check_writable, is_cpu_tensor, may_hide_fields
 from .._interop.new_tensors import NewTensors
 from .._interop.streams import TorchMark
-from .._layout import views
-from .._layout.layout import Layout, array_layout, dense_like, new_layout
-from .._layout.region import Region
-from .._layout.region_index import RegionIndex
 from .._memory.device_pool import DevicePool
-from .._ordering.block import Block
-from .._ordering.dependencies import OVERWRITE, READ
+from .._scheduler.block import Block
+from .._scheduler.dependencies import OVERWRITE, READ
+from .._scheduler.region import Region
+from .._scheduler.region_index import RegionIndex
 from .._scheduler.scheduler import Scheduler
-from .._util.units import MiB
-from .axis_order import plan_swap
+from .._structures.tree import Tree
 from .download_buffers import Results
+from .result import Convert, Result
 from .row_index import Index, Rows
 from .steps import CopySteps, StepPlanner
 
-_LARGEST_PACKED = MiB
-
 Array = DeviceArray | NDArray[Any]
-
-
-class Pack(NamedTuple):
-    """Small arrays that share one device array until the copy is done, and are then split."""
-
-    whole: DeviceArray | None  # None if they are tensors.
-    positions: list[int]
-    layouts: list[Layout]
-    tensors: list[Any] | None = None
+Padding = tuple[int | None, int]  # row_align and row_axis.
+TIGHT = (None, -1)
 
 
 class CopyBuilder:
@@ -55,10 +45,11 @@ class CopyBuilder:
         planner: StepPlanner,
         foreign: Foreign,
         index: Index | None,
-        padding: tuple[int | None, int],
+        padding: Padding,
         tensors: NewTensors | None,
     ) -> None:
         self.tensors = tensors  # If set, it allocates the new arrays that are results.
+        self._tensor_of: dict[int, Any] = {}  # By the id of the array that stands for each.
         self.steps = CopySteps()
         self._scheduler = scheduler
         self._pool = pool
@@ -129,24 +120,25 @@ class CopyBuilder:
         else:
             check_writable(out)
 
-    def read(self, array: DeviceArray) -> DeviceArray:
-        """Count it as read by the operation."""
-        self._access(array, None, READ, "the array")
-        return array
-
-    def copy_as(self, layout: Layout, src: Array) -> DeviceArray:
-        """Copy into a new array of the same shape and dtype, which needs none of the checks."""
-        new = self.new_device_array(layout)
-        if isinstance(src, DeviceArray):
-            self._planner.within(self.steps, self.read(src), new, new=True)
-        else:
-            self.steps.keep.append(src)
-            self._planner.across(self.steps, new, src, up=True, new=True)
-        return new
+    def copy_as(self, layouts: list[Layout], sources: list[Array]) -> list[DeviceArray]:
+        """Copy into new arrays, of the same shapes and dtypes, that lie side by side."""
+        whole = self._pool.new_array(new_layout(sum(at.block_bytes for at in layouts), np.uint8))
+        self._access(whole, None, OVERWRITE, "the array")
+        arrays, offset = [], 0
+        for layout, src in zip(layouts, sources, strict=True):
+            arrays.append(new := whole._view(layout, offset))
+            offset += layout.block_bytes
+            if isinstance(src, DeviceArray):
+                self._access(src, None, READ, "the array")
+                self._planner.within(self.steps, src, new, new=True)
+            else:
+                self.steps.keep.append(src)
+                self._planner.across(self.steps, new, src, up=True, new=True)
+        return arrays
 
     def is_plain(self) -> bool:
         """Whether whole arrays are copied, with no index and no padding."""
-        return self._index is None and self._padding == (None, -1)
+        return self._index is None and self._padding == TIGHT
 
     def rows_of(self, layout: Layout) -> Rows | None:
         """Those that are picked from a source, which must have them."""
@@ -178,30 +170,6 @@ class CopyBuilder:
         host = self._results.new(layout)
         self.steps.keep.append(host)
         return host
-
-    def new_device_array(self, layout: Layout) -> DeviceArray:
-        array = self._pool.new_array(layout)
-        self._access(array, None, OVERWRITE, "the array")
-        return array
-
-    def pack(self, sources: list[NDArray[Any]]) -> Pack | None:
-        """Upload the small, plain arrays side by side, so that they cross as one copy."""
-        positions, layouts, table, nbytes, span = pack(sources, _packed_layout)
-        if self.tensors and (tensors := self.tensors.allocate(layouts)):
-            self.steps.keep.append(sources)
-            hosts = memoryview(table).cast("q")[::3]
-            for tensor, host, layout in zip(tensors, hosts, layouts, strict=True):
-                # Only one that lies further into an allocation may join its neighbour's copy.
-                slack = layout.block_bytes - layout.nbytes if tensor.storage_offset() else APART
-                self.steps.up.append(segment(tensor.data_ptr(), host, layout.nbytes, slack))
-            return Pack(None, positions, layouts, tensors)
-        whole = self._pool.try_new_array(new_layout(span, np.uint8)) if len(layouts) > 1 else None
-        if whole is None:
-            return None
-        self.steps.accesses.append((whole._live_block("Packing"), None, OVERWRITE))
-        self.steps.keep.append(sources)
-        self.steps.up.append(packed_segments(whole._ptr, table, nbytes))
-        return Pack(whole, positions, layouts)
 
     def _across(
         self,
@@ -268,7 +236,24 @@ class CopyBuilder:
         if not tensors:
             return self._pool.new_array(layout)
         start = tensors[0].data_ptr()
-        return DeviceArray(self._scheduler, Loan(Block(start, 0), tensors[0]), layout, start)
+        array = DeviceArray(self._scheduler, Loan(Block(start, 0)), layout, start)
+        self._tensor_of[id(array)] = tensors[0]
+        return array
+
+    def result(
+        self,
+        name: str,
+        tree: Tree,
+        arrays: list[Any],
+        convert: Convert | None,
+        kept: dict[int, Any],
+    ) -> Result:
+        """`kept` gives by position what takes an array's place, and is not to be converted."""
+        tensors = self._tensor_of
+        kept = kept | {at: tensors[id(x)] for at, x in enumerate(arrays) if id(x) in tensors}
+        arrays = [kept.get(at, x) for at, x in enumerate(arrays)]
+        hand_over = self.tensors.hand_over if self.tensors else None
+        return Result(name, tree, arrays, convert, hand_over, kept)
 
     def has_gathered(self) -> None:
         """The sources now hold only the rows that the index picks from them."""
@@ -320,12 +305,6 @@ class CopyBuilder:
                     "out overlaps the source, or another out; copy to a new array first."
                 )
             self._touched.add((len(self._touched), writes), region)
-
-
-def _packed_layout(host: NDArray[Any]) -> Layout | None:
-    if host.dtype.hasobject or not 0 < host.nbytes <= _LARGEST_PACKED:
-        return None
-    return None if plan_swap(host.dtype)[1] else array_layout(host.dtype, host.shape)
 
 
 def _has_memory(array: DeviceArray) -> bool:

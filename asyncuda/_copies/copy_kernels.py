@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from .._cuda.driver import Driver
+from .._cuda.resources import NO_COPY_KERNELS, CopyKernels, Resources
 from .._errors import CompileError
 from .._kernels.compiler import Source, compile_kernel
-from .._resources.resources import NO_COPY_KERNELS, CopyKernels, Resources
 from . import copy_twins
 
 _TWINS: dict[str, Callable[[bytes], copy_twins.Twin]] = {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._layout.region import Region, Scattered, array_at
+from .._scheduler.region import Region, Scattered, array_at
 
 # What to run, the bytes that it needs, and those that other streams must leave alone meanwhile.
 Twin = tuple[Callable[[], object], list[Region], list[tuple[Region, bool]]]

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._arrays.layout import Layout, array_layout
+from .._cuda.resources import Resources
 from .._engine import address
-from .._layout.layout import Layout, array_layout
-from .._layout.region import array_at
 from .._loop.wakeups import Wakeups
+from .._memory.pageable import PageableArrays
 from .._memory.pinned_pool import PinnedPool
-from .._resources.host_memory import PageableArrays
-from .._resources.resources import Resources
-from .._util.units import KiB
+from .._scheduler.region import array_at
+from .._util import KiB
 
 SMALLEST_LENT = 128 * KiB
 

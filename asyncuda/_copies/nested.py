@@ -1,4 +1,4 @@
-"""Plans the copy of each leaf of a structure, and puts the result together afterwards."""
+"""Goes through the leaves of a structure, and has the builder plan the copy of each."""
 
 import enum
 from collections import Counter
@@ -10,24 +10,21 @@ from typing import Any
 import numpy as np
 
 from .._arrays.array import DeviceArray
+from .._arrays.dtypes import scalar_as
 from .._engine import address
-from .._interop.foreign import Foreign, Loan
+from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_cpu_tensor, is_host_array
-from .._interop.new_tensors import NewTensors
-from .._layout.dtypes import scalar_as
-from .._memory.device_pool import DevicePool
 from .._scheduler.op import Op
 from .._structures.kinds import assignment, kind_of
 from .._structures.left_behind import LeftBehind, looks_like_data
 from .._structures.state import are_equal
 from .._structures.tree import Other, Place, Tree, name_the_leaf
-from .._util.checks import brief
-from .builder import Array, CopyBuilder, Pack
+from .._util import brief
+from .builder import Array, CopyBuilder
 from .many_layers import are_alike
-from .many_tensors import ManyTensors
+from .result import Convert, Result
 from .snapshot import Snapshot
 
-Convert = Callable[[Any], object]
 _MOST_OF_A_TYPE = 8  # Of the other leaves, those that are searched for arrays.
 
 
@@ -43,8 +40,7 @@ class NestedCopy:
     def __init__(
         self,
         direction: Direction,
-        src: object,
-        skip: Collection[Any],
+        tree: Tree,
         builder: CopyBuilder,
         foreign: Foreign,
         warnings: LeftBehind,
@@ -52,51 +48,40 @@ class NestedCopy:
     ) -> None:
         self.snapshot: Snapshot | None = None
         self._new_snapshot = new_snapshot
-        self._skip = skip
         self._has_index = builder.is_indexed()
         self._direction = direction
-        self._name = name = direction.value
-        self._src = src
+        self._name = direction.value
+        self._tree, self._leaves = tree, tree.leaves
         self._builder = builder
         self._foreign = foreign
         self._warnings = warnings
         self._copied: set[Place] = set()  # The other leaves that go into arrays of `out`.
         self.assignments: list[Callable[[], None]] = []  # To `out`, once nothing is refused.
-        if direction is Direction.UP:
-            self._tree = Tree(src, np.ndarray, is_host_array, f"{name}: the source", skip)
-            if not self._tree.is_structure:
-                foreign.check_not_elsewhere(src, f"{name}: the source")
-        else:
-            self._tree = Tree(src, DeviceArray, foreign.is_array, f"{name}: the source", skip)
 
-    def route(self, out: object, convert: Convert | None, pool: DevicePool) -> "Result | None":
+    def route(
+        self, src: object, skip: Collection[Any], out: object, convert: Convert | None
+    ) -> Result | None:
         """Add every copy to the builder. Returns None if the operation simply gives `out`."""
-        builder = self._builder
-        if out is None and convert is None:
-            check_holds_arrays(self._tree, f"{self._name}: the source")
-        self._leaves, pack = self._tree.leaves, None
-        unconverted: dict[int, object] = {}
+        self._src, self._skip = src, skip
+        kept: dict[int, object] = {}
         made: dict[int, Any] = {}  # The results that need no copy over the link.
         if self._direction is Direction.DOWN and (
             any(map(self._foreign.is_live, self._leaves))
             or (out is None and any(is_cpu_tensor(other) for _, other in self._tree.others))
         ):
-            made, unconverted = self._take_snapshot(has_out=out is not None)
+            made, kept = self._take_snapshot(has_out=out is not None)
         tree = self._tree
         if out is None:
-            if self._direction is Direction.UP and len(tree.leaves) > 1 and builder.is_plain():
-                is_plain = set(map(type, tree.leaves)) == {np.ndarray}
-                pack = builder.pack(tree.leaves if is_plain else self._each(self._source))
-            arrays = self._route_to_new(pack, made | unconverted)
+            arrays = self._route_to_new(made | kept)
             self._warn_of(tree.others, has_arrays=bool(arrays))
         else:
-            arrays, unconverted = self._route_to(out, wants_arrays=convert is not None)
+            arrays, kept = self._route_to(out)
         if self._has_index:
             self._check_nothing_else_has_rows()
         if out is not None and convert is None:
             return None
         tree.plan_rebuilding(self._warnings.leaf)
-        return Result(self._name, tree, arrays, pack, pool, convert, unconverted, builder.tensors)
+        return self._builder.result(self._name, tree, arrays, convert, kept)
 
     def _check_nothing_else_has_rows(self) -> None:
         """What lies beside the arrays and is as long, such as their names, would be out of step."""
@@ -140,35 +125,24 @@ class NestedCopy:
                 builder.has_gathered()
         return {}, on_host
 
-    def _route_to_new(self, pack: Pack | None, made: dict[int, Any]) -> list[Any]:
+    def _route_to_new(self, made: dict[int, Any]) -> list[Any]:
         builder, nothing = self._builder, [None] * len(self._leaves)
-        if self._direction is Direction.UP:
-            return self._each(
-                builder.upload, nothing, leave_out=set(pack.positions) if pack else ()
-            )
-        route = builder.download if self._direction is Direction.DOWN else builder.copy
-        return list(map(made.get, count(), self._each(route, nothing, leave_out=made)))
+        route = {Direction.UP: builder.upload, Direction.DOWN: builder.download}
+        arrays = self._each(route.get(self._direction, builder.copy), nothing, leave_out=made)
+        return list(map(made.get, count(), arrays))
 
-    def _route_to(self, out: object, *, wants_arrays: bool) -> tuple[list[Any], dict[int, object]]:
+    def _route_to(self, out: object) -> tuple[list[Any], dict[int, object]]:
         """Return the arrays to fill, and by position those of `out` on the source's side."""
         tree = self._tree
         outs, others = tree.counterparts(out, f"{self._name}: out")
-        done: set[int] = set()
-        if not wants_arrays and self._direction is Direction.UP:
-            done = ManyTensors(self._builder, self._foreign).upload_to(tree.leaves, outs)
-        sources = self._each(self._source, leave_out=done)
-        targets = self._each(self._target, outs, leave_out=done)
+        sources, targets = self._each(self._source), self._each(self._target, outs)
         if not (others or tree.others) and self._route_layers(sources, targets):
             return targets, {}
         # Tied weights are exactly the same view, which only the last of them writes.
-        last = {
-            (_view_of(target), target.dtype.names): position
-            for position, target in enumerate(targets)
-            if target is not None
-        }
+        last = {(_view_of(each), each.dtype.names): at for at, each in enumerate(targets)}
         writers = set(last.values())
         is_last = [position in writers for position in range(len(targets))]
-        self._each(self._copy_if_last, sources, targets, is_last, leave_out=done)
+        self._each(self._copy_if_last, sources, targets, is_last)
         written = set(last)
         for other in reversed(others):
             self._move_other_leaf(other, written)
@@ -332,64 +306,3 @@ def _view_of(array: Array) -> tuple[object, ...]:
         layout = array._layout
         return True, array._ptr, layout.shape, layout.strides, layout.dtype.itemsize
     return False, address(array), array.shape, array.strides, array.itemsize
-
-
-class Result:
-    """Makes an operation's result. If `convert` raises, the next waiter goes on from there."""
-
-    def __init__(
-        self,
-        name: str,
-        tree: Tree,
-        arrays: list[Any],
-        pack: Pack | None,
-        pool: DevicePool,
-        convert: Convert | None,
-        unconverted: dict[int, object],
-        tensors: NewTensors | None,
-    ) -> None:
-        self._tensors = tensors
-        self._name = name
-        self._tree = tree
-        self._arrays = arrays
-        self._pack = pack
-        self._parts: list[DeviceArray] = []
-        self._pool = pool
-        self._convert = convert
-        self._unconverted = unconverted
-        self._converted: list[object] = []
-
-    def make(self) -> Any:
-        arrays, pack = self._arrays, self._pack
-        if self._tensors is not None:
-            self._tensors.hand_over()
-            if pack is not None and pack.tensors is not None:
-                if len(pack.tensors) == len(arrays):
-                    return self._tree.rebuild(pack.tensors)
-                self._unconverted.update(zip(pack.positions, pack.tensors, strict=True))
-            for position, x in enumerate(arrays):
-                if (
-                    type(x) is DeviceArray
-                    and type(x._lease) is Loan
-                    and x._lease.tensor is not None
-                ):
-                    self._unconverted[position] = x._lease.tensor
-        if pack is not None and pack.whole is not None:
-            self._pool.split(pack.whole, pack.layouts, self._parts)
-            if len(self._parts) == len(arrays):
-                arrays[:] = self._parts
-            else:
-                for position, array in zip(pack.positions, self._parts, strict=True):
-                    arrays[position] = array
-        if self._convert is None:
-            return self._tree.rebuild(arrays)
-        converted, convert, unconverted = self._converted, self._convert, self._unconverted
-        try:
-            for position in range(len(converted), len(arrays)):
-                is_kept = position in unconverted
-                converted.append(unconverted[position] if is_kept else convert(arrays[position]))
-        except Exception as error:
-            if place := self._tree.place_of(len(converted)):
-                name_the_leaf(error, f"{self._name}: convert", place, may_skip=False)
-            raise
-        return self._tree.rebuild(converted)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._arrays.layout import Layout, array_layout
 from .._engine import address
 from .._errors import BufferOverflowError
-from .._layout.layout import Layout, array_layout
-from .._layout.region import Offsets
-from .._util.checks import brief
+from .._scheduler.region import Offsets
+from .._util import brief
 
 _DENSE = 16
 _INT64 = np.dtype(np.int64)

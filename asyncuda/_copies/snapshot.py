@@ -7,33 +7,34 @@ the device, which the link then carries while the program goes on.
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._arrays.array import DeviceArray
+from .._arrays.layout import ALIGNMENT, Layout, array_layout, dense_like
+from .._cuda.backend import NO_WAIT
+from .._cuda.resources import Resources
 from .._engine import Lease, address
-from .._engine.steps import DOWNLOAD, Step, flat_copy_step
-from .._errors import ChangedError
+from .._engine.steps import COPY, DOWNLOAD, Step, flat_copies_step
+from .._engine.tuning import LANDING_BYTES
+from .._errors import ChangedError, cuda_error
 from .._interop import cupy
 from .._interop.foreign import Foreign, Loan
-from .._layout.layout import ALIGNMENT, Layout, array_layout, dense_like
-from .._layout.region import Region, Scattered
-from .._ordering.block import Access, Block
-from .._ordering.dependencies import READ, Lane
-from .._resources.resources import Resources
-from .._resources.tuning import LANDING_BYTES
+from .._scheduler.block import Access, Block
+from .._scheduler.dependencies import READ, Lane
 from .._scheduler.op import BORROWING, INTERNAL, Hooks, Op
+from .._scheduler.region import Region
 from .._scheduler.scheduler import Scheduler
 from .._turns.stream import CurrentStreams
 from .._turns.turns import Job, Turns
 from .._turns.window import Window
-from .._util.checks import round_up
-from .._util.units import MiB
+from .._util import MiB, round_up
 from .row_index import Rows
 
 DOWNLOAD_NAME = "gpu.download()"
@@ -46,13 +47,21 @@ class Snapshot(Job):
 
     _reads_host = False
 
-    def __init__(self, scheduler: Scheduler, resources: Resources, foreign: Foreign) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        resources: Resources,
+        foreign: Foreign,
+        landing: NDArray[np.uint8] | None = None,
+    ) -> None:
+        """`landing` is a pinned buffer that a copy on the caller's stream may still be writing."""
         super().__init__(CurrentStreams.of_this_thread(resources.backend), None)
         self.make: Callable[[], Any] = bool
         self._scheduler, self._resources, self._foreign = scheduler, resources, foreign
-        self._found: list[tuple[Any, Layout, int, object]] = []
+        self.found: list[tuple[Any, Layout, int, object]] = []
         self._moves: list[Callable[[], object]] = []  # What its turn does.
         self._keep: list[object] = []
+        self._buffer = landing
         self._landing: Lease[NDArray[np.uint8]] | None = None
         self._landed: list[tuple[NDArray[Any], int]] = []
         self._sums: Any = None  # Where no room was found: checksums from before and after.
@@ -60,8 +69,8 @@ class Snapshot(Job):
         self._window: Window | None = None
 
     def add(self, array: Any) -> Layout:
-        self._found.append((array, *self._foreign.describe_live(array, "the source")))
-        return self._found[-1][1]
+        self.found.append((array, *self._foreign.describe_live(array, "the source")))
+        return self.found[-1][1]
 
     def add_host_array(self, array: Any) -> Any:
         """Such as Adam's `step`, which belongs with the weights. Returns what will be its copy."""
@@ -72,44 +81,55 @@ class Snapshot(Job):
 
     def land(self) -> list[NDArray[Any]] | None:
         """The results, if they are few enough to go straight to the host."""
-        resources, layouts = self._resources, [each[1] for each in self._found]
-        size = sum(layout.block_bytes for layout in layouts)
-        if size > LANDING_BYTES or not resources.landings or not all(at.is_flat for at in layouts):
+        resources, layouts = self._resources, [each[1] for each in self.found]
+        offsets = list(accumulate((each.block_bytes for each in layouts), initial=0))
+        if offsets.pop() > LANDING_BYTES or not all(at.is_flat for at in layouts):
             return None
-        landing, offset = resources.landings.pop(), 0
+        if self._buffer is None and not resources.landings:
+            return None
+        landing = resources.landings.pop() if self._buffer is None else self._buffer
         self._landing = self._scheduler.wakeups.wakeup_fd.lease(landing, resources.landings, False)
-        start, copy = address(landing), resources.backend.copy_out
-        for _, layout, source, _ in self._found:
-            self._moves.append(partial(copy, start + offset, source, layout.nbytes, self.queued_on))
-            self._landed.append((np.empty(layout.shape, layout.dtype), offset))
-            offset += layout.block_bytes
-        return [host for host, _ in self._landed]
+        targets = [address(landing) + offset for offset in offsets]
+        sizes, sources = [each.nbytes for each in layouts], [each[2] for each in self.found]
+        self._moves.append(partial(self._queue, DOWNLOAD, targets, sources, sizes))
+        hosts = [np.empty(layout.shape, layout.dtype) for layout in layouts]
+        self._landed = list(zip(hosts, targets, strict=True))
+        return hosts
+
+    def _queue(
+        self, kind: int, targets: Sequence[int], sources: Sequence[int], sizes: Sequence[int]
+    ) -> None:
+        queue = self._resources.backend.queue
+        if status := queue(kind, self.queued_on, targets, sources, sizes, NO_WAIT):
+            raise cuda_error(f"{DOWNLOAD_NAME}: a copy on the caller's stream", status)
 
     def place(self, rows: Rows | None) -> list[DeviceArray] | None:
         """Arrays that will hold the values, or only those rows. None if there is no room."""
-        layouts = [_layout_of_copy(each[1], rows) for each in self._found]
+        layouts = [_layout_of_copy(each[1], rows) for each in self.found]
         size = sum(layout.block_bytes for layout in layouts)
         memory = self._allocate(size)
         if memory is None:
             self._read_in_place()
             return None
-        start, arrays, copy = memory[0], [], self._resources.backend.copy_aside
+        start, arrays, copies = memory[0], [], []
         lease = Loan(Block(start, size))
         self._keep.append(memory)
-        for (array, layout, source, _), new in zip(self._found, layouts, strict=True):
-            if rows is not None or not (layout.contiguous or new.strides == layout.strides):
-                move = partial(self._gather, array, rows, start, new.nbytes)
+        for (array, layout, source, _), new in zip(self.found, layouts, strict=True):
+            if not new.nbytes:
+                pass
+            elif rows is None and (layout.contiguous or new.strides == layout.strides):
+                copies.append((start, source, new.nbytes))
             else:
-                move = partial(copy, start, source, new.nbytes, self.queued_on)
-            if new.nbytes:
-                self._moves.append(move)
+                self._moves.append(partial(self._gather, array, rows, start, new.nbytes))
             arrays.append(DeviceArray(self._scheduler, lease, new, start))
             start += new.block_bytes
+        if copies:
+            self._moves.append(partial(self._queue, COPY, *zip(*copies, strict=True)))
         return arrays
 
     def _allocate(self, size: int) -> tuple[int, object] | None:
         """By the arrays' own library, whose memory is ready at once. Ours may need mapping."""
-        first, resources = self._found[0][0], self._resources
+        first, resources = self.found[0][0], self._resources
         size = round_up(size + 1, ALIGNMENT)
         if size > _ALWAYS_FITS and size > resources.backend.free_bytes(resources.context) // 2:
             return None  # The next step needs the rest.
@@ -141,11 +161,11 @@ class Snapshot(Job):
                 tight = tight.contiguous()
                 source = tight.data_ptr()
         self._turns.join(self)
-        self._resources.backend.copy_aside(target, source, nbytes, self.queued_on)
+        self._queue(COPY, [target], [source], [nbytes])
         self._turns.join(self)  # Its library may reuse `tight` as soon as this returns.
 
     def _read_in_place(self) -> None:
-        first = self._found[0][0]
+        first = self.found[0][0]
         if cupy.is_array(first):
             self._sums = sums = sys.modules["cupy"].zeros(2, np.int64)
             self._sums_address = sums.data.ptr
@@ -157,7 +177,7 @@ class Snapshot(Job):
 
     def _add_up(self, which: int) -> None:
         with self.streams.entered(self._resources.ordinal):
-            for array, *_ in self._found:
+            for array, *_ in self.found:
                 if cupy.is_array(array) != cupy.is_array(self._sums):
                     array = sys.modules[
                         "cupy" if cupy.is_array(self._sums) else "torch"
@@ -172,9 +192,13 @@ class Snapshot(Job):
     ) -> Op[Any]:
         self._turns, self.then = turns, steps
         if self._sums is not None:
-            sums = flat_copy_step(DOWNLOAD, self._sums_address, address(self._sums_on_host), 16)
+            sums = flat_copies_step(
+                DOWNLOAD, [self._sums_address], [address(self._sums_on_host)], [16]
+            )
             self.then = [*steps, self.step(), sums]
-        scheduler, streams, reads = self._scheduler, self.streams.all, self._accesses()
+        scheduler, streams = self._scheduler, self.streams.all
+        layouts, sources = [each[1] for each in self.found], [each[2] for each in self.found]
+        reads = self._foreign.accesses(layouts, sources, None, READ)
         is_free = turns.is_free()
         at_once = is_free and scheduler.is_ready(lane, accesses + reads, streams)
         may_pass = is_free and not at_once and self._sums is None
@@ -183,7 +207,7 @@ class Snapshot(Job):
         if (at_once or may_pass) and self._resources.backend.is_paused():
             while self._moves:  # It must not end, nor see a change.
                 self._moves.pop()()
-            at_once, self._found = False, self._found if self._sums is not None else []
+            at_once, self.found = False, self.found if self._sums is not None else []
         elif may_pass:  # Only the first step goes ahead of the task's other copies.
             self.then, keep = (), (keep, self._keep)
             first = turns.submit(
@@ -191,7 +215,14 @@ class Snapshot(Job):
             )
             hooks = Hooks(make=self.result)
             return scheduler.submit(
-                lane, DOWNLOAD_NAME, BORROWING, steps, accesses, None, keep, hooks, [first._id]
+                lane,
+                DOWNLOAD_NAME,
+                BORROWING,
+                steps,
+                accesses,
+                keep=keep,
+                hooks=hooks,
+                needs=[first._id],
             )
         op = turns.submit(
             lane,
@@ -204,24 +235,11 @@ class Snapshot(Job):
             at_once=at_once,
         )
         if not (self.has_returned or op._done):
-            tensors = [each[0] for each in self._found if not cupy.is_array(each[0])]
+            tensors = [each[0] for each in self.found if not cupy.is_array(each[0])]
             self._window = Window(
                 [each for each in tensors if not each.is_inference()], turns, self
             )
         return op
-
-    def _accesses(self) -> list[Access]:
-        """Many flat arrays count as one set of bytes, which is ordered at the cost of one."""
-        foreign, exports = self._foreign, self._scheduler.exports
-        regions = [layout.region(start) for _, layout, start, _ in self._found if layout.nbytes]
-        if len(regions) > 4:
-            is_lent = exports.has_loans()
-            flat = [at for at in regions if not (at.axes or (is_lent and exports.block_at(at)))]
-            if flat:
-                regions = list(set(regions).difference(flat))
-                spans = np.array([(each.start, each.stop) for each in flat]).T
-                regions.append(Scattered(*spans))
-        return [(foreign.borrow(region, None), None, READ) for region in regions]
 
     def perform(self, turns: Turns) -> None:
         window, self._window = self._window, None
@@ -243,10 +261,10 @@ class Snapshot(Job):
     def release(self) -> None:
         self.note_wait()
         if self._landing is not None and self.has_returned:
-            start = address(self._landing.item)
-            for host, offset in self._landed:
-                ctypes.memmove(address(host), start + offset, host.nbytes)
-        self._found, self._moves, self._keep, self._landed = [], [], [], []
+            for host, start in self._landed:
+                ctypes.memmove(address(host), start, host.nbytes)
+                self._scheduler.moved_by_callers[DOWNLOAD] += host.nbytes
+        self.found, self._moves, self._keep, self._landed = [], [], [], []
         self._landing = self._sums = None
 
     def result(self) -> Any:

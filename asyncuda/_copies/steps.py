@@ -5,6 +5,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .._arrays.array import DeviceArray
+from .._arrays.layout import array_layout
+from .._cuda.resources import Resources
 from .._engine import address, flat_address
 from .._engine.steps import (
     APART,
@@ -18,12 +20,10 @@ from .._engine.steps import (
     segment,
     zeros,
 )
-from .._layout.layout import array_layout
 from .._memory.device_pool import DevicePool
 from .._memory.pinned_pool import PinnedPool
-from .._ordering.block import Access
-from .._ordering.dependencies import OVERWRITE
-from .._resources.resources import Resources
+from .._scheduler.block import Access
+from .._scheduler.dependencies import OVERWRITE
 from .._scheduler.op import KERNEL
 from .._scheduler.scheduler import Scheduler
 from .row_index import Index, Rows
@@ -110,7 +110,7 @@ class StepPlanner:
         if not layout.nbytes:
             return
         if layout.is_flat and host.dtype is layout.dtype and (flat := flat_address(host)):
-            link.append(segment(device._ptr, flat, layout.nbytes, _slack(device, up)))
+            link.append(segment(device._ptr, flat, layout.nbytes, slack_after(device, up)))
             return
         start = address(host)
         case = (host.dtype, layout, host.strides, self._slot_bytes, up, new)
@@ -225,7 +225,7 @@ class StepPlanner:
         return writer is None or writer._kind != KERNEL
 
 
-def _slack(array: DeviceArray, up: bool) -> int:
+def slack_after(array: DeviceArray, up: bool) -> int:
     """The bytes after it that a copy may also touch, so that neighbours can go as one copy."""
     layout = array._layout
     if not array._live_block("A copy").size:  # Another library's, whose allocations are unknown.

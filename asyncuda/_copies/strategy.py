@@ -18,10 +18,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._arrays.layout import Layout, new_layout
 from .._engine.steps import Staging, Words
-from .._layout.layout import Layout, new_layout
-from .._util.memo import memoized
-from .._util.units import KiB
+from .._util import KiB, memoized
 from .axis_order import AxisOrder, Side, along_rows, order_axes, order_by_first, plan_swap
 
 _SMALL = 256 * KiB  # Below this, a second step costs more than a slow copy.

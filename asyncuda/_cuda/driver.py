@@ -15,9 +15,9 @@ from .._errors import (
     CudaError,
     DeviceLostError,
     NoDeviceError,
+    cuda_error,
 )
 from .limits import LaunchLimits
-from .status import cuda_error
 from .versions import ENTRY_POINT_VERSIONS, OLDEST, Version, driver_mismatch
 
 _INVALID_VALUE = 1
@@ -177,6 +177,10 @@ class Driver:
 
     def record(self, event: int, stream: int) -> None:
         self._call("cuEventRecord", event, stream)
+
+    def try_record(self, event: int, stream: int) -> int:
+        """Returns the event, or 0. The engine then asks the stream itself, and finds the cause."""
+        return 0 if not event or self._library.cuEventRecord(event, stream)[0] else event
 
     def wait_for_event(self, stream: int, event: int) -> None:
         self._call("cuStreamWaitEvent", stream, event, 0)

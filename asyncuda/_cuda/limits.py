@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .._util.checks import round_up
+from .._util import round_up
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ _FIRST_DRIVERS = {12: 550, 13: 580}
 # instead would get whichever signature is newest. One that is newer than OLDEST may be absent.
 ENTRY_POINT_VERSIONS = {
     "cuCtxSetCurrent": 4000,
+    "cuCtxPushCurrent": 4000,
+    "cuCtxPopCurrent": 4000,
     "cuThreadExchangeStreamCaptureMode": 10010,
     "cuMemcpyHtoDAsync": 3020,
     "cuMemcpyDtoHAsync": 3020,

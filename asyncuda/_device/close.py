@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 import anyio
 
+from .._cuda.backend import Backend
+from .._cuda.teardown import Teardown
 from .._errors import ClosedError, CudaError, DeviceLostError
 from .._loop.backends import Waiter, wake
 from .._loop.wakeups import Wakeups
-from .._ordering.failure import Failure
-from .._resources.backend import Backend
-from .._resources.teardown import Teardown
+from .._scheduler.failure import Failure
 from .._scheduler.op import BORROWING
 from .._scheduler.scheduler import Scheduler
 

@@ -18,15 +18,17 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from .._arrays.array import DeviceArray
-from .._copies.nested import Convert
+from .._arrays.layout import layout_like, new_layout
+from .._copies.builder import TIGHT
+from .._copies.result import Convert
 from .._copies.transfers import Transfers
+from .._cuda.resources import Resources
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_cpu_tensor
-from .._interop.pytorch import is_cuda_tensor, with_cuda_tensors_cloned
+from .._interop.pytorch import is_cuda_tensor
 from .._interop.tables import columns_of, is_table
 from .._kernels.kernel import Kernel
 from .._kernels.loading import KernelLoader
-from .._layout.layout import layout_like, new_layout
 from .._memory.device_pool import DevicePool
 from .._memory.pinned_in_place import PIN_IN_PLACE, InPlacePins, PinnedBlock
 from .._memory.pinned_numpy import PinnedNumpy
@@ -36,12 +38,13 @@ from .._models.graph import Graph
 from .._models.run import run
 from .._models.services import Services
 from .._pipelines.pipeline import pipeline
-from .._resources.resources import Resources
+from .._pipelines.refills import with_cuda_tensors_cloned
 from .._scheduler.op import DEVICE_ONLY, Op
 from .._scheduler.scheduler import Scheduler
 from .._scheduler.trace import Trace
 from .._serving.entry import BatcherEntry
 from .._serving.shapes import Shapes
+from .._stack.stack import stack
 from .._structures.tree import checked_skip
 from .._turns.turns import Turns
 from .close import Closer
@@ -158,7 +161,7 @@ class Device:
 
         If cancelled, `out` may be partly written.
         """
-        op = self._transfers.download(src, out, index, convert, skip)
+        op = self._transfers.download(src, out, TIGHT, index, convert, skip)
         if out is not None:
             op._lane.download = op._id
         return op
@@ -197,7 +200,7 @@ class Device:
 
         If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
         """
-        return self._transfers.copy(src, out, (row_align, row_axis), index, skip)
+        return self._transfers.copy(src, out, (row_align, row_axis), index, None, skip)
 
     def stack(
         self,
@@ -218,7 +221,7 @@ class Device:
 
         If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
         """
-        return self._transfers.stack(samples, pad, skip, out, (row_align, row_axis), convert)
+        return stack(self._transfers, samples, pad, skip, out, (row_align, row_axis), convert)
 
     def empty(
         self, shape: Shape, dtype: DType, *, row_align: int | None = None, row_axis: int = -1
@@ -444,7 +447,7 @@ class Device:
         def upload(item: object) -> Op[Any]:
             if is_cuda_tensor(item):  # accelerate's loaders have moved it already.
                 return self._scheduler.submit(
-                    self._scheduler.enter(), name, DEVICE_ONLY, (), (), item
+                    self._scheduler.enter(), name, DEVICE_ONLY, (), (), result=item
                 )
             return self._transfers.upload(item, None, (row_align, row_axis), None, convert, skipped)
 
@@ -456,7 +459,7 @@ class Device:
         block.line.source.prepare = lambda item: (
             columns_of(item, skipped, name)
             if is_table(type(item))
-            else with_cuda_tensors_cloned(item)
+            else with_cuda_tensors_cloned(item, skipped, name)
         )
         return block
 

@@ -7,17 +7,17 @@ from types import TracebackType
 from typing import Any, Literal
 
 from .._copies.copy_kernels import load_copy_kernels
+from .._cuda.backend import Backend, Gpu
+from .._cuda.resources import Limits, Resources
+from .._cuda.teardown import Teardown
+from .._engine.tuning import SMALLEST_PINNED_LIMIT
 from .._errors import DeviceLostError
 from .._interop.streams import consumer_streams
 from .._loop.backends import LateLoop, Loop, load_anyio, running_loop
 from .._loop.wakeups import Wakeups
-from .._resources.backend import Backend, Gpu
-from .._resources.resources import Limits, Resources
-from .._resources.teardown import Teardown
-from .._resources.tuning import SMALLEST_PINNED_LIMIT
 from .._scheduler.scheduler import Scheduler
 from .._sim import Simulator
-from .._util.checks import whole_number
+from .._util import whole_number
 from .close import Closer
 from .device import Device
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from .._engine import Engine
+from .._engine.steps import DOWNLOAD, UPLOAD
 from .._memory.device_pool import DevicePool
 from .._memory.pinned_pool import PinnedPool
 from .._scheduler.op import INTERNAL
@@ -47,8 +48,8 @@ def statistics_of(
     now = pool.held, device_in_use, pinned.held, pinned_in_use, _of_users(scheduler.in_flight)
     return Statistics(
         *((0, 0, 0, 0, 0) if scheduler.wakeups.closed else now),
-        bytes_uploaded=engine.bytes_moved(True),
-        bytes_downloaded=engine.bytes_moved(False),
+        bytes_uploaded=engine.bytes_moved(True) + scheduler.moved_by_callers[UPLOAD],
+        bytes_downloaded=engine.bytes_moved(False) + scheduler.moved_by_callers[DOWNLOAD],
         ops_done=_of_users(scheduler.ended),
         ops_failed=scheduler.errors.failed_ops,
     )

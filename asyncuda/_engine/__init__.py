@@ -18,6 +18,5 @@ from ._native import end_numpy_handler as end_numpy_handler
 from ._native import first_changed as first_changed
 from ._native import flat_address as flat_address
 from ._native import get_numpy_handler as get_numpy_handler
-from ._native import pack as pack
 from ._native import read_capsule as read_capsule
 from ._native import set_numpy_handler as set_numpy_handler

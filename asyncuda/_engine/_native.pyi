@@ -68,6 +68,17 @@ class Engine:
         is the id of an operation that is known to be ready, 0 for the next if that is the loop's,
         or None to block, without the GIL, for the next that is a run thread's.
         """
+    def queue(
+        self,
+        kind: int,
+        stream: int,
+        targets: Sequence[int],
+        sources: Sequence[int],
+        sizes: Sequence[int],
+        patience: int,
+        /,
+    ) -> int:
+        """`Backend.queue`, for a GPU."""
     def wait_until_read(self, id: int, /) -> bool:
         """Block, without the GIL, until it needs its sources no more. False after 0.1 s."""
     def cancel(self, id: int, /) -> None: ...
@@ -85,6 +96,8 @@ class Engine:
         For a waiter, work that was submitted a moment ago counts as near too. The answer is 2
         if the loop is idle and a completion has arrived, and otherwise 0 or 1.
         """
+    def linger(self) -> bool:
+        """Wait with the GIL, until 40 µs after the last submit, and say if anything has ended."""
     def unreaped(self) -> int:
         """How many reports `reap` would give."""
     def reap(
@@ -183,16 +196,6 @@ def read_capsule(
 def address(buffer: object, /) -> int: ...
 def flat_address(buffer: object, /) -> int:
     """The address of a C-contiguous buffer, and 0 for any other."""
-
-def pack(
-    arrays: list[Any], layout_of: Callable[[Any], _T | None], /
-) -> tuple[list[int], list[_T], bytes, int, int]:
-    """Lay side by side the contiguous arrays for which `layout_of` gives a layout.
-
-    Returns their positions, their layouts, a table for `packed_segments`, and the total bytes of
-    their elements and of their blocks. `layout_of` is called only where the shape or dtype changes.
-    None in `arrays` is skipped.
-    """
 
 def first_changed(places: list[Any], start: int, /) -> int:
     """The number of the first place from `start` on that holds another object now, or -1.

@@ -5,6 +5,7 @@ as much. So only this module knows the order of their fields.
 """
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 from ._native import BY_LOOP as BY_LOOP
@@ -92,8 +93,18 @@ def copy_step(kind: int, segments: Sequence[Segment]) -> Step:
     return kind, segments
 
 
-def flat_copy_step(kind: int, device: int, other: int, nbytes: int) -> Step:
-    return kind, ((device, other, nbytes, APART, None, None, None),)
+def flat_copies_step(
+    kind: int,
+    device: list[int],
+    other: list[int],
+    sizes: list[int],
+    slacks: list[int] | None = None,
+) -> Step:
+    """A segment for each contiguous array."""
+    if len(sizes) == 1:
+        return kind, ((device[0], other[0], sizes[0], APART, None, None, None),)
+    rest = slacks or repeat(APART), repeat(None), repeat(None), repeat(None)
+    return kind, list(zip(device, other, sizes, *rest, strict=False))
 
 
 def launch_step(

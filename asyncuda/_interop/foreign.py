@@ -1,6 +1,7 @@
 """Other libraries' device arrays."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,25 +10,31 @@ from numpy.lib.format import descr_to_dtype
 from .._arrays import dlpack
 from .._arrays.array import DeviceArray
 from .._arrays.dlpack import Description, offers
+from .._arrays.layout import (
+    Layout,
+    checked_dtype,
+    may_overlap_itself,
+    strided_layout,
+    tight_strides,
+)
+from .._cuda.resources import Resources
 from .._engine.steps import Step, stream_fence
 from .._errors import NotOnHostError, of_another_device
-from .._layout.layout import Layout, checked_dtype, may_overlap_itself, tight_strides, view_layout
-from .._layout.region import Region, Scattered
-from .._ordering.access_log import AccessLog
-from .._ordering.block import Block
-from .._ordering.dependencies import READ, Dependencies
-from .._ordering.export_rule import Record
-from .._ordering.failure import Failure
-from .._ordering.standing_reads import StandingReads
-from .._resources.resources import Resources
+from .._scheduler.access_log import AccessLog
+from .._scheduler.block import Access, Block
+from .._scheduler.dependencies import READ, Dependencies
+from .._scheduler.export_rule import Record
+from .._scheduler.failure import Failure
 from .._scheduler.op import Op
+from .._scheduler.region import Region, Scattered
 from .._scheduler.scheduler import Scheduler
-from .._util.checks import brief
-from .._util.memo import memoized
+from .._scheduler.standing_reads import StandingReads
+from .._util import brief
 from . import cupy, pytorch
 from .host_arrays import check_not_future
 from .streams import TorchMark, consumer_streams, fences_on
 
+_MOST_APART = 4
 _ON_HOST = (dlpack.CPU, dlpack.CUDA_HOST)
 _ON_GPU = (dlpack.CUDA, dlpack.CUDA_MANAGED)
 
@@ -104,9 +111,8 @@ class _Borrowed(Block):
 class Loan:
     """Shaped like the pool's leases, but with nothing to give back."""
 
-    def __init__(self, block: Block, tensor: object = None) -> None:
+    def __init__(self, block: Block) -> None:
         self.item: Block | None = block
-        self.tensor = tensor  # If the array stands for a result that PyTorch allocated.
 
     def end(self) -> None:
         self.item = None
@@ -126,7 +132,7 @@ class Foreign:
         """Whether it is a device array, ours or not. On the simulator, CPU tensors are."""
         if pytorch.is_tensor_type(type(value)) and value.is_cuda:
             return True
-        if isinstance(value, DeviceArray | np.ndarray | np.generic | type):
+        if isinstance(value, (DeviceArray, np.ndarray, np.generic, type)):
             return isinstance(value, DeviceArray)
         if offers(value, "__dlpack_device__"):
             on_host = value.__dlpack_device__()[0] in _ON_HOST
@@ -161,46 +167,62 @@ class Foreign:
         """
         if type(value) is DeviceArray:
             return value
-        is_tensor = pytorch.is_tensor_type(type(value))
-        if is_tensor and value.is_cuda:
-            self._check_device(dlpack.CUDA, value.get_device(), what)
+        is_tensor, read_only = pytorch.is_tensor_type(type(value)), False
+        if self.is_live(value) and (is_tensor or (mark is not None and mark.is_callers)):
+            layout, address, owner = self.describe_live(value, what)
             mark = mark or TorchMark(as_fence=True)
-            found, ready_after = pytorch.describe(value), mark.fences
-            if not mark.followed:
+            if not (mark.followed or self._is_simulated):
                 mark.set(self._scheduler, self._resources.ordinal)
-        elif is_tensor and value.is_cpu and self._is_simulated:
-            found, ready_after = pytorch.describe(value), []
-        elif mark is not None and mark.is_callers and cupy.is_array(value):
-            self._check_device(dlpack.CUDA, value.device.id, what)
-            found, ready_after = _describe_interface(value, what)[0], []
+            ready_after = mark.fences
         else:
-            found, ready_after = self._describe(value, what, may_write)
-        address, shape, strides, dtype, read_only, owner = found
-        layout = _layout_of(dtype, shape, strides)
+            (layout, address, owner, read_only), ready_after = self._describe(
+                value, what, may_write
+            )
         whole = layout.region(address)
-        own = self._resources.exports.block_at(whole) if whole.run else None
-        keep = owner, self._resources.backend.admit(whole)
-        block = _Borrowed(whole, self._access_log, own, keep)
+        block = self.borrow(whole, (owner, self._resources.backend.admit(whole)))
         block.ready_after = ready_after
         block.is_read_only = read_only or (
-            not layout.contiguous and may_overlap_itself(shape, strides, dtype.itemsize)
+            not layout.contiguous
+            and may_overlap_itself(layout.shape, layout.strides, layout.dtype.itemsize)
         )
         return DeviceArray(self._scheduler, Loan(block), layout, address)
 
     def describe_live(self, value: Any, what: str) -> tuple[Layout, int, object]:
         """The layout, address and owner of a tensor or a CuPy array. No stream is ordered."""
-        is_cupy = cupy.is_array(value)
-        if not self._is_simulated:
-            self._check_device(
-                dlpack.CUDA, value.device.id if is_cupy else value.get_device(), what
-            )
-        found = _describe_interface(value, what)[0] if is_cupy else pytorch.describe(value)
-        return _layout_of(found.dtype, found.shape, found.strides), found.address, found.owner
+        is_tensor = pytorch.is_tensor_type(type(value))
+        ordinal = value.get_device() if is_tensor else value.device.id
+        if ordinal != self._resources.ordinal and not self._is_simulated:
+            self._check_device(dlpack.CUDA, ordinal, what)
+        return pytorch.describe(value) if is_tensor else _describe_interface(value, what)[0][:3]
 
     def borrow(self, region: Region, keep: object) -> Block:
         """A block for memory that is known only by its addresses."""
-        own = None if type(region) is Scattered else self._resources.exports.block_at(region)
+        is_one = region.run and type(region) is not Scattered
+        own = self._resources.exports.block_at(region) if is_one else None
         return _Borrowed(region, self._access_log, own, keep)
+
+    def accesses(
+        self,
+        layouts: Sequence[Layout],
+        addresses: Sequence[int],
+        owners: object,
+        mode: int,
+        mark: TorchMark | None = None,
+    ) -> list[Access]:
+        """Many flat arrays count as one set of bytes, which is ordered at the cost of one."""
+        resources, pairs = self._resources, zip(layouts, addresses, strict=True)
+        regions = [layout.region(start) for layout, start in pairs if layout.nbytes]
+        if self._is_simulated:
+            owners = owners, list(map(resources.backend.admit, regions))
+        elif mark is not None and not mark.followed:
+            mark.set(self._scheduler, resources.ordinal)
+        if len(regions) > _MOST_APART:
+            is_lent, block_at = resources.exports.has_loans(), resources.exports.block_at
+            flat = [at for at in regions if not (at.axes or (is_lent and block_at(at)))]
+            if flat:
+                regions = list(set(regions).difference(flat))
+                regions.append(Scattered(*np.array([(at.start, at.stop) for at in flat]).T))
+        return [(self.borrow(region, owners), None, mode) for region in regions]
 
     def check_is_usable(self, array: DeviceArray) -> None:
         array._block_on(self._scheduler, "the array")
@@ -214,30 +236,6 @@ class Foreign:
             kind, ordinal = value.__dlpack_device__()
             if kind in _ON_GPU:
                 self._check_device(kind, ordinal, what, NotOnHostError)
-
-    def scattered(self, region: Scattered, keep: object, mark: TorchMark) -> Block:
-        """One block for many of PyTorch's tensors, none of which is a view of our own memory."""
-        if not (mark.followed or self._is_simulated):
-            mark.set(self._scheduler, self._resources.ordinal)
-        if self._is_simulated:
-            spans = zip(*(each.tolist() for each in region.spans), strict=True)
-            keep = (
-                keep,
-                [self._resources.backend.admit(Region(at, stop - at)) for at, stop in spans],
-            )
-        return _Borrowed(region, self._access_log, None, keep)
-
-    def flat_tensors(self, values: list[Any]) -> list[pytorch.Flat | None]:
-        """Describe those that are plain, contiguous tensors on this device, and not our own."""
-        found = pytorch.describe_flat(
-            values, None if self._is_simulated else self._resources.ordinal
-        )
-        exports = self._resources.exports
-        if exports.has_loans():
-            return [
-                None if each and exports.block_at(Region(*each[:2])) else each for each in found
-            ]
-        return found
 
     def _describe(self, value: Any, what: str, may_write: bool) -> tuple[Description, list[int]]:
         """Describe a foreign array, and return the fences that its first use must follow."""
@@ -312,12 +310,6 @@ class Foreign:
         return op
 
 
-@memoized
-def _layout_of(dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
-    pitch = strides[-2] if len(shape) > 1 else sum(shape) * dtype.itemsize
-    return view_layout(dtype, shape, strides, max(len(shape) - 1, 0), pitch, False)
-
-
 def check_not_op(value: object, what: str) -> None:
     if isinstance(value, Op):
         raise TypeError(f"{what} is an operation; await it to get its array.")
@@ -334,7 +326,7 @@ def _describe_interface(value: Any, what: str) -> tuple[Description, int | None]
     strides = tuple(map(dlpack.signed, interface.get("strides") or ()))
     strides = strides or tight_strides(shape, given.itemsize)
     dlpack.check_has_memory(value, address or 0, shape)
-    found = Description(address or 0, shape, strides, given, read_only, value)
+    found = Description(strided_layout(given, shape, strides), address or 0, value, read_only)
     # Before version 3 no stream is named, and the legacy one is the best guess.
     stream = interface.get("stream", dlpack.LEGACY_STREAM)
     return found, None if stream is None else dlpack.stream_handle(stream)

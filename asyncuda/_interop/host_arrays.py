@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from .._arrays import dlpack
 from .._arrays.array import DeviceArray
-from .._layout.layout import may_overlap_itself
-from .._layout.region import array_at
+from .._arrays.layout import may_overlap_itself
+from .._scheduler.region import array_at
 from . import pytorch
 
 
@@ -50,14 +50,13 @@ def as_host_array(
         return array
     if is_cpu_tensor(value):
         if pytorch.is_tensor_type(type(value)):
-            found = pytorch.describe(value)
+            layout, address, owner, read_only = *pytorch.describe(value), False
         else:
-            found = dlpack.describe(value, may_write=may_write)
-        if 0 in found.shape:
-            return np.empty(found.shape, found.dtype)
-        array = array_at(found.address, found.shape, found.strides, found.dtype, found.owner)
-        if found.read_only:
-            array.flags.writeable = False
+            layout, address, owner, read_only = dlpack.describe(value, may_write=may_write)
+        if not layout.size:
+            return np.empty(layout.shape, layout.dtype)
+        array = array_at(address, layout.shape, layout.strides, layout.dtype, owner)
+        array.flags.writeable = not read_only
         return array
     if hasattr(type(value), "__dlpack_device__") or hasattr(value, "__cuda_array_interface__"):
         way_out = way_out or "use gpu.copy() between device arrays"

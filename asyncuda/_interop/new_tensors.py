@@ -2,16 +2,18 @@
 
 import sys
 from collections import defaultdict
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
-from .._engine.steps import Step, event_fence
+from .._arrays import dtypes
+from .._arrays.dlpack import LEGACY_STREAM
+from .._arrays.layout import Layout
+from .._cuda.resources import Resources
+from .._engine.steps import APART, UPLOAD, Step, event_fence
 from .._errors import OutOfMemoryError
-from .._layout import dtypes
-from .._layout.layout import Layout
-from .._layout.region import Region
-from .._resources.resources import Resources
-from .._util.units import KiB
+from .._scheduler.region import Region
+from .._util import KiB
 from . import pytorch
 
 _MANY, _SMALL = 32, 64 * KiB  # So many small tensors of one dtype share an allocation.
@@ -46,42 +48,50 @@ class NewTensors:
     would have to wait for that.
     """
 
-    __slots__ = ("_device", "_resources", "_torch", "keep", "roots")
+    __slots__ = ("_device", "_resources", "_torch", "keep", "roots", "stream")
 
     def __init__(self, resources: Resources) -> None:
         self.roots: list[Any] = []  # One tensor of each allocation.
         self.keep: list[object] = []
+        self.stream = LEGACY_STREAM  # The one that they were allocated on.
         self._resources = resources
         self._torch = sys.modules["torch"]
         self._device = _device_of(None if resources.backend.is_simulated else resources.ordinal)
 
-    def allocate(self, layouts: list[Layout]) -> list[Any] | None:
-        """None if PyTorch has no tensor for one of them."""
+    def allocate(self, layouts: list[Layout], *, may_use_callers: bool = False) -> list[Any] | None:
+        """None if PyTorch has no tensor for one of them.
+
+        For those that will be filled on `stream`, the caller's own will do while it is idle.
+        """
         shapes: list[Any] = list(map(_shape_of, layouts))
         if None in shapes:
             return None
-        tensors: list[Any] = [None] * len(shapes)
-
-        def allocate() -> None:
-            if len(shapes) >= _MANY:
-                self._allocate_together(layouts, shapes, tensors)
-            for at, layout in enumerate(layouts):
-                if tensors[at] is None:
-                    tensors[at] = self._allocate_alone(layout, shapes[at])
-
         resources, count = self._resources, len(self.roots)
         if resources.backend.is_simulated:
-            allocate()
+            tensors = self._allocate(layouts, shapes)
             storages = (each.untyped_storage() for each in self.roots[count:])
             self.keep += [
                 resources.backend.admit(Region(at.data_ptr(), at.nbytes())) for at in storages
             ]
             return tensors
         try:
-            pytorch.on_stream(resources.ordinal, allocate, self._side_stream())
+            self.stream = pytorch.current_stream(resources.ordinal)
+            if may_use_callers and not resources.backend.queue(UPLOAD, self.stream, (), (), (), 0):
+                return self._allocate(layouts, shapes)
+            self.stream = self._side_stream()
+            allocate = partial(self._allocate, layouts, shapes)
+            return pytorch.on_stream(resources.ordinal, allocate, self.stream)
         except self._torch.OutOfMemoryError as error:
             raise OutOfMemoryError(f"PyTorch has no room for the result: {error}") from None
-        return tensors
+
+    def _allocate(self, layouts: list[Layout], shapes: list[_Shape]) -> list[Any]:
+        if len(shapes) < _MANY:
+            return list(map(self._allocate_alone, layouts, shapes))
+        tensors = self._allocate_together(layouts, shapes)
+        return [
+            tensors[at] if at in tensors else self._allocate_alone(layout, shapes[at])
+            for at, layout in enumerate(layouts)
+        ]
 
     def _allocate_alone(self, layout: Layout, shape: _Shape) -> Any:
         torch, size = self._torch, layout.dtype.itemsize
@@ -98,11 +108,9 @@ class NewTensors:
         self.roots.append(root)
         return tensor
 
-    def _allocate_together(
-        self, layouts: list[Layout], shapes: list[_Shape], tensors: list[Any]
-    ) -> None:
+    def _allocate_together(self, layouts: list[Layout], shapes: list[_Shape]) -> dict[int, Any]:
         """By dtype, since `torch.save` refuses a storage that is seen as two."""
-        groups = defaultdict[Any, list[int]](list)
+        groups, tensors = defaultdict[Any, list[int]](list), dict[int, Any]()
         for at, layout in enumerate(layouts):
             if layout.is_flat and layout.nbytes <= _SMALL:
                 groups[shapes[at].dtype].append(at)
@@ -110,10 +118,21 @@ class NewTensors:
             size, offset = dtype.itemsize, 0
             items = sum(layouts[at].block_bytes for at in group) // size
             self.roots.append(root := self._torch.empty(items, dtype=dtype, device=self._device))
-            for at in group:
+            for layout, alike in groupby(group, layouts.__getitem__):
+                places, step = list(alike), layout.block_bytes // size
+                shape, strides, _ = shapes[places[0]]
+                rows = root.as_strided((len(places), *shape), (step, *strides), offset).unbind()
                 # Views share one version, so autograd would take a change to one for all.
-                tensors[at] = root.as_strided(shapes[at][0], shapes[at][1], offset).data
-                offset += layouts[at].block_bytes // size
+                tensors.update(zip(places, [row.data for row in rows], strict=True))
+                offset += step * len(places)
+        return tensors
+
+    def places(self, tensors: list[Any], layouts: list[Layout]) -> tuple[list[int], list[int]]:
+        """Their addresses and slacks. The first of an allocation must not join another's copy."""
+        return [each.data_ptr() for each in tensors], [
+            layout.block_bytes - layout.nbytes if tensor.storage_offset() else APART
+            for tensor, layout in zip(tensors, layouts, strict=True)
+        ]
 
     def first_steps(self) -> list[Step]:
         """What the copy must follow, if allocating has queued any work: a fill, or CUDA's own."""
@@ -123,18 +142,17 @@ class NewTensors:
         if _is_native_allocator() and not torch.are_deterministic_algorithms_enabled():
             return []
         self.keep.append(event := torch.cuda.Event())
-        event.record(pytorch.stream_for(resources.ordinal, self._side_stream()))
+        event.record(pytorch.stream_for(resources.ordinal, self.stream))
         return [event_fence(event.cuda_event)]
 
-    def hand_over(self, result: Any = None) -> Any:
+    def hand_over(self) -> None:
         """Keep PyTorch from reusing their memory under the work of whoever takes them."""
+        ordinal = self._resources.ordinal
         if not self._resources.backend.is_simulated:
-            ordinal = self._resources.ordinal
-            stream = pytorch.stream_for(ordinal, pytorch.current_stream(ordinal))
-            for root in self.roots:
-                root.record_stream(stream)
+            takers = pytorch.current_stream(ordinal)
+            for root in self.roots if takers != self.stream else ():
+                root.record_stream(pytorch.stream_for(ordinal, takers))
         self.roots = []
-        return result
 
     def _side_stream(self) -> int:
         resources = self._resources

@@ -5,24 +5,21 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._arrays import dlpack
+from .._arrays import dlpack, dtypes
 from .._arrays.array import DeviceArray
-from .._arrays.dlpack import Description
+from .._arrays.layout import Layout, strided_layout
 from .._engine.steps import Step, event_fence, stream_fence
-from .._layout import dtypes
-from .._ordering.dependencies import Streams
-from .._util.checks import brief
-from .._util.memo import per_class
+from .._scheduler.dependencies import Streams
+from .._util import brief, per_class
 
 _streams: dict[tuple[int, int], Any] = {}  # By ordinal and handle.
 _handles: dict[tuple[int, int], int] = {}  # By ordinal and the id that PyTorch gives a stream.
 _T = TypeVar("_T")
-# Address, bytes, shape, dtype, and what keeps the memory alive.
-Flat = tuple[int, int, tuple[int, ...], np.dtype[Any], object]
 
 
 @per_class
@@ -32,68 +29,46 @@ def is_tensor_type(cls: type) -> bool:
     return tensor is not None and issubclass(cls, tensor) and cls.__dlpack__ is tensor.__dlpack__  # type: ignore[attr-defined]
 
 
-def describe(tensor: Any) -> Description:
-    """Borrow a tensor, ten times as fast as DLPack does. No stream is ordered."""
-    torch, name = sys.modules["torch"], type(tensor).__name__
+def describe(tensor: Any) -> tuple[Layout, int, Any]:
+    """Its layout, its address and its storage. No stream is ordered.
+
+    Hold the storage and not the tensor, since `tensor.data = ...` swaps a tensor's storage.
+    """
+    torch, cls = sys.modules["torch"], type(tensor)
     if tensor.layout is not torch.strided or tensor.is_nested:
         way = "unbind()" if tensor.is_nested else "to_dense()"
-        raise TypeError(f"this {name} is sparse or nested, so it has no strides; pass its {way}.")
+        raise TypeError(
+            f"this {cls.__name__} is sparse or nested, so it has no strides; pass its {way}."
+        )
     if tensor.is_neg():
         raise ValueError("the tensor is negated lazily; pass tensor.resolve_neg().")
     if tensor.is_conj():
         raise TypeError("the tensor is conjugated lazily; pass tensor.resolve_conj().")
-    dtype, shape = dtypes.from_torch(tensor.dtype), tuple(tensor.shape)
-    # Hold the storage and not the tensor, since `tensor.data = ...` swaps a tensor's storage.
-    storage, address = _storage_of(tensor, torch)
-    dlpack.check_has_memory(tensor, address, shape)
-    itemsize, steps = dtype.itemsize, tensor.stride()
-    if tensor.is_contiguous():
-        reach = tensor.numel()
-    else:
-        reach = 1 + sum((count - 1) * step for count, step in zip(shape, steps, strict=True))
-    if reach and (tensor.storage_offset() + reach) * itemsize > storage.nbytes():
-        raise ValueError(
-            f"the storage of this {name} of shape {shape} was resized to {storage.nbytes():,} "
-            "bytes; restore it first."
-        )
-    strides = tuple([step * itemsize for step in steps])
-    return Description(address, shape, strides, dtype, False, storage)
-
-
-def describe_flat(values: list[Any], ordinal: int | None) -> list[Flat | None]:
-    """For those that are plain, contiguous tensors on that GPU, or with no ordinal on the CPU."""
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return [None] * len(values)
-    plain, strided = (torch.Tensor, torch.nn.Parameter), torch.strided
-
-    def describe_one(t: Any) -> Flat | None:
-        if type(t) not in plain or t.layout is not strided or t.is_nested or not t.is_contiguous():
-            return None
-        is_here = t.is_cpu if ordinal is None else t.is_cuda and t.get_device() == ordinal
-        if not is_here or t.is_conj() or t.is_neg():
-            return None
-        try:
-            storage, address, nbytes = t.untyped_storage(), t.data_ptr(), t.nbytes
-            dtype = dtypes.from_torch(t.dtype)
-        except (RuntimeError, TypeError):  # `describe` will say what is wrong.
-            return None
-        fits = t.storage_offset() * dtype.itemsize + nbytes <= storage.nbytes()
-        return (address, nbytes, t.shape, dtype, storage) if nbytes and address and fits else None
-
-    return list(map(describe_one, values))
-
-
-def _storage_of(tensor: Any, torch: Any) -> tuple[Any, int]:
-    """Its storage and its address. The address is 0 if its values are held elsewhere."""
+    layout, reach = _layout_of(tensor.dtype, tensor.shape, tensor.stride())
+    if layout.dtype.names is not None:  # A record can be renamed, so each needs its own.
+        layout = strided_layout(dtypes.from_torch(tensor.dtype), layout.shape, layout.strides)
     try:
         storage = tensor.untyped_storage()
-        is_plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
-        if not is_plain and (storage.device.type == "meta" or not storage.data_ptr()):
-            return storage, 0
-        return storage, tensor.data_ptr()
-    except RuntimeError:
-        return None, 0
+        is_plain = cls is torch.Tensor or cls is torch.nn.Parameter
+        has_memory = is_plain or (storage.device.type != "meta" and storage.data_ptr())
+        address = tensor.data_ptr() if has_memory else 0
+    except RuntimeError:  # Its values are held elsewhere.
+        storage, address = None, 0
+    dlpack.check_has_memory(tensor, address, layout.shape)
+    if reach and tensor.storage_offset() * layout.dtype.itemsize + reach > storage.nbytes():
+        raise ValueError(
+            f"the storage of this {cls.__name__} of shape {layout.shape} was resized to "
+            f"{storage.nbytes():,} bytes; restore it first."
+        )
+    return layout, address, storage
+
+
+@lru_cache(maxsize=4096)
+def _layout_of(theirs: Any, shape: tuple[int, ...], steps: tuple[int, ...]) -> tuple[Layout, int]:
+    """With the bytes from the start of its first element to the end of its last."""
+    dtype = dtypes.from_torch(theirs)
+    layout = strided_layout(dtype, tuple(shape), tuple(step * dtype.itemsize for step in steps))
+    return layout, layout.size and layout.region(0).stop
 
 
 def to_torch(array: Any) -> Any:
@@ -188,17 +163,16 @@ def use_stream(ordinal: int, handle: int) -> None:
         torch.cuda.set_stream(stream_for(ordinal, handle))
 
 
-def on_stream(ordinal: int, function: Callable[[], object], handle: int) -> None:
+def on_stream(ordinal: int, function: Callable[[], _T], handle: int) -> _T:
     """Call it with that stream current, on a thread of the program's."""
     before = current_stream(ordinal)
     if before == handle:
-        function()
-        return
+        return function()
     cuda = sys.modules["torch"].cuda
     device = cuda.current_device()
     try:
         cuda.set_stream(stream_for(ordinal, handle))
-        function()
+        return function()
     finally:
         cuda.set_stream(_streams[ordinal, before])
         if device != ordinal:
@@ -251,25 +225,6 @@ class Modes(NamedTuple):
 
 def is_cuda_tensor(value: Any) -> bool:
     return is_tensor_type(type(value)) and bool(value.is_cuda)
-
-
-def is_flat(tensor: Any) -> bool:
-    """Whether its elements are one run of bytes, and there are some."""
-    is_strided = tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
-    return bool(is_strided and tensor.is_contiguous() and tensor.numel())
-
-
-def with_cuda_tensors_cloned(item: Any, depth: int = 4) -> Any:
-    """An upload passes them through, and their source may refill them for its next item."""
-    if is_cuda_tensor(item):
-        return item.clone()
-    if type(item) not in (dict, list, tuple) or not (depth and has_started()):
-        return item
-    if type(item) is dict:
-        return {key: with_cuda_tensors_cloned(each, depth - 1) for key, each in item.items()}
-    if set(map(type, item)) <= {int, float, str}:
-        return item
-    return type(item)(with_cuda_tensors_cloned(each, depth - 1) for each in item)
 
 
 def is_storage(value: object) -> bool:

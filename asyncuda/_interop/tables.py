@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._util.checks import brief
-from .._util.memo import per_class
+from .._util import brief, per_class
 
 
 @per_class

@@ -10,9 +10,9 @@ import numpy as np
 from .._arrays.array import DeviceArray, Owner
 from .._interop.foreign import Foreign
 from .._interop.streams import TorchMark
-from .._ordering.block import Access
-from .._ordering.dependencies import OVERWRITE, READ, UPDATE
-from .._util.checks import brief, whole_number
+from .._scheduler.block import Access
+from .._scheduler.dependencies import OVERWRITE, READ, UPDATE
+from .._util import brief, whole_number
 from .signature import Parameter
 
 _STRUCT_CODES = {

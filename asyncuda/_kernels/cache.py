@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from .._util.units import MiB
+from .._util import MiB
 
 _MOST_BYTES = 256 * MiB
 _SUFFIX = ".kernel"

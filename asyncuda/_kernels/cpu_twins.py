@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from .._arrays.array import DeviceArray
-from .._layout.region import array_at
-from .._ordering.block import Access
-from .._ordering.dependencies import READ
-from .._resources.backend import Backend
+from .._cuda.backend import Backend
+from .._scheduler.block import Access
+from .._scheduler.dependencies import READ
+from .._scheduler.region import array_at
 
 
 def stage_twin(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._engine.steps import launch_step
-from .._ordering.block import Access
+from .._scheduler.block import Access
 from .._scheduler.op import KERNEL, Op
 from .._scheduler.scheduler import Scheduler
 from .arguments import Binder
@@ -113,7 +113,7 @@ class Kernel:
             shape = function.rules.check(self._label, grid, block, shared, cooperative)
             if 0 in shape[:3]:
                 self._binder.bind([*args])  # A mistake should not wait for a batch that has data.
-                return scheduler.submit(lane, self._label, KERNEL, (), (), None)
+                return scheduler.submit(lane, self._label, KERNEL, (), ())
         bound = [*args]
         packed, accesses = self._binder.bind(bound)
         keep = None
@@ -121,7 +121,7 @@ class Kernel:
             token, keep = self._stage_twin(bound, accesses)
             packed += token
         steps = (launch_step(function.handle, shape, packed, cooperative),)
-        return scheduler.submit(lane, self._label, KERNEL, steps, accesses, None, keep)
+        return scheduler.submit(lane, self._label, KERNEL, steps, accesses, keep=keep)
 
     def max_cooperative_grid(self, block: int | Sequence[int], shared: int = 0) -> int:
         """The most blocks that a cooperative launch may have: as many as the GPU holds at once."""

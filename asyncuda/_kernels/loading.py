@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from .._cuda.binaries import is_image, kernels_in, plain_name
+from .._cuda.resources import Resources
 from .._cuda.versions import nvrtc_mismatch
 from .._errors import CompileError, CudaError, DeviceLostError, OutOfMemoryError
 from .._interop.foreign import Foreign
-from .._resources.resources import Resources
 from .._scheduler.scheduler import Scheduler
-from .._util.checks import brief
+from .._util import brief
 from .arguments import Binder
 from .compiler import Compiled, Source, compile_kernel, compile_signature, no_such_kernel
 from .cpu_twins import stage_twin

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._cuda.limits import LaunchLimits
-from .._util.checks import brief, whole_number
+from .._util import brief, whole_number
 
 WARP = 32
 

@@ -3,20 +3,20 @@
 import sys
 from collections.abc import Awaitable
 from functools import partial
+from typing import Any
 
 from .._arrays.array import DeviceArray
+from .._arrays.layout import Layout
+from .._cuda.resources import Resources
 from .._engine.steps import ZERO, copy_step, stream_fence, zeros
 from .._errors import OutOfMemoryError
-from .._layout.layout import Layout
-from .._ordering.block import Block
-from .._ordering.dependencies import OVERWRITE, Lane, Streams
-from .._ordering.export_rule import SETTLED
-from .._ordering.failure import Failure
-from .._resources.resources import Resources
+from .._scheduler.block import Block
+from .._scheduler.dependencies import OVERWRITE, Lane, Streams
+from .._scheduler.export_rule import SETTLED
+from .._scheduler.failure import Failure
 from .._scheduler.op import DEVICE_ONLY, INTERNAL
 from .._scheduler.scheduler import Scheduler
-from .._util.checks import round_up
-from .._util.units import KiB, MiB
+from .._util import KiB, MiB, round_up
 from .free_ranges import FreeRanges
 from .paged import PagedBacking
 from .plain import PlainBacking
@@ -108,7 +108,7 @@ class DevicePool:
             name = "Zeroing a new array"
             accesses = [(array._live_block(name), None, OVERWRITE)]
             steps = [copy_step(ZERO, [zeros(array._ptr, array._layout.span)])]
-            self._scheduler.submit(lane, name, DEVICE_ONLY, steps, accesses, None)
+            self._scheduler.submit(lane, name, DEVICE_ONLY, steps, accesses)
 
     def new_array(self, layout: Layout) -> DeviceArray:
         """The caller must zero any padding."""
@@ -142,29 +142,28 @@ class DevicePool:
         self._blocks.add(block)  # After it has a lease, or nothing would ever take it out.
         return array
 
-    def split(self, pack: DeviceArray, layouts: list[Layout], arrays: list[DeviceArray]) -> None:
-        """Cut an idle array into adjacent `arrays`, each freed by itself. Safe to repeat."""
+    def split(
+        self, pack: DeviceArray, layouts: list[Layout], positions: list[int], arrays: list[Any]
+    ) -> None:
+        """Cut an idle array into those `arrays`, each freed by itself. Safe to repeat."""
         whole, guard = pack._live_block("Unpacking"), self._scheduler.guard
 
-        def split_once() -> None:
+        def cut() -> None:
+            owner, address, usage = self._scheduler, whole.address, whole.usage
+            lease, dropped, changed = self._lease, self._dropped, {whole}
+            for at in positions:
+                block = Block(address, layouts[at].block_bytes)
+                block.usage, block.writer_lane = usage, SETTLED
+                changed.add(block)
+                arrays[at] = DeviceArray(owner, lease(block, dropped, False), layouts[at], address)
+                address += block.size
+            self._blocks ^= changed  # One step, so that Ctrl-C finds the whole or its parts.
+
+        def cut_once() -> None:
             if guard.settle() and whole in self._blocks:
-                guard.protect(self._split)(whole, layouts, arrays)
+                guard.protect(cut)()
 
-        self._scheduler.loop.in_turn(split_once)  # A blocking caller makes its result itself.
-
-    def _split(self, whole: Block, layouts: list[Layout], arrays: list[DeviceArray]) -> None:
-        owner, address, usage = self._scheduler, whole.address, whole.usage
-        lease, dropped, changed = self._lease, self._dropped, {whole}
-        arrays.clear()
-        for layout in layouts:
-            size = layout.block_bytes
-            block = Block(address, size)
-            block.usage = usage
-            block.writer_lane = SETTLED
-            changed.add(block)
-            arrays.append(DeviceArray(owner, lease(block, dropped, False), layout, address))
-            address += size
-        self._blocks ^= changed  # One step, so that Ctrl-C finds either the whole or its parts.
+        self._scheduler.loop.in_turn(cut_once)  # A blocking caller makes its result itself.
 
     def wait_until_mapped(self, arrays: list[DeviceArray]) -> None:
         """It blocks, but only while the pool grows, and never behind other work."""

@@ -4,13 +4,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from .._cuda.address_space import AddressSpace
 from .._engine.steps import map_step, release_step
-from .._ordering.block import Block
-from .._ordering.dependencies import Lane
-from .._ordering.failure import Failure
-from .._resources.address_space import AddressSpace
+from .._scheduler.block import Block
+from .._scheduler.dependencies import Lane
+from .._scheduler.failure import Failure
 from .._scheduler.scheduler import Scheduler
-from .._util.checks import round_up
+from .._util import round_up
 from .free_ranges import FreeRanges
 
 

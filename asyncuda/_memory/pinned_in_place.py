@@ -12,11 +12,11 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from .._cuda.driver import ALREADY_REGISTERED
+from .._cuda.resources import Resources
 from .._engine import Lease
 from .._errors import ClosedError, CudaError, DeviceLostError
-from .._ordering.dependencies import Lane
-from .._ordering.failure import Failure
-from .._resources.resources import Resources
+from .._scheduler.dependencies import Lane
+from .._scheduler.failure import Failure
 from .._scheduler.op import BORROWING, RUNNING, Op
 from .._scheduler.scheduler import Scheduler
 from .pinned_pool import PinnedPool

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from .._cuda.resources import Resources
 from .._engine import NumpyHeap, end_numpy_handler, get_numpy_handler, set_numpy_handler
-from .._ordering.failure import Failure
-from .._resources.resources import Resources
+from .._scheduler.failure import Failure
 from .._scheduler.op import Op
 from .._scheduler.scheduler import Scheduler
 from .pinned_pool import PinnedPool

@@ -12,19 +12,18 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from .._arrays.layout import Layout
+from .._cuda.host_pages import Mapping
+from .._cuda.resources import Resources
 from .._engine.steps import pin_step, unpin_step
 from .._errors import OutOfMemoryError
-from .._layout.layout import Layout
-from .._layout.region import array_at
-from .._ordering.dependencies import Lane
-from .._ordering.failure import Failure
-from .._ordering.memory_usage import MemoryUsage
-from .._resources.host_memory import Mapping
-from .._resources.resources import Resources
+from .._scheduler.dependencies import Lane
+from .._scheduler.failure import Failure
+from .._scheduler.memory_usage import MemoryUsage
 from .._scheduler.op import OnDone, Op
+from .._scheduler.region import array_at
 from .._scheduler.scheduler import Scheduler
-from .._util.checks import round_up
-from .._util.units import MiB
+from .._util import MiB, round_up
 from .free_ranges import FreeRanges
 from .registration import Registration, find_unrecorded_steps
 from .wait_queue import WaitQueue

@@ -7,12 +7,12 @@ the loop waits for a worker's driver call when the pool grows.
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from .._arrays.layout import ALIGNMENT
+from .._cuda.resources import Resources
 from .._errors import OutOfMemoryError
-from .._layout.layout import ALIGNMENT
-from .._ordering.block import Block
-from .._resources.resources import Resources
+from .._scheduler.block import Block
 from .._scheduler.scheduler import Scheduler
-from .._util.checks import round_up
+from .._util import round_up
 from .free_ranges import FreeRanges
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from .._engine.steps import pin_step, unpin_step
-from .._ordering.dependencies import Lane
-from .._ordering.failure import Failure
-from .._ordering.memory_usage import MemoryUsage
+from .._scheduler.dependencies import Lane
+from .._scheduler.failure import Failure
+from .._scheduler.memory_usage import MemoryUsage
 from .._scheduler.op import INTERNAL, Hooks, OnDone, Op
 from .._scheduler.scheduler import Scheduler
 
@@ -38,7 +38,7 @@ class Registration:
     def pin(self, scheduler: Scheduler, lane: Lane, name: str, on_done: OnDone) -> None:
         step, keep = pin_step(self.address, self.size), (self, "pinning")
         hooks = Hooks(partial(self._report, "pinning", on_done))
-        self.pinning = scheduler.submit(lane, name, INTERNAL, (step,), (), None, keep, hooks)
+        self.pinning = scheduler.submit(lane, name, INTERNAL, (step,), (), keep=keep, hooks=hooks)
 
     def unpin(
         self, scheduler: Scheduler, lane: Lane, name: str, on_done: OnDone, after: Iterable[int]
@@ -48,7 +48,7 @@ class Registration:
             step, keep = unpin_step(self.address, self.size), (self, "unpinning")
             hooks, needs = Hooks(partial(self._report, "unpinning", on_done)), [self.pinning._id]
             self.unpinning = scheduler.submit(
-                lane, name, INTERNAL, (step,), (), None, keep, hooks, needs, after=after
+                lane, name, INTERNAL, (step,), (), keep=keep, hooks=hooks, needs=needs, after=after
             )
         return self.unpinning
 

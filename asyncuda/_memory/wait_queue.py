@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from .._loop.backends import Waiter, wake
-from .._ordering.failure import Failure
-from .._ordering.memory_usage import Pool, Request
+from .._scheduler.failure import Failure
+from .._scheduler.memory_usage import Pool, Request
 from .._scheduler.scheduler import Scheduler
 
 _T = TypeVar("_T")

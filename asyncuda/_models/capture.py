@@ -7,16 +7,16 @@ from functools import partial
 from typing import Any
 
 from .._arrays.array import DeviceArray
-from .._arrays.exports import Permit
-from .._copies.nested import Convert
+from .._copies.result import Convert
 from .._cuda.driver import Driver
 from .._engine.steps import BY_RUN_ALONE
 from .._errors import DeviceLostError, OutOfMemoryError
 from .._interop import cupy
+from .._scheduler.exports import Permit
 from .._scheduler.op import RUNNING, Op
 from .._turns.stream import CurrentStreams, current_stream, show_stream
 from .._turns.turns import Turns
-from .._util.checks import whole_number
+from .._util import whole_number
 from .examples import Examples
 from .graph import Graph
 from .held import Held
@@ -64,7 +64,7 @@ class Capturer:
         if backend.is_simulated or uses.written():
             copies = 1
         given = examples.arrays_in(args, kwargs or {}, CAPTURE, builder.mark)
-        buffers = [list(map(builder.copy_as, examples.layouts, given)) for _ in range(copies)]
+        buffers = [builder.copy_as(examples.layouts, given) for _ in range(copies)]
         accesses = builder.steps.accesses + uses.accesses
         job = _Capture(self, services, fn, streams, Permit(accesses), examples, buffers, uses)
         job.first = [*builder.mark.steps, *builder.steps.in_order()]

@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 
 from .._arrays.array import DeviceArray
+from .._arrays.layout import Layout, array_layout, dense_like
 from .._copies.builder import Array
-from .._copies.nested import Convert
+from .._copies.result import Convert
+from .._cuda.driver import LARGEST_UNPINNED
 from .._interop import cupy
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_host_array
 from .._interop.pytorch import is_tensor_type, to_torch
 from .._interop.streams import TorchMark
-from .._layout.layout import Layout, array_layout, dense_like
 from .._scheduler.op import Op
 from .._structures.left_behind import looks_like_data
 from .._structures.state import are_equal
 from .._structures.tree import Tree, name_the_leaf
-from .._util.checks import brief
+from .._util import brief
 from .outputs import CAPTURE
 
 
@@ -76,6 +77,16 @@ class Examples:
         self._are_opaque = list(map(cupy.is_array, leaves))
         args, kwargs = self._trees.values()
         return args.rebuild(leaves[: self._positional]), kwargs.rebuild(leaves[self._positional :])
+
+    def join(self, arrays: list[Any]) -> bytes | None:
+        """Host arrays' bytes as the graph's inputs hold them, if that takes no rearranging."""
+        parts: list[bytes] = []
+        for array, layout in zip(arrays, self.layouts, strict=True):
+            if array.dtype is not layout.dtype or not layout.contiguous:
+                return None
+            parts += array.tobytes(), bytes(layout.block_bytes - layout.nbytes)
+        joined = b"".join(parts[:-1])
+        return joined if len(joined) <= LARGEST_UNPINNED else None
 
     def is_opaque(self, position: int) -> bool:
         """Whether the function gets it as an array whose writes cannot be seen."""

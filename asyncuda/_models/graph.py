@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from .._arrays.array import DeviceArray
+from .._arrays.layout import Layout
 from .._copies.builder import Array
 from .._cuda.driver import LARGEST_UNPINNED
 from .._engine import address
 from .._errors import ChangedError
 from .._interop.streams import TorchMark
-from .._layout.layout import Layout
-from .._ordering.block import Access
-from .._ordering.dependencies import OVERWRITE, READ, UPDATE, Lane
+from .._scheduler.block import Access
+from .._scheduler.dependencies import OVERWRITE, READ, UPDATE, Lane
 from .._scheduler.op import BORROWING, KERNEL, Op
 from .._turns.stream import CurrentStreams
 from .._turns.turns import Job, Turns
@@ -53,10 +53,11 @@ class Call(Job):
         self.likeness = id(captured)
         self.is_in_line = len(captured.held.recordings) == 1
         self.accesses: list[Access] = list(captured.held.accesses_of_a_call(self.streams.all))
-        # For each of the graph's arrays: the driver's call that moves it, and the other address.
-        self.sources: list[tuple[Copy, int]] = []
-        self.targets: list[tuple[Copy, int]] = []
-        self.written: list[int] = []  # The positions of the arguments that are copied back.
+        # The driver's call, the first input that it fills, its source and its bytes. The inputs
+        # lie side by side, so one copy may fill several.
+        self.sources: list[tuple[Copy, int, int, int]] = []
+        self.targets: list[tuple[Copy, int]] = []  # For each output.
+        self.written: list[tuple[int, int]] = []  # The inputs that are copied back, and where to.
         self.keep: list[object] = []
         self.results: list[Any] = []
         self._captured: Any = captured
@@ -102,9 +103,9 @@ class Call(Job):
             stream = recording.stream
             turns.branch_off(self, stream)
         self.queued_on = stream
-        for (copy, source), x in zip(self.sources, recording.inputs, strict=True):
-            if nbytes := x._layout.nbytes:
-                copy(x._ptr, source, nbytes, stream)
+        for copy, position, source, nbytes in self.sources:
+            if nbytes:
+                copy(recording.inputs[position]._ptr, source, nbytes, stream)
         recording.launch(stream)
         layouts = self._outputs.layouts
         for (copy, target), source, layout in zip(
@@ -112,9 +113,9 @@ class Call(Job):
         ):
             if layout.nbytes:
                 copy(target, source, layout.nbytes, stream)
-        for position in self.written:
+        for position, target in self.written:
             x = recording.inputs[position]
-            resources.driver.copy_within(self.sources[position][1], x._ptr, x.nbytes, stream)
+            resources.driver.copy_within(target, x._ptr, x.nbytes, stream)
         if self.is_in_line:
             turns.join(self)
         elif watch.versioned:  # Nothing holds an update back until a copy's launch is over.
@@ -189,15 +190,19 @@ class Graph:
         """Returns whether the operation goes on using the caller's host memory."""
         scheduler, services = self._scheduler, captured.services
         driver, layouts = services.resources.driver, captured.examples.layouts
-        on_host = sum(each.nbytes for each in arrays if type(each) is not DeviceArray)
+        on_host = [each.nbytes for each in arrays if type(each) is not DeviceArray]
         # Otherwise the task's earlier work may yet fill them, which an upload allows for.
-        reads_now = on_host <= LARGEST_UNPINNED and scheduler.is_host_settled(lane)
+        reads_now = sum(on_host) <= LARGEST_UNPINNED and scheduler.is_host_settled(lane)
+        if reads_now and len(on_host) == len(arrays) and (joined := captured.examples.join(arrays)):
+            call.keep.append(joined)
+            call.sources.append((driver.copy_up, 0, address(joined), len(joined)))
+            return False
         builder = after = None
         for position, (array, layout) in enumerate(zip(arrays, layouts, strict=True)):
             if not isinstance(array, DeviceArray):
                 if reads_now and layout.contiguous:
                     call.keep.append(own := np.array(array, layout.dtype, order="C"))
-                    call.sources.append((driver.copy_up, address(own)))
+                    call.sources.append((driver.copy_up, position, address(own), own.nbytes))
                     continue
                 is_written = False
             else:
@@ -207,14 +212,14 @@ class Graph:
             source = array
             if not (isinstance(source, DeviceArray) and _lies_like(source, layout)):
                 builder = builder or services.transfers.new_builder()
-                source = builder.copy_as(layout, array)
+                [source] = builder.copy_as([layout], [array])
                 if is_written:
                     after = after or services.transfers.new_builder()
                     after.copy(source, array)
             call.keep.append(source)
-            call.sources.append((driver.copy_within, source._ptr))
+            call.sources.append((driver.copy_within, position, source._ptr, layout.nbytes))
             if is_written:
-                call.written.append(position)
+                call.written.append((position, source._ptr))
         if builder is None:
             return False
         call.first, call.then = builder.steps.in_order(), after.steps.in_order() if after else ()

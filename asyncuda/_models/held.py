@@ -1,13 +1,13 @@
 """What a graph holds for as long as it, or any call of it, lives."""
 
 from .._arrays.array import DeviceArray
-from .._arrays.exports import Permit
-from .._layout.region import Region
-from .._ordering.block import Access, Block
-from .._ordering.dependencies import OVERWRITE, READ, UPDATE, Dependencies, Lane, Streams
-from .._ordering.standing_reads import StandingReads
-from .._resources.teardown import clean_up
+from .._cuda.teardown import clean_up
+from .._scheduler.block import Access, Block
+from .._scheduler.dependencies import OVERWRITE, READ, UPDATE, Dependencies, Lane, Streams
+from .._scheduler.exports import Permit
 from .._scheduler.op import INTERNAL
+from .._scheduler.region import Region
+from .._scheduler.standing_reads import StandingReads
 from .recorder import Recording
 from .services import Services
 from .touches import Span
@@ -76,9 +76,7 @@ class Held:
             has_failed = self._calls.write_failure is not None
             if has_failed or not self._scheduler.is_ready(Lane(), self._reads, streams):
                 accesses = [*self._reads, (self._calls, None, OVERWRITE)]
-                self._scheduler.submit(
-                    Lane(), "A graph", INTERNAL, (), accesses, None, followed=streams
-                )
+                self._scheduler.submit(Lane(), "A graph", INTERNAL, (), accesses, followed=streams)
             self._is_stale = False
         return self._each_call
 

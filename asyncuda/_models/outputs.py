@@ -6,15 +6,15 @@ import numpy as np
 
 from .._arrays import dlpack
 from .._arrays.array import DeviceArray
+from .._arrays.layout import Layout, array_layout
 from .._engine import address
 from .._interop import cupy, pytorch
 from .._interop.host_arrays import as_host_array, is_host_array
-from .._layout.layout import Layout, array_layout
-from .._layout.region import array_at
+from .._scheduler.region import array_at
 from .._structures.left_behind import looks_like_data
 from .._structures.state import are_equal
 from .._structures.tree import Tree
-from .._util.checks import brief
+from .._util import brief
 
 CAPTURE = "gpu.capture()"
 _WHAT = f"{CAPTURE}: the result"
@@ -77,8 +77,9 @@ def is_array(value: object) -> bool:
 
 def on_device(leaf: Any) -> Output:
     if pytorch.is_cuda_tensor(leaf):
-        found = pytorch.describe(leaf.detach().resolve_conj().resolve_neg().contiguous())
-        return Output(array_layout(found.dtype, found.shape), found.address, found.owner)
+        tight = leaf.detach().resolve_conj().resolve_neg().contiguous()
+        layout, start, storage = pytorch.describe(tight)
+        return Output(array_layout(layout.dtype, layout.shape), start, storage)
     if cupy.is_array(leaf):
         tight = leaf if leaf.flags.c_contiguous else leaf.copy()
         return Output(array_layout(tight.dtype, tight.shape), tight.data.ptr, tight)

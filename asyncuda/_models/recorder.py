@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from .._arrays.array import DeviceArray
+from .._cuda.resources import Resources
 from .._engine import address
 from .._errors import CudaError
 from .._interop import cupy, pytorch
-from .._layout.region import Region
-from .._resources.resources import Resources
+from .._scheduler.region import Region
 from .._turns.reach import Place
 from .._turns.stream import CurrentStreams, Stream, show_stream
 from .outputs import CAPTURE, Outputs
@@ -96,7 +96,7 @@ class Recording:
 
     inputs: list[DeviceArray]
     outputs: list[int]
-    launch: Callable[[int], None]  # On that stream.
+    launch: Callable[[int], object]  # On that stream.
     stream: int = 0  # The one that it was captured on.
     keep: list[object] = field(default_factory=list)
     on_free: Callable[[], object] = bool
@@ -196,7 +196,7 @@ def _capturing_by_torch(
 
 
 def _launch_and_leave(
-    launch: Callable[[int], None], left: list[tuple[Place, Any]], ordinal: int, stream: int
+    launch: Callable[[int], object], left: list[tuple[Place, Any]], ordinal: int, stream: int
 ) -> None:
     """Gradients stay in the graph's memory, since copies of them would be as big as the model."""
 

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from .._arrays.array import DeviceArray
-from .._arrays.exports import Permit
-from .._copies.nested import Convert
+from .._copies.result import Convert
+from .._cuda.resources import Resources
 from .._engine.steps import BY_RUN
 from .._interop.foreign import check_not_op
 from .._interop.pytorch import Modes
-from .._ordering.block import Block
-from .._resources.resources import Resources
+from .._scheduler.block import Block
+from .._scheduler.exports import Permit
 from .._scheduler.op import RUNNING, Op
 from .._structures.tree import Tree, name_the_leaf
 from .._turns.stream import CurrentStreams, show_stream

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from .._copies.transfers import Transfers
+from .._cuda.resources import Resources
 from .._interop.foreign import Foreign
 from .._memory.device_pool import DevicePool
-from .._resources.resources import Resources
 from .._scheduler.scheduler import Scheduler
 from .._turns.turns import Turns
 

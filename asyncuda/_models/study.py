@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._cuda.backend import Backend
 from .._errors import CudaError
-from .._resources.backend import Backend
 from .._structures.state import are_equal
 from .._turns.reach import MISSING, Executed, Place, Reach, is_plain
-from .._util.checks import brief
-from .._util.units import MiB
+from .._util import MiB, brief
 from .outputs import CAPTURE, Outputs
 from .touches import Span, Touches, span_of
 from .watch import Watch, host_bytes

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arrays.array import DeviceArray
+from .._cuda.backend import Backend
 from .._interop import cupy
-from .._resources.backend import Backend
-from .._util.units import MiB
+from .._util import MiB
 
 # Bigger storages are saved only before something that may write them, so that a model is not
 # doubled. Small ones always are, since BatchNorm writes its statistics and gives no sign of it.

@@ -10,11 +10,11 @@ from typing import Any
 from .._arrays.array import DeviceArray
 from .._interop.host_arrays import is_host_array
 from .._interop.streams import TorchMark
-from .._ordering.block import Access
-from .._ordering.dependencies import READ, UPDATE
+from .._scheduler.block import Access
+from .._scheduler.dependencies import READ, UPDATE
 from .._structures.kinds import kind_of
 from .._structures.tree import Tree, name_the_leaf
-from .._util.checks import brief
+from .._util import brief
 from .services import Services
 
 
@@ -31,8 +31,7 @@ def check_call(name: str, fn: object, kwargs: object, convert: object) -> None:
 
 def _is_async(fn: object) -> bool:
     """`inspect` takes 15 µs over a model, and it says no for any object of a plain class."""
-    is_function = isinstance(fn, FunctionType | MethodType | partial)
-    return is_function and inspect.iscoroutinefunction(fn)
+    return isinstance(fn, (FunctionType, MethodType, partial)) and inspect.iscoroutinefunction(fn)
 
 
 class Uses:

@@ -10,7 +10,7 @@ from .._engine import first_changed
 from .._errors import ChangedError
 from .._structures.state import are_equal
 from .._turns.reach import MISSING, Executed, Place, is_plain
-from .._util.checks import brief
+from .._util import brief
 
 _LARGEST_ON_HOST = 4096
 

@@ -14,14 +14,14 @@ import anyio
 import numpy as np
 from anyio.abc import TaskGroup
 
+from .._cuda.backend import Backend
 from .._errors import AbortedError, ChangedError, OutOfMemoryError
 from .._loop.backends import Waiter, wake
-from .._ordering.failure import Failure
-from .._ordering.memory_usage import MemoryUsage, Request
-from .._resources.backend import Backend
+from .._scheduler.failure import Failure
+from .._scheduler.memory_usage import MemoryUsage, Request
 from .._scheduler.op import Op
 from .._scheduler.scheduler import Scheduler
-from .._util.checks import brief, whole_number
+from .._util import brief, whole_number
 from .refills import arrays_in, sample_of
 from .sources import END, Source, open_source
 

@@ -1,6 +1,6 @@
-"""Notices a source of `map` that refills a buffer while an earlier item is still in use."""
+"""A pipeline's source may refill a buffer while an earlier item is still in use."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -9,8 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._interop.host_arrays import as_host_array, is_host_array
+from .._interop.pytorch import has_started, is_cuda_tensor
+from .._structures.tree import Tree
 
 _MOST_ARRAYS, _MOST_DEPTH, _SAMPLES = 16, 4, 64
+
+
+def with_cuda_tensors_cloned(item: Any, skip: Collection[Any], name: str) -> Any:
+    """An upload passes them through, and their source may refill them for its next item."""
+    if not has_started():
+        return item
+    tree = Tree(item, Tree, is_cuda_tensor, f"{name}: the source", skip)
+    clones = [leaf.clone() for leaf in tree.leaves if is_cuda_tensor(leaf)]
+    if not clones:
+        return item
+    tree.plan_rebuilding(lambda *_: None)
+    return tree.rebuild(clones)
 
 
 def arrays_in(item: object) -> list[NDArray[Any]]:

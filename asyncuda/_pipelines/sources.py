@@ -12,14 +12,14 @@ from typing import Any
 
 import anyio
 
+from .._cuda.backend import Backend
 from .._errors import ClosedError
 from .._interop.pytorch import Modes
 from .._loop.worker import Worker
-from .._resources.backend import Backend
 from .._scheduler.op import Op
 from .._scheduler.scheduler import Scheduler
 from .._turns.stream import CurrentStreams
-from .._util.checks import brief
+from .._util import brief
 
 END: Any = object()
 _PATIENCE = 0.1  # Seconds for a reading thread to finish. It may be blocked for ever.

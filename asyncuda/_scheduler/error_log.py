@@ -7,7 +7,7 @@ from functools import partial
 
 from .._errors import AbortedError, ClosedError
 from .._loop.wakeups import Wakeups
-from .._ordering.failure import Failure
+from .failure import Failure
 
 _log = logging.getLogger("asyncuda")
 _MOST_UNSEEN = 1024

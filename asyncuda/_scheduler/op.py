@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from .._loop.backends import Loop, Waiter, wake
 from .._loop.wakeups import Wakeups
-from .._ordering.block import Access
-from .._ordering.dependencies import Lane
-from .._ordering.failure import Failure
+from .block import Access
+from .dependencies import Lane
+from .failure import Failure
 from .spin_wait import SpinWait
 
 _T_co = TypeVar("_T_co", covariant=True)

@@ -5,29 +5,34 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 from weakref import ref
 
-from .._arrays.exports import Exports
-from .._cuda.status import cuda_error
 from .._engine import HIGH, LOW, NORMAL, Engine
 from .._engine.completions import ABORTED, FAILED, LOST, SOURCE_CHANGED, WITHDRAWN, Stopped, Timed
-from .._engine.steps import Step, host_addresses, stream_fence
-from .._errors import AbortedError, ChangedError, ClosedError, DeviceLostError, code_name
-from .._layout.region import Region
+from .._engine.steps import DOWNLOAD, UPLOAD, Step, host_addresses, stream_fence
+from .._errors import (
+    AbortedError,
+    ChangedError,
+    ClosedError,
+    DeviceLostError,
+    code_name,
+    cuda_error,
+)
 from .._loop.wakeups import Wakeups
-from .._ordering.block import Access, Block
-from .._ordering.dependencies import READ, Dependencies, Lane, Streams
-from .._ordering.export_rule import Record
-from .._ordering.failure import Failure
-from .._ordering.memory_usage import MemoryUsage
+from .block import Access, Block
+from .dependencies import READ, Dependencies, Lane, Streams
 from .error_log import ErrorLog
+from .export_rule import Record
+from .exports import Exports
+from .failure import Failure
 from .guard import Guard
+from .memory_usage import MemoryUsage
 from .op import DEVICE_ONLY, INTERNAL, KERNEL, KINDS, NO_HOOKS, RUNNING, Hooks, OnDone, Op
+from .region import Region
 from .spin_wait import SpinWait
 from .trace import Tracer
 
-_T = TypeVar("_T")
 _MOST_AT_ONCE = 512  # Completions handled before other tasks get a turn.
 _MOST_UNREAPED = 256
 _PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
@@ -61,6 +66,7 @@ class Scheduler:
         self.on_enter: Callable[[], None] | None = None
         self.in_flight = [0] * KINDS  # Operations that are not done, by kind.
         self.ended = [0] * KINDS  # Those that are.
+        self.moved_by_callers = {UPLOAD: 0, DOWNLOAD: 0}  # Bytes that the engine has not counted.
         # All that the engine still knows of. A failed one stays until its predecessors are over.
         self.ops: dict[int, Op[Any]] = {}
         self.unpinning: set[_PinnedPages] = set()  # Users' arrays that are about to be unpinned.
@@ -123,13 +129,14 @@ class Scheduler:
         kind: int,
         steps: Sequence[Step],
         accesses: Sequence[Access],
-        result: _T,
+        *,
+        result: Any = None,
         keep: object = None,
         hooks: Hooks = NO_HOOKS,
         needs: Iterable[int] = (),
         followed: Iterable[int] = (),
         after: Iterable[int] = (),
-    ) -> Op[_T]:
+    ) -> Op[Any]:
         """Queue `steps` in the task's lane. `keep` stays alive until they are over.
 
         `followed` are other libraries' streams that the steps already wait for.
@@ -168,6 +175,14 @@ class Scheduler:
                 self._send(op, dependencies, ())
             guard.wake_loop()
             raise
+        return op
+
+    def finished(self, lane: Lane, name: str, hooks: Hooks) -> Op[Any]:
+        """For work that the caller has done itself, when its task had none unfinished."""
+        self._last_id = op_id = self._last_id + 1
+        op = Op(self, op_id, name, DEVICE_ONLY, lane, (), None, None, hooks)
+        op._done = True
+        self.ended[DEVICE_ONLY] += 1
         return op
 
     def is_ready(
@@ -211,12 +226,12 @@ class Scheduler:
         self, lane: Lane, name: str, step: Step, on_done: OnDone | None = None
     ) -> Op[None]:
         """Queue a step that maps, releases, pins or unpins memory. It cannot be cancelled."""
-        return self.submit(lane, name, INTERNAL, (step,), (), None, hooks=Hooks(on_done=on_done))
+        return self.submit(lane, name, INTERNAL, (step,), (), hooks=Hooks(on_done=on_done))
 
     def fence(self, *steps: Step, keep: object = None, accesses: Sequence[Access] = ()) -> int:
         """Queue a fence in its own lane, so that it marks the foreign stream now and not later."""
         name = "Waiting for another library's work"
-        return self.submit(Lane(), name, INTERNAL, steps, accesses, None, keep)._id
+        return self.submit(Lane(), name, INTERNAL, steps, accesses, keep=keep)._id
 
     def _follow(
         self,

@@ -29,13 +29,13 @@ class SpinWait:
         self._loop = loop
         self._stay_awake = engine.stay_awake
         self._reap = reap
-        self._runs = runs  # While there are any, a spinning loop would take the GIL from them.
+        self._runs = runs  # While there are any, each further turn would take the GIL from them.
 
     def spin(self, waiter: Waiter) -> Generator[Any, Any, None]:
         """Yields at least once, and returns when the wait is over or its end is not near."""
         self.can_spin = False
         try:
-            is_near = not self._runs()
+            is_near = True
             while is_near and not waiter.done():
                 yield from self._loop.checkpoint()
                 self.has_woken, nearness = False, _ARRIVED
@@ -45,7 +45,7 @@ class SpinWait:
                         break
                     nearness = self._stay_awake(True)
                     self._reap()
-                is_near = bool(nearness)
+                is_near = bool(nearness) and not self._runs()
         finally:
             self.can_spin = True
 

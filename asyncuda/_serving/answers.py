@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._cuda.backend import Backend
 from .._interop.host_arrays import as_host_array, is_host_array
 from .._models.outputs import is_array, on_device, on_host
-from .._resources.backend import Backend
+from .._stack.sample_tree import SampleTree
 from .._structures.left_behind import looks_like_data
-from .._structures.samples import SampleTree
 from .._structures.state import are_equal
-from .._util.checks import brief
-from .._util.units import KiB
+from .._util import KiB, brief
 from .samples import BATCHER
 
 _MOST_SHARED = 64 * KiB

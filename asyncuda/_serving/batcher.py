@@ -12,8 +12,8 @@ from typing import Any
 from .._errors import AbortedError, ChangedError, ClosedError, QueueFullError
 from .._loop.backends import Waiter, wake
 from .._loop.worker import Worker
-from .._ordering.dependencies import Lane
-from .._ordering.failure import Failure
+from .._scheduler.dependencies import Lane
+from .._scheduler.failure import Failure
 from .._scheduler.op import DEVICE_ONLY, INTERNAL, NO_HOOKS, Op
 from .batches import Model, Slot
 from .samples import Parts

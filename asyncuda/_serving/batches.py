@@ -4,25 +4,26 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._arrays.array import DeviceArray
-from .._arrays.exports import Permit
-from .._copies.nested import Convert
+from .._arrays.layout import Layout
+from .._copies.result import Convert
 from .._engine import address
 from .._engine.steps import DOWNLOAD, UPLOAD, Segment, Step, copy_step, packed_segments, segment
-from .._layout.layout import Layout
 from .._models.graph import Call, Captured, Copy
 from .._models.run import Caller, Run
 from .._models.services import Services
-from .._ordering.block import Access
-from .._ordering.dependencies import OVERWRITE, Lane
+from .._scheduler.block import Access
+from .._scheduler.dependencies import OVERWRITE, Lane
+from .._scheduler.exports import Permit
 from .._scheduler.op import KERNEL, RUNNING, Op
 from .._turns.stream import CurrentStreams
-from .._util.units import KiB
+from .._util import KiB
 from .answers import Answers, bring_down
 from .samples import Parts, Samples
 
@@ -31,16 +32,33 @@ from .samples import Parts, Samples
 STAGED_BYTES = 512 * KiB
 
 
+class Staging:
+    """Where one shape's arrays lie in a slot's pinned memory. A side that does not fit has none."""
+
+    def __init__(self, pinned: NDArray[np.uint8], captured: Captured) -> None:
+        driver, (up, down) = captured.services.resources.driver, pinned
+        inputs, outputs = captured.examples.layouts, captured.outputs.layouts
+        self.inputs = [up[at : at + layout.nbytes].data for layout, at in _offsets(inputs, len(up))]
+        self.source = driver.copy_up, 0, address(up), sum(each.block_bytes for each in inputs)
+        places = _offsets(outputs, len(down))
+        self.outputs = [np.ndarray(each.shape, each.dtype, down, at) for each, at in places]
+        self.targets: list[tuple[Copy, int]] = [
+            (driver.copy_down, address(down) + at) for _, at in places
+        ]
+
+
+def _offsets(layouts: list[Layout], room: int) -> list[tuple[Layout, int]]:
+    offsets = list(accumulate((each.block_bytes for each in layouts), initial=0))
+    return list(zip(layouts, offsets, strict=False)) if offsets[-1] <= room else []
+
+
 @dataclass(eq=False)
 class Slot:
     """What one batch uses while it is under way."""
 
     pinned: NDArray[np.uint8]
     lane: Lane = field(default_factory=Lane)
-    # By shape: where its arrays lie in `pinned`, going up and coming down, if they fit.
-    places: dict[tuple[int, int], tuple[list[NDArray[Any]], list[NDArray[Any]]]] = field(
-        default_factory=dict
-    )
+    stagings: dict[tuple[int, int], Staging] = field(default_factory=dict)  # By shape.
 
 
 @dataclass
@@ -71,26 +89,28 @@ class Model:
         captured, services = self.graphs[shape], self.services
         driver, call = services.resources.driver, Call(captured, self.name, self.streams)
         call.on_end = on_end
-        if shape not in slot.places:
-            slot.places[shape] = _places(slot, captured.examples.layouts, captured.outputs.layouts)
-        inputs, outputs = slot.places[shape]
-        for place, column in zip(inputs, columns, strict=False):
-            place.data[:] = b"".join(column)
-            call.sources.append((driver.copy_up, address(place)))
-        if not inputs:
+        staging = slot.stagings.get(shape)
+        if staging is None:
+            staging = slot.stagings[shape] = Staging(slot.pinned, captured)
+        if staging.inputs:
+            for place, column in zip(staging.inputs, columns, strict=True):
+                place[:] = b"".join(column)
+            call.sources.append(staging.source)
+        else:
             arrays, call.first = self._upload(columns, captured.examples.layouts, call.accesses)
-            call.sources = [(driver.copy_within, x._ptr) for x in arrays]
+            call.sources = [
+                (driver.copy_within, at, x._ptr, x.nbytes) for at, x in enumerate(arrays)
+            ]
             call.keep += arrays, columns
-        call.targets = [(driver.copy_down, address(place)) for place in outputs]
-        is_staged = bool(outputs)
-        if not is_staged:
+        outputs, call.targets = staging.outputs, staging.targets
+        if not outputs:
             outputs, call.targets, call.then = self._download(captured.outputs.layouts, call)
         call.keep.append(slot.pinned)
         is_ready = not call.first and services.scheduler.is_ready(
             slot.lane, call.accesses, self.streams.all
         )
         op = call.submit(slot.lane, KERNEL, is_ready, has_caller=False)
-        return op, partial(self.answers.split, outputs, must_copy=is_staged)
+        return op, partial(self.answers.split, outputs, must_copy=bool(staging.outputs))
 
     def _new_array(self, layout: Layout, accesses: list[Access]) -> DeviceArray:
         x = self.services.pool.new_array(layout)
@@ -143,24 +163,3 @@ class Model:
         job.first, job.reaches, job.on_end = steps, self.fn, on_end
         op = self.services.turns.submit(slot.lane, self.name, RUNNING, job, accesses, keep=columns)
         return op, lambda lengths: self.answers.split(job.result(), lengths, must_copy=False)
-
-
-def _places(
-    slot: Slot, inputs: list[Layout], outputs: list[Layout]
-) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
-    up, down = (
-        _laid_out(half, each) for half, each in zip(slot.pinned, (inputs, outputs), strict=True)
-    )
-    return up, [
-        at.view(layout.dtype).reshape(layout.shape)
-        for at, layout in zip(down, outputs, strict=False)
-    ]
-
-
-def _laid_out(memory: NDArray[np.uint8], layouts: list[Layout]) -> list[NDArray[np.uint8]]:
-    """Nothing if they do not all fit."""
-    places, start = [], 0
-    for layout in layouts:
-        places.append(memory[start : start + layout.nbytes])
-        start += layout.block_bytes
-    return places if start <= len(memory) else []

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._copies.nested import Convert
+from .._arrays.layout import new_layout
+from .._copies.result import Convert
 from .._interop.pytorch import to_torch
-from .._layout.layout import new_layout
 from .._memory.pinned_pool import PinnedPool
 from .._models.capture import Capturer
 from .._models.graph import Captured
@@ -19,7 +19,7 @@ from .._models.run import Caller, name_of, run
 from .._models.services import Services
 from .._models.uses import check_call
 from .._turns.stream import CurrentStreams
-from .._util.checks import brief, whole_number
+from .._util import brief, whole_number
 from .answers import Answers
 from .batcher import Batcher
 from .batches import STAGED_BYTES, Model, Slot
@@ -119,7 +119,7 @@ class BatcherEntry:
         services, samples, batches = self._services, self._samples, []
         for trial in self._probe.trials.values():
             on_host = samples.on_host(trial.samples, len(trial.samples), trial.length)
-            arrays = await services.transfers.upload(on_host, None, (None, -1), None, None, ())
+            arrays = await services.transfers.upload(on_host)
             batches.append(samples.batch(arrays, trial.samples))
         probe = partial(self._probe.run, self._fn, name_of(self._fn), services.resources.backend)
         start = partial(run, services, probe, tuple(batches), None, (), (), self._convert, None)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._cuda.backend import Backend
 from .._models.study import Study, differs
-from .._resources.backend import Backend
 from .._structures.state import are_equal
 from .._turns.stream import current_stream
 from .answers import Answers, Result, bring_down

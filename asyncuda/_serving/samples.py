@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._copies import sample_numbers
-from .._copies.stack import fill_value, keys_in, pad_for
+from .._arrays.layout import Layout, array_layout, checked_dtype
 from .._interop.host_arrays import as_host_array, is_cpu_tensor, is_host_array
-from .._layout.layout import Layout, array_layout, checked_dtype
-from .._structures.samples import Column, SampleTree, is_list_of_scalars
+from .._stack import sample_numbers
+from .._stack.sample_tree import Column, SampleTree, is_list_of_scalars
+from .._stack.stack import fill_value, keys_in, pad_for
 from .._structures.tree import name_the_leaf
-from .._util.checks import brief
+from .._util import brief
 
 BATCHER = "gpu.batcher()"
 Parts = list[Any]  # One for each field: an array's bytes, or any other value as it is.

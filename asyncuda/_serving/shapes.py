@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from typing import Any
 
-from .._util.checks import brief, whole_number
+from .._util import brief, whole_number
 from .samples import BATCHER
 
 _LARGEST_BATCH, _LONGEST = 1 << 16, 1 << 24

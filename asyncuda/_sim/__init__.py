@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from .._util.checks import whole_number
-from .._util.units import GiB
+from .._util import GiB, whole_number
 from . import status_codes
 from .api import SimulatedDriver
 from .backend import SimulatedBackend
@@ -30,7 +29,7 @@ class Simulator:
     def __init__(self, memory: int = 8 * GiB, *, seed: int = 0) -> None:
         memory = whole_number(memory, "The simulator's memory, in bytes,", 1, 1024 * GiB)
         self._api = SimulatedDriver(memory, seed)
-        self._backend = SimulatedBackend(self._api)
+        self._backend = SimulatedBackend(self._api, seed)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._cuda.binaries import is_image, kernels_in
 from .._cuda.versions import ENTRY_POINT_VERSIONS, Version
-from .._layout.region import Region
+from .._scheduler.region import Region
 from . import status_codes
 from .entry_points import EntryPoints
 from .functions import LIMITS, Function

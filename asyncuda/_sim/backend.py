@@ -1,23 +1,31 @@
 """The simulator's side of the `Backend` protocol."""
 
-from collections.abc import Callable
+import ctypes
+import random
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._cuda.backend import NO_WAIT
 from .._cuda.driver import Driver
 from .._engine import Engine
-from .._layout.region import Region, array_at
+from .._scheduler.region import Region, array_at
+from . import status_codes
 from .api import SimulatedDriver
 from .streams import Touch
 from .work import CopyTwin
+
+_SHARE_LATE = 0.3  # Of the copies that a caller waits for, those that it must leave unfinished.
 
 
 class SimulatedBackend:
     ordinal = 0
     is_simulated = True
 
-    def __init__(self, api: SimulatedDriver) -> None:
+    def __init__(self, api: SimulatedDriver, seed: int) -> None:
+        self.queue: Callable[..., int] = self._queue
+        self._dice = random.Random(seed)
         self.driver = Driver(api)
         self._api = api
         self._engines: list[Engine] = []
@@ -65,11 +73,30 @@ class SimulatedBackend:
         self.driver.synchronize(stream)
         array_at(address, values.shape)[:] = values
 
-    def copy_out(self, dst: int, src: int, nbytes: int, stream: int) -> None:
+    def _queue(
+        self,
+        kind: int,
+        stream: int,
+        targets: Sequence[int],
+        sources: Sequence[int],
+        sizes: Sequence[int],
+        patience: int,
+    ) -> int:
         """At once, since the next write to a CPU tensor waits for no stream."""
-        self.write(dst, array_at(src, (nbytes,)), stream)
-
-    copy_aside = copy_out
+        api = self._api
+        if patience != NO_WAIT and (self.is_paused() or api.call_hooks or api.streams.fault):
+            return status_codes.NOT_SUPPORTED  # Which leaves it to the engine.
+        with api.streams.changed:
+            if code := next(filter(None, (hook("cuMemcpy") for hook in list(api.call_hooks))), 0):
+                return code
+        if patience == NO_WAIT:
+            self.driver.synchronize(stream)
+        elif api.streams.stream(stream).unconfirmed:
+            return status_codes.NOT_SUPPORTED
+        for target, source, size in zip(targets, sources, sizes, strict=True):
+            ctypes.memmove(target, source, size)
+        is_late = patience != NO_WAIT and self._dice.random() < _SHARE_LATE
+        return status_codes.NOT_READY if is_late else 0
 
     def free_bytes(self, context: int) -> int:
         return self._api.memory.capacity

@@ -43,6 +43,8 @@ _COOPERATIVE = 2
 _COPY = (_Word, _Word, c_size_t, _Word)
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuCtxSetCurrent": (_Word,),
+    "cuCtxPushCurrent": (_Word,),
+    "cuCtxPopCurrent": (),
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "cuMemcpyHtoDAsync": _COPY,
     "cuMemcpyDtoHAsync": _COPY,

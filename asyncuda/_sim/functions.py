@@ -4,8 +4,7 @@ import math
 
 from .._cuda.binaries import KernelInfo
 from .._cuda.limits import LaunchLimits
-from .._util.checks import round_up
-from .._util.units import KiB
+from .._util import KiB, round_up
 from . import status_codes
 from .status_codes import require
 

@@ -7,8 +7,8 @@ from bisect import bisect_right, insort
 from weakref import WeakSet
 
 from .._engine import address, advise
-from .._layout.region import Region
-from .._util.checks import round_up
+from .._scheduler.region import Region
+from .._util import round_up
 from . import status_codes
 from .status_codes import require
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .._layout.region import Region
+from .._scheduler.region import Region
 from . import status_codes
 from .status_codes import require
 

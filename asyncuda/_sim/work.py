@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._cuda.driver import LARGEST_UNPINNED
-from .._layout.region import Region, array_at
+from .._scheduler.region import Region, array_at
 from . import status_codes
 from .functions import Function
 from .memory import Memory

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._util.checks import brief
-from .._util.memo import per_class
+from .._util import brief, per_class
 
 _T = TypeVar("_T")
 # Values of these types are never arrays, and hold none.

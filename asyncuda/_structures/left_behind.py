@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from .._util.memo import per_class
+from .._util import per_class
 from .kinds import SCALARS
 from .state import contents_of
 

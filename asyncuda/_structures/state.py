@@ -23,7 +23,7 @@ from itertools import islice
 from types import BuiltinFunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from .._util.memo import per_class
+from .._util import per_class
 from .kinds import SCALARS, Kind
 from .recipes import Call, Instance, Recipe, Setter, Target, Values
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from .._errors import CudaError
-from .._util.checks import brief
+from .._util import brief
 from .kinds import SCALARS, Kind, custom_for, items_of, kind_of
 from .recipes import Call, Instance, Made, Recipe, Target, Values
 from .state import Container, StatePlanner
@@ -147,7 +147,7 @@ class Tree:
         return node
 
     def _values_of(self, node: Node, items: list[Any], ancestors: list[int]) -> Values:
-        types, skipped = set(map(type, items)), self._skipped_in(node)
+        types, skipped = set(map(type, items)), self._skipped_in(node) if self._skip else ()
         if types == self._usual and not skipped:
             self.leaves += items
             return Values.of_arrays(len(self.leaves) - len(items), len(items))
@@ -228,13 +228,13 @@ class Tree:
         skipped = self._skipped_in(node)
         for position, other in enumerate(theirs):
             target = values.holes.get(position)
-            if isinstance(target, Node) and target.is_scalars() and _is_scalars(other):
+            if type(target) is int:
+                outs.append(other)
+            elif isinstance(target, Node) and target.is_scalars() and _is_scalars(other):
                 # A tuple cannot be written into, and a list may have grown, so they go whole.
                 others.append(Other(Place(node, position), target.plain_value(), other, out))
             elif isinstance(target, Node):
                 self._pair(target, other, pairing)
-            elif target is not None:
-                outs.append(other)
             elif position not in skipped and values.kept[position] is not other:
                 others.append(Other(Place(node, position), values.kept[position], other, out))
 
@@ -248,6 +248,8 @@ class Tree:
         self, node: Node, other: object, what: str, model: str, *, may_skip: bool = True
     ) -> list[Any]:
         """The items of `other`, in the order of the node's keys."""
+        if type(other) is dict and [*other] == node.keys:
+            return [*other.values()]
         kind = kind_of(type(other))
         if kind is None:
             raise TypeError(

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._arrays.dlpack import LEGACY_STREAM, stream_handle
+from .._cuda.backend import Backend
 from .._interop import cupy, pytorch
 from .._interop.streams import stream_in
-from .._ordering.dependencies import Streams
-from .._resources.backend import Backend
-from .._util.checks import brief
+from .._scheduler.dependencies import Streams
+from .._util import brief
 
 _thread = threading.local()
 

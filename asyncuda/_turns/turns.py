@@ -12,13 +12,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
+from .._cuda.resources import Resources
 from .._engine import Engine
 from .._engine.steps import BY_LOOP, Step, turn_step
 from .._errors import AbortedError, CudaError
-from .._ordering.block import Access
-from .._ordering.dependencies import Lane, Streams
-from .._ordering.failure import copy_of
-from .._resources.resources import Resources
+from .._scheduler.block import Access
+from .._scheduler.dependencies import Lane, Streams
+from .._scheduler.failure import copy_of
 from .._scheduler.op import RUNNING, Hooks, Op
 from .._scheduler.scheduler import Scheduler
 from .stream import CurrentStreams
@@ -86,6 +86,10 @@ class Turns:
     def is_free(self, is_launch: bool = False) -> bool:
         return not (self._waiting or (is_launch and len(self._launches) >= _MOST_LAUNCHES))
 
+    def is_idle(self) -> bool:
+        """Whether the work of every turn so far is over."""
+        return not self._unfinished
+
     def submit(
         self,
         lane: Lane,
@@ -113,7 +117,15 @@ class Turns:
             self._unfinished.add(job)
             self._waiting.add(job)
             op = self._scheduler.submit(
-                lane, name, kind, steps, accesses, None, keep, hooks, needs, followed
+                lane,
+                name,
+                kind,
+                steps,
+                accesses,
+                keep=keep,
+                hooks=hooks,
+                needs=needs,
+                followed=followed,
             )
         except BaseException:
             self._waiting.discard(job)
@@ -174,9 +186,7 @@ class Turns:
                 job.event = job.event or self._new_event()
                 job.perform(self)
             finally:
-                with suppress(CudaError):  # The engine then asks the stream, and finds the cause.
-                    driver.record(job.event, job.queued_on)
-                    event = job.event
+                event = driver.try_record(job.event, job.queued_on)
                 driver.pop_context()
             job.is_queued = job.is_in_line and not job.then
         except BaseException as error:
@@ -193,11 +203,12 @@ class Turns:
         return event, job.error is None
 
     def _new_event(self) -> int:
-        with suppress(IndexError):
+        try:
             return self._idle_events.pop()
-        event = self._driver.create_event()
-        self._resources.teardown.at_release(partial(self._driver.destroy_event, event))
-        return event
+        except IndexError:
+            event = self._driver.create_event()
+            self._resources.teardown.at_release(partial(self._driver.destroy_event, event))
+            return event
 
     def _release(self, job: Job) -> None:
         self._waiting.discard(job)

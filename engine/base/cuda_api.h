@@ -80,6 +80,8 @@ struct Status {
 // _cuda/versions.py gives the version of each signature.
 struct EntryPoints {
   int (*cuCtxSetCurrent)(Handle);
+  int (*cuCtxPushCurrent)(Handle);
+  int (*cuCtxPopCurrent)(Handle*);
   int (*cuThreadExchangeStreamCaptureMode)(int*);
   int (*cuMemcpyHtoDAsync)(Address, Address, std::size_t, Handle);
   int (*cuMemcpyDtoHAsync)(Address, Address, std::size_t, Handle);
@@ -112,6 +114,8 @@ struct EntryPoints {
 // clang-format off
 #define ASYNCUDA_ENTRY_POINTS(X) \
   X(cuCtxSetCurrent) \
+  X(cuCtxPushCurrent) \
+  X(cuCtxPopCurrent) \
   X(cuThreadExchangeStreamCaptureMode) \
   X(cuMemcpyHtoDAsync) \
   X(cuMemcpyDtoHAsync) \

@@ -52,6 +52,25 @@ inline void append(PyObject* list, PyObject* new_item) {
   if (!added) throw PythonError{};
 }
 
+// A tuple or a list.
+class Items {
+ public:
+  explicit Items(PyObject* object) : object_(object), is_tuple_(PyTuple_Check(object)) {
+    size_ = is_tuple_ ? PyTuple_Size(object) : PyList_Size(object);
+    if (size_ < 0) throw PythonError{};
+  }
+  Py_ssize_t size() const { return size_; }
+  PyObject* operator[](Py_ssize_t i) const {
+    require(i < size_, "too few items");
+    return is_tuple_ ? PyTuple_GetItem(object_, i) : PyList_GetItem(object_, i);
+  }
+
+ private:
+  PyObject* object_;
+  bool is_tuple_;
+  Py_ssize_t size_;
+};
+
 // A buffer view that asks for no format, so that it works for datetimes and bfloat16 too.
 struct Buffer : Py_buffer {
   explicit Buffer(PyObject* object) {
@@ -93,12 +112,8 @@ Settings read_settings(PyObject* keywords);
 // constants.cpp
 bool add_constants(PyObject* module);
 
-// pack.cpp
-struct PackedArray {
-  Address host;
-  std::int64_t bytes, block_bytes;
-};
-PyObject* pack(PyObject* module, PyObject* const* args, Py_ssize_t count);
+// queue.cpp
+PyObject* queue_copies(const Settings& settings, PyObject* const* args, Py_ssize_t count);
 
 // dlpack.cpp
 PyObject* read_capsule(PyObject* module, PyObject* capsule);

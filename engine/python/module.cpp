@@ -15,6 +15,7 @@ namespace {
 
 constexpr auto kIdleTurn = Microseconds(30), kLongestSpin = Microseconds(100);
 constexpr auto kEngineWaking = Microseconds(200), kPrompt = Microseconds(200);
+constexpr auto kLongestLinger = Microseconds(40);
 // A paced program that is catching up makes a few prompt calls too.
 constexpr int kFlatOut = 16;
 // A larger copy outlasts a wake-up, and the link wakes the loop in time for its end.
@@ -80,7 +81,7 @@ PyObject* engine_run_pager(EngineObject* self, PyObject* make_room) {
 
 PyObject* engine_submit(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
   return guarded([&] {
-    auto op = read_operation(args, count, self->engine->slot_bytes());
+    auto op = read_operation(args, count, self->engine->settings().slot_bytes);
     if (PyDict_SetItem(args[6], args[0], args[7]) < 0) throw PythonError{};
     int may_be_filled = PyDict_Contains(args[6], args[8]);
     for (Step& step : op->steps) {
@@ -127,6 +128,10 @@ PyObject* engine_take_turn(EngineObject* self, PyObject* const* args, Py_ssize_t
     self->last_submitted = Clock::now();
     Py_RETURN_TRUE;
   });
+}
+
+PyObject* engine_queue(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
+  return queue_copies(self->engine->settings(), args, count);
 }
 
 PyObject* engine_wait_until_read(EngineObject* self, PyObject* id) {
@@ -220,6 +225,14 @@ PyObject* engine_stay_awake(EngineObject* self, PyObject* for_waiter) {
                                                                : kNear);
 }
 
+// Handing the GIL to another thread and getting it back takes longer than a small operation does.
+PyObject* engine_linger(EngineObject* self, PyObject*) {
+  Outbox& outbox = self->engine->outbox();
+  Clock::duration left = self->last_submitted + kLongestLinger - Clock::now();
+  if (self->is_worth_a_spin && left.count() > 0) outbox.spin_for_next(left);
+  return PyBool_FromLong(outbox.has_completions());
+}
+
 PyObject* address_of(PyObject* object, bool only_if_flat) {
   return guarded([&] {
     Buffer view(object);
@@ -256,6 +269,7 @@ PyMethodDef engine_methods[] = {
     {"run_pinner", method(engine_serve<&Engine::run_pinner>), METH_NOARGS, nullptr},
     {"submit", method(engine_submit), METH_FASTCALL, nullptr},
     {"take_turn", method(engine_take_turn), METH_FASTCALL, nullptr},
+    {"queue", method(engine_queue), METH_FASTCALL, nullptr},
     {"wait_until_read", method(engine_wait_until_read), METH_O, nullptr},
     {"cancel", method(engine_cancel), METH_O, nullptr},
     {"bytes_moved", method(engine_bytes_moved), METH_O, nullptr},
@@ -264,6 +278,7 @@ PyMethodDef engine_methods[] = {
     {"trace", method(engine_switch<&Engine::trace>), METH_O, nullptr},
     {"stop", method(engine_switch<&Engine::stop>), METH_O, nullptr},
     {"stay_awake", method(engine_stay_awake), METH_O, nullptr},
+    {"linger", method(engine_linger), METH_NOARGS, nullptr},
     {"unreaped", method(engine_unreaped), METH_NOARGS, nullptr},
     {"reap", method(engine_reap), METH_FASTCALL, nullptr},
     {}};
@@ -280,7 +295,6 @@ PyMethodDef functions[] = {{"address", address, METH_O, nullptr},
                            {"read_capsule", read_capsule, METH_O, nullptr},
                            {"advise", advise, METH_VARARGS, nullptr},
                            {"first_changed", method(first_changed), METH_FASTCALL, nullptr},
-                           {"pack", method(pack), METH_FASTCALL, nullptr},
                            {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT,
                           "asyncuda._engine._native",

@@ -7,23 +7,10 @@
 namespace asyncuda {
 namespace {
 
-// A tuple or a list.
-class Items {
- public:
-  explicit Items(PyObject* object) : object_(object), is_tuple_(PyTuple_Check(object)) {
-    size_ = is_tuple_ ? PyTuple_Size(object) : PyList_Size(object);
-    if (size_ < 0) throw PythonError{};
-  }
-  Py_ssize_t size() const { return size_; }
-  PyObject* operator[](Py_ssize_t i) const {
-    require(i < size_, "too few items");
-    return is_tuple_ ? PyTuple_GetItem(object_, i) : PyList_GetItem(object_, i);
-  }
-
- private:
-  PyObject* object_;
-  bool is_tuple_;
-  Py_ssize_t size_;
+// A row of the table in a packed segment.
+struct PackedArray {
+  Address host;
+  std::int64_t bytes, block_bytes;
 };
 
 template <class Read>

@@ -11,12 +11,12 @@ from hypothesis.extra.numpy import basic_indices
 from support import random_bytes
 from support.strategies import shapes, windows
 
+from asyncuda._arrays import views
+from asyncuda._arrays.layout import new_layout
 from asyncuda._copies.axis_order import order_axes
-from asyncuda._layout import views
-from asyncuda._layout.byte_set import ByteSet
-from asyncuda._layout.layout import new_layout
-from asyncuda._layout.region import Offsets, Region
-from asyncuda._layout.region_index import RegionIndex
+from asyncuda._scheduler.byte_set import ByteSet
+from asyncuda._scheduler.region import Offsets, Region
+from asyncuda._scheduler.region_index import RegionIndex
 
 
 def offsets_of(side, base):

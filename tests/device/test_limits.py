@@ -7,7 +7,7 @@ import pytest
 from support import GiB, MiB, assert_same, noise, run_child
 
 import asyncuda
-from asyncuda._resources import tuning
+from asyncuda._engine import tuning
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ import pytest
 from support import KiB, MiB, assert_same, download_until_lent, in_task, is_pinned, noise, until
 
 import asyncuda
-from asyncuda._layout.layout import array_layout
-from asyncuda._resources.host_memory import PageableArrays
+from asyncuda._arrays.layout import array_layout
+from asyncuda._memory.pageable import PageableArrays
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("alone_on_the_gpu")]
 U1 = np.uint8

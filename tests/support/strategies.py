@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from hypothesis import strategies as st
 
-from asyncuda._layout.layout import view_layout
+from asyncuda._arrays.layout import view_layout
 
 from .data import random_bytes
 

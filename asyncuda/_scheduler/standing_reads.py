@@ -6,9 +6,9 @@ are recorded once, on a stand-in, and whoever writes one of the arrays looks the
 
 from typing import Protocol
 
-from .._layout.region import Region
-from .._layout.region_index import RegionIndex
 from .dependencies import Dependencies
+from .region import Region
+from .region_index import RegionIndex
 
 
 class Reader(Protocol):

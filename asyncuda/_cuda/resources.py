@@ -13,15 +13,14 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from .._arrays.dlpack import CPU, CUDA
-from .._arrays.exports import Exports, FindStreams
-from .._engine import Engine, WakeupFd
+from .._engine import Engine, WakeupFd, tuning
 from .._errors import OutOfMemoryError
-from .._layout.region import Region, array_at
-from .._ordering.failure import Failure
-from . import tuning
+from .._scheduler.exports import Exports, FindStreams
+from .._scheduler.failure import Failure
+from .._scheduler.region import Region, array_at
 from .address_space import AddressSpace
 from .backend import Backend
-from .host_memory import Mapping
+from .host_pages import Mapping
 from .teardown import Teardown, clean_up, exiting
 
 _NORMAL_STREAMS = 32

@@ -1,22 +1,21 @@
 """Checks the values that `gpu.stack` found at one place in each sample, and finds their memory."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._arrays.layout import Layout, checked_dtype
 from .._engine import flat_address
 from .._interop.host_arrays import as_host_array, is_host_array
-from .._interop.pytorch import describe_flat
-from .._layout.layout import Layout, checked_dtype
+from .._interop.pytorch import describe, is_tensor_type
 from .._structures.kinds import kind_of
-from .._structures.samples import Column, is_list_of_scalars
 from .._structures.tree import name_the_leaf
-from .._util.checks import brief
+from .._util import brief
 from . import sample_numbers
+from .sample_tree import Column, is_list_of_scalars
 
 STACK = "gpu.stack()"
 _PYTHON_NUMBERS = {bool, int, float, complex}
@@ -41,6 +40,8 @@ def stackable(column: Column, pad: object, out: Layout | None) -> Samples | NDAr
     if column.is_skipped:
         return None
     examples = {type(value): value for value in column.values}
+    if len(examples) == 1 and np.ndarray in examples:
+        return _checked(column, _of_arrays(column.values))
     if any(map(sample_numbers.is_number, examples.values())):
         return _numbers(column, set(examples), out)
     has_arrays = any(map(is_host_array, examples.values()))
@@ -64,11 +65,11 @@ def _numbers(column: Column, types: set[type], out: Layout | None) -> NDArray[An
         dtype = _batch_dtype(column, numbers, out.dtype if out else None)
         convert = partial(sample_numbers.converted, dtype=dtype)
         return np.array(_each(column._replace(values=numbers), convert))
-    with suppress(ValueError):
+    try:
         array = sample_numbers.list_as_array(column.values)
         return array if out is None else sample_numbers.converted(array, out.dtype)
-    # One by one, to find the sample at fault.
-    lists = column._replace(values=[[value] for value in column.values])
+    except ValueError:  # One by one, to find the sample at fault.
+        lists = column._replace(values=[[value] for value in column.values])
     return np.concatenate(_of_one_dtype(lists, out.dtype if out else None))
 
 
@@ -189,13 +190,16 @@ def _of_arrays(arrays: list[NDArray[Any]]) -> _Found:
 
 
 def _of_tensors(column: Column) -> _Found | None:
-    found = [] if type(column.values[0]) is np.ndarray else describe_flat(column.values, None)
-    if not (found and all(found)):
+    if not all(is_tensor_type(type(each)) and each.is_cpu for each in column.values):
         return None
-    addresses, _, shapes, dtypes, owners = zip(*filter(None, found), strict=True)
-    return dtypes, Samples(
-        dtypes[0], list(map(tuple, shapes)), addresses, owners, lambda: _host_arrays(column)
-    )
+    try:
+        layouts, addresses, owners = zip(*map(describe, column.values), strict=True)
+    except (TypeError, ValueError):  # `_host_arrays` will name the sample.
+        return None
+    if not all(each.is_flat for each in set(layouts)):
+        return None
+    dtypes, shapes = [each.dtype for each in layouts], [each.shape for each in layouts]
+    return dtypes, Samples(dtypes[0], shapes, addresses, owners, lambda: _host_arrays(column))
 
 
 def _checked(column: Column, found: _Found) -> Samples:

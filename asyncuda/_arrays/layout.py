@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .._util.checks import brief, round_up, whole_number
-from .._util.memo import memoized
+from .._scheduler.region import Region
+from .._util import brief, memoized, round_up, whole_number
 from .dtypes import as_dtype
-from .region import Region
 
 ALIGNMENT = 256  # Of every new array, as cuMemAlloc gives.
 _LARGEST = 1 << 60  # Keeps all of the engine's arithmetic inside 64 bits.
@@ -148,6 +147,15 @@ def view_layout(
 ) -> Layout:
     """Cached, so that equal views share one layout, and so share its cached copy plans."""
     return Layout(shape, dtype, strides, row_axis, pitch, owns_gaps=owns_gaps)
+
+
+@memoized
+def strided_layout(
+    dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Layout:
+    """For another library's array, whose gaps are not ours to write."""
+    pitch = strides[-2] if len(shape) > 1 else sum(shape) * dtype.itemsize
+    return view_layout(dtype, shape, strides, max(len(shape) - 1, 0), pitch, False)
 
 
 def layout_like(like: Any, row_align: Any, row_axis: Any) -> Layout:

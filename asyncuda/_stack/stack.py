@@ -1,88 +1,109 @@
 """`gpu.stack`: each sample goes from where it lies to its place in one device batch."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import partial
+import ctypes
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
 from operator import gt
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._arrays import views
 from .._arrays.array import DeviceArray
+from .._arrays.dtypes import scalar_as
+from .._arrays.layout import Layout, view_layout
+from .._copies.builder import TIGHT, CopyBuilder, Padding
+from .._copies.nested import check_holds_arrays
+from .._copies.result import Convert
+from .._copies.steps import CopySteps
+from .._copies.transfers import Transfers, checked_options
+from .._cuda.driver import LARGEST_UNPINNED
 from .._engine import address
 from .._engine.steps import APART, packed_segments, zeros
 from .._errors import BufferOverflowError
-from .._interop.foreign import Foreign
 from .._interop.host_arrays import is_host_array
-from .._layout import views
-from .._layout.dtypes import scalar_as
-from .._layout.layout import Layout, view_layout
-from .._memory.device_pool import DevicePool
-from .._structures.left_behind import LeftBehind, looks_like_data
-from .._structures.samples import Column, SampleTree
+from .._scheduler.op import Op
+from .._structures.left_behind import looks_like_data
 from .._structures.tree import name_the_leaf
-from .._util.checks import brief
-from .._util.units import KiB
-from .builder import CopyBuilder
-from .nested import Convert, Result, check_holds_arrays
-from .samples import STACK, Samples, sample_name, stackable
-from .steps import CopySteps, StepPlanner
+from .._util import KiB, brief
+from .columns import STACK, Samples, sample_name, stackable
+from .sample_tree import Column, SampleTree
 
+_MOST_JOINED = 64
 _MOST_FILL_SENT = 256 * KiB  # For one sample. With more, the device fills the batch itself.
 
 
-class Stack:
+def stack(
+    transfers: Transfers,
+    samples: Any,
+    pad: object,
+    skip: Any,
+    out: Any,
+    padding: Padding,
+    convert: Convert | None,
+) -> Op[Any]:
+    lane, skip = transfers.scheduler.enter(), checked_options(STACK, skip, convert)
+    tree = SampleTree(listed_samples(samples), is_host_array, STACK, skip)
+    if out is None and convert is None:
+        check_holds_arrays(tree, f"{STACK}: sample 0")
+    call = _Stack(transfers, pad, padding, convert if out is None else None)
+    found = call.check(tree, out)
+    hosts = [values for _, values, _, _ in found if type(values) is np.ndarray]
+    is_stacked = len(hosts) == len(found) and out is None and padding == TIGHT
+    if is_stacked and (op := transfers.plans.upload(lane, STACK, tree, hosts, None, convert)):
+        return op
+    batches = []
+    for column, values, fill, given in found:
+        batch = call.add(column, values, fill, given)
+        batches.append(batch if given is None or convert else given)
+    tree.plan_rebuilding(transfers.plans.warnings.leaf)
+    result = call.builder.result(STACK, tree, batches, convert, {})
+    op = transfers.submit_built(lane, STACK, call.builder, None, result)
+    for assign in call.assignments:
+        assign()
+    return op
+
+
+class _Stack:
     """One call."""
 
     def __init__(
-        self,
-        builder: CopyBuilder,
-        planner: StepPlanner,
-        foreign: Foreign,
-        warnings: LeftBehind,
-        pad: object,
+        self, transfers: Transfers, pad: object, padding: Padding, convert: Convert | None
     ) -> None:
-        self._foreign = foreign
-        self._builder = builder
-        self._steps = builder.steps
-        self._planner = planner
-        self._warnings = warnings
+        self._new_builder = partial(transfers.new_builder, None, padding, convert)
+        self._foreign, self._planner = transfers.foreign, transfers.planner
+        self._warnings = transfers.plans.warnings
         self._pad = pad
         self.assignments: list[Callable[[], None]] = []  # To `out`, once nothing is refused.
 
-    def route(
-        self,
-        samples: Any,
-        skip: Collection[Any],
-        out: object,
-        convert: Convert | None,
-        pool: DevicePool,
-    ) -> Result:
-        """Add every copy to the builder."""
-        tree = SampleTree(listed_samples(samples), is_host_array, STACK, skip)
-        if out is None and convert is None:
-            check_holds_arrays(tree, f"{STACK}: sample 0")
-        columns = tree.columns()
-        self._check_pad_keys(columns)
+    @cached_property
+    def builder(self) -> CopyBuilder:
+        return self._new_builder()
+
+    def check(
+        self, tree: SampleTree, out: object
+    ) -> list[tuple[Column, Samples | NDArray[Any], object, object]]:
+        """Each column of arrays, with its pad and its `out`. The rest stay in the tree as lists."""
+        columns, found = tree.columns(), []
+        if self._pad is not None:
+            self._check_pad_keys(columns)
         outs = [None] * len(columns) if out is None else tree.counterparts(out, f"{STACK}: out")[0]
-        batches: list[Any] = []
-        lists: dict[int, object] = {}
-        for column, given in zip(columns, outs, strict=True):
-            pad = pad_for(column, self._pad)
+        for position, column in enumerate(columns):
+            pad, given = pad_for(column, self._pad), outs[position]
             values = self._stackable(column, pad, given)
             if values is None:
                 self._warn_if_data(column)
-                lists[len(batches)] = column.values
-                batches.append(column.values)
+                tree.lists[position] = column.values
                 if type(given) is list:
                     self.assignments.append(partial(given.__setitem__, slice(None), column.values))
-                continue
-            if out is not None and given is None:
+            elif out is not None and given is None:
                 raise TypeError(f"{STACK}: out{column.path} is None; pass an array there.")
-            batch = self._add(column, values, pad, given)
-            batches.append(batch if given is None or convert else given)
-        tree.plan_rebuilding(self._warnings.leaf)
-        return Result(STACK, tree, batches, None, pool, convert, lists, self._builder.tensors)
+            else:
+                is_small = type(values) is Samples and pad is None and given is None
+                found.append((column, _joined(values) if is_small else values, pad, given))
+        return found
 
     def _check_pad_keys(self, columns: list[Column]) -> None:
         keys = keys_in(columns)
@@ -101,8 +122,8 @@ class Stack:
 
     def _stackable(self, column: Column, pad: object, out: object) -> Samples | NDArray[Any] | None:
         layout = None
-        if not column.is_skipped and self._foreign.is_array(out):
-            layout = self._builder.on_device(out, f"{STACK}: out{column.path}")._layout
+        if out is not None and not column.is_skipped and self._foreign.is_array(out):
+            layout = self.builder.on_device(out, f"{STACK}: out{column.path}")._layout
         try:
             return stackable(column, pad, layout)
         except TypeError:
@@ -110,24 +131,24 @@ class Stack:
                 self._foreign.check_not_elsewhere(value, sample_name(column, number))
             raise
 
-    def _add(
+    def add(
         self, column: Column, samples: Samples | NDArray[Any], pad: object, out: object
     ) -> DeviceArray:
         if isinstance(samples, Samples) and pad is None:
             _check_same_shapes(column, samples)
         try:
             if not isinstance(samples, Samples):
-                return self._builder.upload(samples, out)
+                return self.builder.upload(samples, out)
             shapes = set(samples.shapes)
             shape = tuple(map(max, zip(*shapes, strict=True)))
             if pad is not None and out is not None:  # A batch of fixed size may be the larger.
-                out = self._builder.on_device(out, "out", may_write=True)
+                out = self.builder.on_device(out, "out", may_write=True)
                 if len(out.shape) == len(shape) + 1:
                     shape = out.shape[1:]
                     _check_all_fit(samples, shape)
             # So that a wrong value shows with the first batch, and not only with a ragged one.
             fill = None if pad is None or not shape else fill_value(pad, samples.dtype)
-            batch = self._builder.device_target(out, (len(samples.shapes), *shape), samples.dtype)
+            batch = self.builder.device_target(out, (len(samples.shapes), *shape), samples.dtype)
             if batch.size:
                 self._send(samples, batch, None if shapes == {shape} else fill, new=out is None)
         except Exception as error:
@@ -141,16 +162,16 @@ class Stack:
         if batch._layout.is_flat and self._send_flat(samples, batch, fill):
             return
         if new:
-            self._steps.zero_padding(batch)
+            self.builder.steps.zero_padding(batch)
         if fill is not None:
             self._fill(batch, fill)
         arrays, layouts = samples.arrays(), dict[tuple[int, ...], Layout]()
-        self._steps.keep += arrays
+        self.builder.steps.keep += arrays
         for number, host in enumerate(arrays):
             if host.shape not in layouts:
                 layouts[host.shape], _ = views.sliced(batch._layout, (0, *map(slice, host.shape)))
             place = _part_of(batch, layouts[host.shape], number)
-            self._planner.across(self._steps, place, host, up=True)
+            self._planner.across(self.builder.steps, place, host, up=True)
 
     def _send_flat(self, samples: Samples, batch: DeviceArray, fill: NDArray[Any] | None) -> bool:
         """As one table, if each sample is the start of its place. Returns whether that is so."""
@@ -171,34 +192,48 @@ class Stack:
             if longest > _MOST_FILL_SENT:
                 return False
             filler = np.full(longest // fill.itemsize, fill)
-            self._steps.keep.append(filler)
+            self.builder.steps.keep.append(filler)
             table[:, 1, 0] = address(filler)
         table[..., 2] = table[..., 1]
         slack = 0 if batch._live_block(STACK).size else APART
         rows = table[table[..., 1] > 0].tobytes()
-        self._steps.up.append(packed_segments(batch._ptr, rows, batch.nbytes, slack))
-        self._steps.keep.append(samples.owners)
+        self.builder.steps.up.append(packed_segments(batch._ptr, rows, batch.nbytes, slack))
+        self.builder.steps.keep.append(samples.owners)
         return True
 
     def _fill(self, batch: DeviceArray, fill: NDArray[Any]) -> None:
         """Only one sample's worth crosses the link, and the device repeats that."""
         layout = batch._layout
         if layout.is_flat and not any(fill.tobytes()):
-            self._steps.zero.append(zeros(batch._ptr, batch.nbytes))
+            self.builder.steps.zero.append(zeros(batch._ptr, batch.nbytes))
             return
         first, rest = CopySteps(), batch[1:]
         first.keep.append(fill)
         self._planner.across(first, batch[0], np.broadcast_to(fill, batch.shape[1:]), up=True)
-        self._steps.add_first(first)
+        self.builder.steps.add_first(first)
         strides = (0, *batch.strides[1:])
         repeated = view_layout(
             layout.dtype, rest.shape, strides, layout.row_axis, layout.pitch, False
         )
-        self._planner.within(self._steps, _part_of(batch, repeated, 0), rest, new=False)
+        self._planner.within(self.builder.steps, _part_of(batch, repeated, 0), rest, new=False)
 
 
-def listed_samples(samples: object) -> list[Any]:
-    if isinstance(samples, Mapping | str | bytes) or not isinstance(samples, Iterable):
+def _joined(samples: Any) -> Samples | NDArray[Any]:
+    """A small batch is quicker to stack here than to describe to the engine, sample by sample."""
+    dtype, shapes, addresses = samples[:3]
+    size = math.prod(shapes[0]) * dtype.itemsize
+    is_small = 0 < size * len(shapes) <= LARGEST_UNPINNED and len(shapes) <= _MOST_JOINED
+    if not (addresses and is_small and shapes.count(shapes[0]) == len(shapes)):
+        return samples  # type: ignore[no-any-return]
+    joined = b"".join([ctypes.string_at(each, size) for each in addresses])
+    return np.ndarray((len(shapes), *shapes[0]), dtype, joined)
+
+
+def listed_samples(samples: Any) -> list[Any]:
+    is_list = type(samples) is list
+    if not is_list and (
+        isinstance(samples, Mapping | str | bytes) or not isinstance(samples, Iterable)
+    ):
         raise TypeError(
             f"{STACK} takes a list of samples, not a {type(samples).__name__}; for a batch that is "
             "already stacked, use gpu.upload()."
@@ -239,7 +274,7 @@ def keys_in(columns: list[Column]) -> list[Any]:
 
 def pad_for(column: Column, pad: object) -> object:
     """In a dict, the innermost key that leads to the column counts."""
-    if isinstance(pad, Mapping):
+    if pad is not None and isinstance(pad, Mapping):
         return next((pad[key] for key in column.keys if key in pad), None)
     return pad
 

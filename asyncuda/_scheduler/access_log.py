@@ -1,11 +1,11 @@
 """Reads and writes of parts of a block, byte for byte."""
 
-from .._layout.byte_set import ByteSet
-from .._layout.region import Region
-from .._layout.region_index import RegionIndex
+from .byte_set import ByteSet
 from .dependencies import FEWEST_TO_PRUNE, READ, Dependencies, Lane
 from .export_rule import Record
 from .failure import Failure
+from .region import Region
+from .region_index import RegionIndex
 
 _MOST_SETTLED = 4
 _FEWEST_TO_SPLIT = 8

@@ -8,12 +8,11 @@ from typing import Any
 
 from .._engine import Exporter, WakeupFd
 from .._errors import ClosedError
-from .._layout.byte_set import ByteSet
-from .._layout.region import Region
-from .._layout.region_index import RegionIndex
-from .._ordering.block import Access, Block, ExportState
-from .._ordering.dependencies import Dependencies, Lane, Streams
-from . import dlpack
+from .block import Access, Block, ExportState
+from .byte_set import ByteSet
+from .dependencies import Dependencies, Lane, Streams
+from .region import Region
+from .region_index import RegionIndex
 
 # Takes the stream that a consumer named, or None, and returns the streams that it may be using.
 FindStreams = Callable[[int | None], Streams]
@@ -50,7 +49,7 @@ class Exports:
     def __init__(
         self, wakeup_fd: WakeupFd, device: tuple[int, int], find_streams: FindStreams
     ) -> None:
-        self._find_streams = find_streams
+        self.find_streams = find_streams
         self.device = device  # As DLPack names it.
         self._wakeup_fd = wakeup_fd  # Kept open for as long as the exporter may signal it.
         self._exporter = Exporter(wakeup_fd.fd)
@@ -64,14 +63,9 @@ class Exports:
         self._closed = False
         self._thread = threading.local()
 
-    def streams_for(self, stream: Any) -> Streams:
-        """Those that a consumer may use, which named this one as DLPack does."""
-        is_ordered = self.device[0] == dlpack.CUDA and stream != -1
-        return self._find_streams(dlpack.stream_handle(stream)) if is_ordered else {}
-
     def guard(self, block: Block, region: Region | None) -> object:
         """An object whose life is the loan, since `__cuda_array_interface__` has no deleter."""
-        return self.lend(block, region, self._find_streams(None), [0], [_NO_ARRAY])[0]
+        return self.lend(block, region, self.find_streams(None), [0], [_NO_ARRAY])[0]
 
     def hold(self, block: Block) -> object:
         """Keep the block from being reused, even after `free`, for as long as the result lives."""

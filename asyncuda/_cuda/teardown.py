@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable
 
 from .._errors import CudaError
-from .._layout.region import Region
 from .._loop.worker import Worker
+from .._scheduler.region import Region
 
 Cleanup = Callable[[], object]
 exiting = threading.Event()  # Kernels may still run at exit, so from then on nothing is freed.

@@ -1,10 +1,9 @@
 """The address range that device pages are mapped into. It is reserved on the driver thread."""
 
-from .._cuda.driver import Driver
+from .._engine.tuning import free_addresses
 from .._errors import OutOfMemoryError
-from .._util.checks import round_up
-from .._util.units import MiB
-from .tuning import free_addresses
+from .._util import MiB, round_up
+from .driver import Driver
 
 # Small pages waste less beside arrays, but mapping costs per page, not per byte.
 _MOST_PAGES = 16384

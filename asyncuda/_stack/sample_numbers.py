@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from .._interop.host_arrays import as_host_array, is_host_array
 from .._structures.kinds import SCALARS
-from .._util.checks import brief
+from .._util import brief
 
 _NUMERIC = "biufc"
 _NUMBERS = {each for each in SCALARS if np.dtype(cast(type, each)).kind in _NUMERIC}
@@ -39,6 +39,8 @@ def as_number(value: object) -> NDArray[Any]:
 
 def list_as_array(value: object) -> NDArray[Any]:
     array = np.asarray(value)
+    if array.ndim and array.dtype.kind in "bi":
+        return array
     # NumPy makes floats or objects of ints that no signed type holds.
     if array.dtype.kind == "O" or (
         array.dtype == np.float64 and array.size and array.max() >= 2**63

@@ -1,21 +1,26 @@
 """What differs between a GPU and the simulator, apart from the driver itself."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._cuda.driver import REAL_DRIVER, Driver
 from .._engine import Engine
-from .._layout.region import Region
+from .._scheduler.region import Region
+from .driver import REAL_DRIVER, Driver
+
+NO_WAIT, NOT_READY = -1, 600
 
 
 class Backend(Protocol):
     driver: Driver
     ordinal: int
     is_simulated: bool  # Then device memory is host memory, and CPU tensors are device arrays.
+    # Takes UPLOAD, DOWNLOAD or COPY, a stream of the program's, the copies' targets, sources and
+    # sizes, and the microseconds to wait for the stream, or `NO_WAIT`. Gives the driver's status.
+    queue: Callable[[int, int, Sequence[int], Sequence[int], Sequence[int], int], int]
 
     def attach(self, engine: Engine) -> Callable[[], object]:
         """Take note of a device's engine. Returns how to undo that."""
@@ -27,12 +32,6 @@ class Backend(Protocol):
         """Device memory, once the stream's work is over. It blocks, as `write` does."""
 
     def write(self, address: int, values: NDArray[np.uint8], stream: int) -> None: ...
-
-    def copy_out(self, dst: int, src: int, nbytes: int, stream: int) -> None:
-        """From another library's array to pinned memory, in order with that library's work."""
-
-    def copy_aside(self, dst: int, src: int, nbytes: int, stream: int) -> None:
-        """Likewise, to device memory."""
 
     def free_bytes(self, context: int) -> int:
         """The device memory that no library holds."""
@@ -62,12 +61,14 @@ class Backend(Protocol):
 
 class Gpu:
     is_simulated = False
+    queue: Callable[..., int]
 
     def __init__(self, ordinal: int) -> None:
         self.driver = REAL_DRIVER
         self.ordinal = ordinal
 
     def attach(self, engine: Engine) -> Callable[[], object]:
+        self.queue = engine.queue
         return lambda: None
 
     def admit(self, region: Region) -> object:
@@ -82,12 +83,6 @@ class Gpu:
     def write(self, address: int, values: NDArray[np.uint8], stream: int) -> None:
         self.driver.copy_up(address, values.ctypes.data, values.nbytes, stream)
         self.driver.synchronize(stream)
-
-    def copy_out(self, dst: int, src: int, nbytes: int, stream: int) -> None:
-        self.driver.copy_down(dst, src, nbytes, stream)
-
-    def copy_aside(self, dst: int, src: int, nbytes: int, stream: int) -> None:
-        self.driver.copy_within(dst, src, nbytes, stream)
 
     def free_bytes(self, context: int) -> int:
         self.driver.push_context(context)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._util.units import GiB, KiB, MiB
+from .._util import GiB, KiB, MiB
 
 SMALLEST_PINNED_LIMIT = LANDING_BYTES = 64 * KiB
 _CGROUP = Path("/sys/fs/cgroup")

@@ -1,6 +1,5 @@
-"""Big stretches of host memory: mapping them, and letting them go without stalling the loop."""
+"""Big host arrays that are not pinned, and letting them go without stalling the loop."""
 
-import mmap
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,45 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._engine import MADV_POPULATE_WRITE, address, advise
-from .._errors import OutOfMemoryError
-from .._layout.layout import Layout
-from .._layout.region import array_at
+from .._arrays.layout import Layout
+from .._cuda.host_pages import HUGE_PAGE, Mapping
 from .._loop.wakeups import Wakeups
 from .._loop.worker import Worker
-from .._util.checks import round_up
-from .._util.units import MiB
+from .._scheduler.region import array_at
+from .._util import MiB, round_up
 
 SLOW_TO_FREE = 16 * MiB
-_HUGE_PAGE = 2 * MiB
-_MADV_WIPEONFORK = 18
-
-
-class Mapping:
-    """Private anonymous memory, in huge pages where it can be. Unmapped with its last reference."""
-
-    def __init__(self, size: int) -> None:
-        # The slack also keeps two mappings from touching, so free ranges never merge across them.
-        try:
-            self._memory = mmap.mmap(-1, size + _HUGE_PAGE + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-        except (OSError, OverflowError) as error:
-            raise OutOfMemoryError(f"Cannot map {size:,} bytes of host memory: {error}.") from None
-        self.address = round_up(address(self._memory), _HUGE_PAGE)
-        self.size = size
-        advise(self.address, size, mmap.MADV_HUGEPAGE)
-
-    def touch(self) -> None:
-        """Fault the pages in now, or the driver would while it blocks every other thread."""
-        advise(self.address, self.size, MADV_POPULATE_WRITE)
-
-    def hide_from_forks(self) -> None:
-        """Keep the pages out of a fork, which copies pinned ones at over a second per GiB."""
-        advise(self.address, self.size, _MADV_WIPEONFORK)
-
-    def close(self) -> None:
-        if not self._memory.closed:  # Freeing all the pages at once would stall the loop.
-            advise(self.address, self.size, mmap.MADV_DONTNEED)
-        self._memory.close()
 
 
 class PageableArrays:
@@ -61,7 +29,7 @@ class PageableArrays:
 
     def new(self, layout: Layout, most_idle: int) -> NDArray[Any]:
         """`most_idle` is how many bytes may be kept once it is dropped."""
-        if layout.nbytes < (_HUGE_PAGE // 2 if most_idle else SLOW_TO_FREE):
+        if layout.nbytes < (HUGE_PAGE // 2 if most_idle else SLOW_TO_FREE):
             return np.empty(layout.shape, layout.dtype)
         size = round_up(layout.nbytes, 1 << layout.nbytes.bit_length() - 4)
         mapping = self._take(size) if size in self._idle else Mapping(size)

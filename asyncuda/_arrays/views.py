@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._util.checks import brief
+from .._util import brief
 from .dtypes import as_dtype
 from .layout import Layout, checked_dtype, checked_shape, tight_strides, view_layout
 

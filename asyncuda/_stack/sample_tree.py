@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._util.checks import brief
-from .kinds import SCALARS, Kind, kind_of
-from .recipes import Instance, Setter, Target, Values
-from .state import differing_state, shallow_copy
-from .tree import MOST_DEPTH, PLAIN, Node, Place, Tree
+from .._structures.kinds import SCALARS, Kind, kind_of
+from .._structures.recipes import Instance, Setter, Target, Values
+from .._structures.state import differing_state, shallow_copy
+from .._structures.tree import MOST_DEPTH, PLAIN, Node, Place, Tree
+from .._util import brief
 
 _TORCH_SIZE = ("torch", "Size")
 
@@ -34,6 +34,9 @@ class SampleTree(Tree):
     def __init__(
         self, samples: list[Any], is_array: Callable[[Any], bool], name: str, skip: Collection[Any]
     ) -> None:
+        self.lists: dict[
+            int, list[Any]
+        ] = {}  # By position, the leaves that `rebuild` is not given.
         self._samples = samples
         self._name = name
         self._differing: dict[Node, list[tuple[Setter, list[Any]]]] = {}
@@ -42,7 +45,7 @@ class SampleTree(Tree):
 
     def _skipped_in(self, node: Node) -> Collection[int]:
         """A sample that is a plain tuple or list has only positions to name its parts by."""
-        if node.path or node.names:
+        if node.path or node.names or not self._skip:
             return super()._skipped_in(node)
         return {position for position in range(len(node.keys)) if position in self._skip}
 
@@ -80,6 +83,16 @@ class SampleTree(Tree):
             if isinstance(node.recipe, Instance) and node.recipe.cls is node.cls:
                 self._merged(node, node.recipe)
 
+    def rebuild(self, arrays: list[Any]) -> Any:
+        for position, values in self.lists.items():
+            arrays = [*arrays[:position], values, *arrays[position:]]
+        return super().rebuild(arrays)
+
+    def place_of(self, leaf: int) -> Place | None:
+        for position in self.lists:
+            leaf += position <= leaf
+        return super().place_of(leaf)
+
     def _merged(self, node: Node, recipe: Instance) -> Instance:
         for setter, values in self._differing[node]:
             recipe.add_attribute(setter, values)
@@ -90,6 +103,9 @@ class SampleTree(Tree):
     ) -> Iterator[Column]:
         rows = []
         for number, sample in enumerate(samples):
+            if type(sample) is dict and [*sample] == node.keys:
+                rows.append([*sample.values()])
+                continue
             what = f"{self._name}: sample {number}"
             try:
                 if type(sample) is not node.cls and is_list_of_scalars(sample):

@@ -4,9 +4,9 @@ import sys
 from operator import attrgetter
 from typing import NamedTuple
 
-from .._layout.region import Region
-from .._layout.region_index import RegionIndex
 from .dependencies import Lane
+from .region import Region
+from .region_index import RegionIndex
 
 SETTLED = Lane()  # For memory that was handed over ready.
 SETTLED.awaited = sys.maxsize

@@ -1,1 +1,0 @@
-"""Shapes, strides and sets of bytes. Nothing here touches memory."""

@@ -1,1 +1,0 @@
-"""What an open device holds outside the loop: its context, streams and threads."""

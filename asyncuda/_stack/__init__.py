@@ -1,0 +1,1 @@
+"""`gpu.stack`: from many samples to one batch on the device."""

@@ -1,3 +1,0 @@
-"""Sizes in bytes."""
-
-KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
