@@ -10,7 +10,7 @@ from .layout import Layout, strided_layout, tight_strides
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 
-_LOWEST_ADDRESS = 4096
+LOWEST_ADDRESS = 4096
 
 
 class Description(NamedTuple):
@@ -62,7 +62,7 @@ def signed(stride: int) -> int:
 
 
 def check_has_memory(array: object, address: int, shape: tuple[int, ...]) -> None:
-    if address < _LOWEST_ADDRESS and 0 not in shape:
+    if address < LOWEST_ADDRESS and 0 not in shape:
         raise TypeError(
             f"this {type(array).__name__} has no memory of its own; pass the plain array that "
             "holds its values."

@@ -18,6 +18,7 @@ from .callbacks import Callbacks
 from .waiting import check_may_wait, wait_until
 
 _T = TypeVar("_T")
+_SHARED_FOR = 0.02  # Seconds after a change of caller, for which others are taken to be about.
 
 
 class Futures:
@@ -31,21 +32,32 @@ class Futures:
         self.waiting: set[object] = set()  # A token for each wait.
         self._scheduler = scheduler
         self._engine = engine
+        self._caller, self._shared_until = threading.get_ident(), 0.0
         # Each completion wakes the loop, even if a caller takes it first.
         scheduler.wakeups.listeners.append(self._finish_ended)
         scheduler.wakeups.on_close += self._finish_ended, self.callbacks.stop
 
     def start(self, call: Callable[[], Op[_T]]) -> "Future[_T]":
+        if self._caller != (caller := threading.get_ident()):
+            self._caller, self._shared_until = caller, time.monotonic() + _SHARED_FOR
         return self.loop.in_turn(lambda: Future(call(), self))
 
     def spin(self, op: Op[Any], deadline: float | None) -> None:
         """Look for the completion here. Through the loop, two threads would have to wake."""
         scheduler, engine = self._scheduler, self._engine
         while engine and not (op._done or scheduler.in_flight[RUNNING]):  # A run needs the GIL.
-            is_near = engine.linger() if len(self.waiting) > 1 else engine.stay_awake(True)
-            if not is_near or (deadline is not None and time.monotonic() > deadline):
+            if time.monotonic() < self._shared_until or len(self.waiting) > 1:
+                return self.loop.in_turn(partial(self._linger, engine, op))
+            if not engine.stay_awake(True) or (
+                deadline is not None and time.monotonic() > deadline
+            ):
                 return
             self.loop.in_turn(scheduler.reap)
+
+    def _linger(self, engine: Engine, op: Op[Any]) -> None:
+        """Among other callers, it keeps the GIL and the turn, which are slow to change hands."""
+        while not op._done and engine.linger():
+            self._scheduler.reap()
 
     def _finish_ended(self) -> None:
         while self.ended:

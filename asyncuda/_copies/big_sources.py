@@ -15,10 +15,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numpy._core.multiarray import get_handler_name
 
 from .._engine import address, advise
 from .._interop import pytorch
+from .._interop.private_calls import has_numpys_own_memory, unshared_pages
 from .._loop.worker import Worker
 from .._util import round_up
 
@@ -56,9 +56,9 @@ _ONLY_THE_HOLDER = _references([object()])
 def _discard(holder: Holder) -> None:
     owner, file = holder.pop(), None
     if isinstance(owner, np.ndarray):
-        if owner.flags.owndata and get_handler_name(owner) == "default_allocator":
+        if has_numpys_own_memory(owner):
             _return_pages(address(owner), owner.nbytes)
-    elif pytorch.is_storage(owner) and (pages := pytorch.unshared_pages(owner)):
+    elif pytorch.is_storage(owner) and (pages := unshared_pages(owner)):
         start, size, file = pages
         _return_pages(start, size)
     del owner

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from .._structures.tree import Tree, name_the_leaf
+from .._structures.tree import Outline, Tree, name_the_leaf
 
 Convert = Callable[[Any], object]
 
@@ -16,7 +16,7 @@ class Result:
     def __init__(
         self,
         name: str,
-        tree: Tree | None,
+        tree: Tree | Outline,
         arrays: list[Any],
         convert: Convert | None,
         prepare: Callable[[], object] | None = None,
@@ -37,8 +37,8 @@ class Result:
                 for at in range(len(done), len(arrays)):
                     done.append(arrays[at] if at in self._kept else convert(arrays[at]))
             except Exception as error:
-                if place := tree and tree.place_of(len(done)):
+                if place := tree.place_of(len(done)):
                     name_the_leaf(error, f"{self._name}: convert", place, may_skip=False)
                 raise
             arrays = done
-        return arrays[0] if tree is None else tree.rebuild(arrays)
+        return tree.rebuild(arrays)

@@ -5,13 +5,11 @@ caller never waits for longer than that takes on an idle GPU, and leaves the res
 """
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arrays.layout import Layout
 from .._cuda.backend import NOT_READY
 from .._cuda.driver import LARGEST_UNPINNED
 from .._cuda.resources import Resources
@@ -21,10 +19,11 @@ from .._engine.tuning import LANDING_BYTES
 from .._interop.foreign import Foreign
 from .._interop.new_tensors import NewTensors
 from .._scheduler.dependencies import READ, Lane
-from .._scheduler.op import BORROWING, Hooks, Op
+from .._scheduler.op import BORROWING, NO_HOOKS, Hooks, Op
 from .._scheduler.scheduler import Scheduler
 from .._turns.stream import CurrentStreams
 from .._turns.turns import Turns
+from .plans import Plan
 
 _FEW = 8
 _PATIENCE = 20  # Microseconds.
@@ -36,72 +35,68 @@ class SmallTensors:
     ) -> None:
         self._scheduler, self._resources = scheduler, resources
         self._foreign, self._turns = foreign, turns
+        space = resources.space  # A tensor that lies here is a view of one of our arrays.
+        self._ours = range(space.start, space.start + space.size) or range(1 << 64)
 
     def upload(
-        self, new: NewTensors, lane: Lane, layouts: list[Layout], sizes: list[int], hosts: list[int]
+        self, new: NewTensors, lane: Lane, plan: Plan, hosts: list[int]
     ) -> tuple[list[Any], Sequence[Step]] | None:
         """The tensors, and the steps that wait for them if they are not there yet.
 
         They are filled on the stream that they were allocated on, so they may be dropped meanwhile.
         """
-        nbytes, backend = sum(sizes), self._resources.backend
-        if nbytes > LARGEST_UNPINNED or not self._may_pass(lane, sizes):
+        if plan.nbytes > LARGEST_UNPINNED or not self._may_pass(lane, hosts):
             return None
-        tensors = new.allocate(layouts, may_use_callers=True)
+        tensors = new.allocate(plan.layouts, may_use_callers=True)
         if tensors is None:
             return None
-        targets = [each.data_ptr() for each in tensors]
-        status = backend.queue(UPLOAD, new.stream, targets, hosts, sizes, _PATIENCE)
+        targets, backend = [each.data_ptr() for each in tensors], self._resources.backend
+        status = backend.queue(UPLOAD, new.stream, targets, hosts, plan.sizes, _PATIENCE)
         if status not in (0, NOT_READY):  # The engine will meet the same cause, and report it.
             new.roots.clear()
             return None
-        self._scheduler.moved_by_callers[UPLOAD] += nbytes
+        self._scheduler.moved_by_callers[UPLOAD] += plan.nbytes
         return tensors, [stream_fence(new.stream)] if status else ()
 
     def download(
-        self,
-        lane: Lane,
-        layouts: Sequence[Layout],
-        sources: list[int],
-        owners: list[Any],
-        span: int,
+        self, lane: Lane, plan: Plan, sources: list[int]
     ) -> list[NDArray[Any]] | NDArray[np.uint8] | None:
         """The results, or else the pinned buffer that a copy may still be on its way to."""
         scheduler, resources = self._scheduler, self._resources
-        if not (span <= LANDING_BYTES and resources.landings and self._turns.is_idle()):
+        if not (plan.span <= LANDING_BYTES and resources.landings and self._turns.is_idle()):
             return None
         streams = CurrentStreams.of_this_thread(resources.backend)
         if len(streams.all) > 1 or not self._may_pass(lane, sources):
             return None
-        if scheduler.ops or scheduler.exports.has_loans():
-            reads = self._foreign.accesses(layouts, sources, owners, READ)
+        if scheduler.ops or any(map(self._ours.__contains__, sources)):
+            reads = self._foreign.accesses(plan.layouts, sources, None, READ)
             if not scheduler.is_ready(lane, reads, streams.all):
                 return None
         landing: NDArray[np.uint8] = resources.landings.pop()
-        start, sizes = address(landing), [each.nbytes for each in layouts]
-        places = [*accumulate([each.block_bytes for each in layouts[:-1]], initial=start)]
-        if resources.backend.queue(DOWNLOAD, streams.main, places, sources, sizes, _PATIENCE):
+        places = [*map(address(landing).__add__, plan.offsets)]
+        if resources.backend.queue(DOWNLOAD, streams.main, places, sources, plan.sizes, _PATIENCE):
             return landing
         results = [
-            np.ndarray(layout.shape, layout.dtype, landing, place - start).copy()
-            for layout, place in zip(layouts, places, strict=True)
+            np.ndarray(layout.shape, layout.dtype, landing, offset).copy()
+            for layout, offset in zip(plan.layouts, plan.offsets, strict=False)
         ]
         resources.landings.append(landing)
-        scheduler.moved_by_callers[DOWNLOAD] += sum(sizes)
+        scheduler.moved_by_callers[DOWNLOAD] += plan.nbytes
         return results
 
     def operation(
         self,
         lane: Lane,
         name: str,
-        make: Callable[[], Any],
+        result: object,
+        make: Callable[[], Any] | None,
         steps: Sequence[Step] = (),
         keep: object = None,
     ) -> Op[Any]:
-        scheduler, hooks = self._scheduler, Hooks(None, None, make)
+        scheduler, hooks = self._scheduler, Hooks(None, None, make) if make else NO_HOOKS
         if steps:
             return scheduler.submit(lane, name, BORROWING, steps, (), keep=keep, hooks=hooks)
-        return scheduler.finished(lane, name, hooks)
+        return scheduler.finished(lane, name, result, hooks)
 
     def _may_pass(self, lane: Lane, arrays: list[int]) -> bool:
         """Whether it has nothing of its task's to follow, and no trace wants the engine's times."""

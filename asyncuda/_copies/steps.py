@@ -5,7 +5,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .._arrays.array import DeviceArray
-from .._arrays.layout import array_layout
+from .._arrays.layout import Layout, array_layout
 from .._cuda.resources import Resources
 from .._engine import address, flat_address
 from .._engine.steps import (
@@ -22,9 +22,10 @@ from .._engine.steps import (
 )
 from .._memory.device_pool import DevicePool
 from .._memory.pinned_pool import PinnedPool
-from .._scheduler.block import Access
+from .._scheduler.block import Access, Block
 from .._scheduler.dependencies import OVERWRITE
 from .._scheduler.op import KERNEL
+from .._scheduler.region import Region
 from .._scheduler.scheduler import Scheduler
 from .row_index import Index, Rows
 from .strategy import CopyPlan, Picked, choose_plan, choose_plan_within, choose_rows_plan
@@ -110,7 +111,8 @@ class StepPlanner:
         if not layout.nbytes:
             return
         if layout.is_flat and host.dtype is layout.dtype and (flat := flat_address(host)):
-            link.append(segment(device._ptr, flat, layout.nbytes, slack_after(device, up)))
+            slack = slack_after(device._live_block("A copy"), device._region, layout, up=up)
+            link.append(segment(device._ptr, flat, layout.nbytes, slack))
             return
         start = address(host)
         case = (host.dtype, layout, host.strides, self._slot_bytes, up, new)
@@ -225,12 +227,11 @@ class StepPlanner:
         return writer is None or writer._kind != KERNEL
 
 
-def slack_after(array: DeviceArray, up: bool) -> int:
-    """The bytes after it that a copy may also touch, so that neighbours can go as one copy."""
-    layout = array._layout
-    if not array._live_block("A copy").size:  # Another library's, whose allocations are unknown.
+def slack_after(block: Block, region: Region | None, layout: Layout, *, up: bool = False) -> int:
+    """The bytes after an array that a copy may also touch, so that neighbours can go as one."""
+    if not block.size:  # Another library's, whose allocations are unknown.
         return APART
-    fills_its_block = array._region is None and not layout.alignment
+    fills_its_block = region is None and not layout.alignment
     return layout.block_bytes - layout.nbytes if fills_its_block and not up else 0
 
 

@@ -18,7 +18,6 @@ from .._memory.pinned_pool import PinnedPool
 from .._scheduler.dependencies import Lane
 from .._scheduler.op import BORROWING, Hooks, Op
 from .._scheduler.scheduler import Scheduler
-from .._structures.kinds import kind_of
 from .._structures.tree import Tree, checked_skip, name_the_leaf
 from .._turns.turns import Turns
 from .._util import brief
@@ -26,13 +25,13 @@ from .big_sources import releaser
 from .builder import TIGHT, CopyBuilder, Padding
 from .download_buffers import SMALLEST_LENT, Results
 from .nested import Direction, NestedCopy, check_holds_arrays
-from .plans import Plans
+from .planned import PlannedCopies
 from .result import Convert, Result
 from .row_index import Index
 from .snapshot import Snapshot
 from .steps import StepPlanner
 
-Planned = Callable[[Lane, str, Tree | None, list[Any], Any, Any], Op[Any] | None]
+Planned = Callable[[Lane, str, Any, Any, Any, Any, Tree | None], Op[Any] | None]
 
 
 class Transfers:
@@ -47,7 +46,9 @@ class Transfers:
     ) -> None:
         self.scheduler, self.foreign = scheduler, foreign
         self.results = Results(pinned, scheduler.wakeups, resources)
-        self.plans = plans = Plans(scheduler, resources, pool, self.results, foreign, turns)
+        self.planned = plans = PlannedCopies(
+            scheduler, resources, pool, self.results, foreign, turns
+        )
         self.planner = StepPlanner(scheduler, pool, pinned, resources)
         self._resources, self._turns, self._pool = resources, turns, pool
         self._new_snapshot = partial(Snapshot, scheduler, resources, foreign)
@@ -72,31 +73,31 @@ class Transfers:
         lane = self.scheduler.enter(
             type(on_device) is DeviceArray and on_device._layout.nbytes < SMALLEST_LENT
         )
-        if skip != () or convert is not None:
+        if skip != () or not (convert is None or callable(convert)):
             skip = checked_options(name, skip, convert)
-        tree, leaves = None, [src]
-        if type(src) is not usual:
-            if usual is np.ndarray and is_table(type(src)):
-                src = columns_of(src, skip, name)
-            if kind_of(type(src)) is not None:
-                tree = self._tree(name, usual, src, skip)
-                leaves = [] if tree.others else tree.leaves
-                if out is None and convert is None:
-                    check_holds_arrays(tree, f"{name}: the source")
-        if leaves and index is None and padding == TIGHT and (out is None or convert is None):
-            op = planned(lane, name, tree, leaves, out, convert)
-            if op is not None:
+        may_plan = index is None and padding == TIGHT and (out is None or convert is None)
+        if may_plan and not skip and (op := planned(lane, name, src, out, out, convert, None)):
+            return op
+        if usual is np.ndarray and is_table(type(src)):
+            src = columns_of(src, skip, name)
+        is_array = is_host_array if usual is np.ndarray else self.foreign.is_array
+        tree = Tree(src, usual, is_array, what := f"{name}: the source", skip)
+        if out is None and convert is None:
+            check_holds_arrays(tree, what)
+        if not tree.is_structure and usual is np.ndarray:
+            self.foreign.check_not_elsewhere(src, what)
+        elif may_plan and tree.is_structure and not tree.others:
+            outs, others = (None, []) if out is None else tree.counterparts(out, f"{name}: out")
+            if not others and (op := planned(lane, name, tree.leaves, out, outs, convert, tree)):
                 return op
-        if tree is None and usual is np.ndarray:
-            self.foreign.check_not_elsewhere(src, f"{name}: the source")
         rows = None if index is None else Index(index, name, self.results.new)
         builder = self.new_builder(rows, padding, convert if usual is np.ndarray else None)
         nested = NestedCopy(
             Direction(name),
-            tree or self._tree(name, usual, src, skip),
+            tree,
             builder,
             self.foreign,
-            self.plans.warnings,
+            self.planned.warnings,
             self._new_snapshot,
         )
         result = nested.route(src, skip, out, convert)
@@ -104,10 +105,6 @@ class Transfers:
         for assign in nested.assignments:
             assign()
         return op
-
-    def _tree(self, name: str, usual: type, src: object, skip: Collection[Any]) -> Tree:
-        is_array = is_host_array if usual is np.ndarray else self.foreign.is_array
-        return Tree(src, usual, is_array, f"{name}: the source", skip)
 
     def new_builder(
         self, rows: Index | None = None, padding: Padding = TIGHT, convert: object = None

@@ -97,7 +97,7 @@ class Engine:
         if the loop is idle and a completion has arrived, and otherwise 0 or 1.
         """
     def linger(self) -> bool:
-        """Wait with the GIL, until 40 µs after the last submit, and say if anything has ended."""
+        """Wait with the GIL for a completion. False if the last submit was big, or 60 µs ago."""
     def unreaped(self) -> int:
         """How many reports `reap` would give."""
     def reap(
@@ -196,6 +196,29 @@ def read_capsule(
 def address(buffer: object, /) -> int: ...
 def flat_address(buffer: object, /) -> int:
     """The address of a C-contiguous buffer, and 0 for any other."""
+
+def flatten(
+    value: object,
+    numpy_type: type | None,
+    describe: Callable[[Any], tuple[object, int, object] | None],
+    is_written: bool,
+    /,
+) -> tuple[bytes, list[int], list[Any], object, bytes, list[Any]] | None:
+    """Find the arrays in plain dicts, lists and tuples, which may also hold numbers and text.
+
+    It reads contiguous arrays of `numpy_type` itself. For any other leaf, `describe` gives a
+    layout, an address and an owner. The result is None if that gives None, or raises TypeError or
+    ValueError, or if there are no arrays. Otherwise it has:
+
+    - a signature of the arrays' shapes, and of the identities of their dtypes or layouts;
+    - their addresses, and their owners;
+    - an outline, which is a copy of `value` with `...` for each array;
+    - its form, a signature of the containers, and of the identities of their keys and scalars;
+    - the arrays' kinds: each NumPy array itself, or else its layout.
+    """
+
+def fill(outline: object, arrays: list[Any], /) -> Any:
+    """A copy of an outline, with these in the places of its arrays."""
 
 def first_changed(places: list[Any], start: int, /) -> int:
     """The number of the first place from `start` on that holds another object now, or -1.

@@ -21,7 +21,7 @@ def device_of(value: Any) -> AbstractContextManager[object]:
 
 def current_stream(ordinal: int) -> Any:
     """This thread's stream object, which destroys its stream when dropped; None without CuPy."""
-    cuda = _cuda()
+    cuda = getattr(sys.modules.get("cupy"), "cuda", None)
     return cuda and cuda.get_current_stream(ordinal)
 
 

@@ -85,28 +85,21 @@ class NewTensors:
             raise OutOfMemoryError(f"PyTorch has no room for the result: {error}") from None
 
     def _allocate(self, layouts: list[Layout], shapes: list[_Shape]) -> list[Any]:
-        if len(shapes) < _MANY:
-            return list(map(self._allocate_alone, layouts, shapes))
-        tensors = self._allocate_together(layouts, shapes)
-        return [
-            tensors[at] if at in tensors else self._allocate_alone(layout, shapes[at])
-            for at, layout in enumerate(layouts)
-        ]
-
-    def _allocate_alone(self, layout: Layout, shape: _Shape) -> Any:
-        torch, size = self._torch, layout.dtype.itemsize
-        if not (layout.padded or layout.alignment):
-            root = tensor = torch.empty_strided(
-                shape[0], shape[1], dtype=shape[2], device=self._device
-            )
-        else:
-            root = torch.empty(
-                -(-layout.block_bytes // size), dtype=shape.dtype, device=self._device
-            )
-            skipped = -root.data_ptr() % (layout.alignment or 1)
-            tensor = root.as_strided(shape.shape, shape.strides, skipped // size).data
-        self.roots.append(root)
-        return tensor
+        together = self._allocate_together(layouts, shapes) if len(shapes) >= _MANY else {}
+        tensors: list[Any] = []
+        empty, device = self._torch.empty_strided, self._device
+        for layout, (shape, strides, dtype) in zip(layouts, shapes, strict=True):
+            if together and len(tensors) in together:
+                tensor = together[len(tensors)]
+            elif layout.padded or layout.alignment:
+                items = -(-layout.block_bytes // dtype.itemsize)
+                self.roots.append(root := empty((items,), (1,), dtype=dtype, device=device))
+                skipped = -root.data_ptr() % (layout.alignment or 1)
+                tensor = root.as_strided(shape, strides, skipped // dtype.itemsize).data
+            else:
+                self.roots.append(tensor := empty(shape, strides, dtype=dtype, device=device))
+            tensors.append(tensor)
+        return tensors
 
     def _allocate_together(self, layouts: list[Layout], shapes: list[_Shape]) -> dict[int, Any]:
         """By dtype, since `torch.save` refuses a storage that is seen as two."""
@@ -145,7 +138,7 @@ class NewTensors:
         event.record(pytorch.stream_for(resources.ordinal, self.stream))
         return [event_fence(event.cuda_event)]
 
-    def hand_over(self) -> None:
+    def hand_over(self, result: Any = None) -> Any:
         """Keep PyTorch from reusing their memory under the work of whoever takes them."""
         ordinal = self._resources.ordinal
         if not self._resources.backend.is_simulated:
@@ -153,6 +146,7 @@ class NewTensors:
             for root in self.roots if takers != self.stream else ():
                 root.record_stream(pytorch.stream_for(ordinal, takers))
         self.roots = []
+        return result
 
     def _side_stream(self) -> int:
         resources = self._resources

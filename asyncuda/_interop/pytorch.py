@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,9 +16,11 @@ from .._arrays.layout import Layout, strided_layout
 from .._engine.steps import Step, event_fence, stream_fence
 from .._scheduler.dependencies import Streams
 from .._util import brief, per_class
+from .private_calls import stream_getter
 
 _streams: dict[tuple[int, int], Any] = {}  # By ordinal and handle.
-_handles: dict[tuple[int, int], int] = {}  # By ordinal and the id that PyTorch gives a stream.
+_getters: list[Callable[[int], int]] = []  # One, once PyTorch uses CUDA.
+os.register_at_fork(after_in_child=_getters.clear)
 _T = TypeVar("_T")
 
 
@@ -54,7 +56,8 @@ def describe(tensor: Any) -> tuple[Layout, int, Any]:
         address = tensor.data_ptr() if has_memory else 0
     except RuntimeError:  # Its values are held elsewhere.
         storage, address = None, 0
-    dlpack.check_has_memory(tensor, address, layout.shape)
+    if address < dlpack.LOWEST_ADDRESS:
+        dlpack.check_has_memory(tensor, address, layout.shape)
     if reach and tensor.storage_offset() * layout.dtype.itemsize + reach > storage.nbytes():
         raise ValueError(
             f"the storage of this {cls.__name__} of shape {layout.shape} was resized to "
@@ -103,16 +106,13 @@ def _streams_using(array: DeviceArray) -> Streams:
 
 def current_stream(ordinal: int) -> int:
     """The handle of this thread's, which is the legacy one while PyTorch is not using CUDA."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
-        return dlpack.LEGACY_STREAM
-    # Asking torch.cuda costs four times as much, so each answer is kept.
-    key = ordinal, torch.accelerator.current_stream(ordinal).stream_id
-    handle = _handles.get(key)
-    if handle is None:
-        stream = torch.cuda.current_stream(ordinal)
-        handle = _handles[key] = stream.cuda_stream or dlpack.LEGACY_STREAM
-        _streams[ordinal, handle] = stream
+    if not _getters:
+        if not has_started():
+            return dlpack.LEGACY_STREAM
+        _getters.append(stream_getter())
+    handle = _getters[0](ordinal) or dlpack.LEGACY_STREAM
+    if (ordinal, handle) not in _streams:
+        _streams[ordinal, handle] = sys.modules["torch"].cuda.current_stream(ordinal)
     return handle
 
 
@@ -230,18 +230,3 @@ def is_cuda_tensor(value: Any) -> bool:
 def is_storage(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and type(value) is torch.UntypedStorage
-
-
-def unshared_pages(storage: Any) -> tuple[int, int, int | None] | None:
-    """If no tensor uses it: the address and size of pages to give back, and their file, if any."""
-    # No public call counts a storage's users, and PyTorch 2.6 lacks this one too.
-    users = getattr(sys.modules["torch"]._C, "_storage_Use_Count", None)
-    if users is None or users(storage._cdata) > 1:
-        return None
-    if storage.is_shared():
-        with suppress(RuntimeError):  # Only memory that processes share by descriptor has one.
-            if (descriptor := storage._get_shared_fd()) >= 0:
-                return storage.data_ptr(), storage.nbytes(), os.dup(descriptor)
-    elif storage.resizable() and not storage.is_pinned():
-        return storage.data_ptr(), storage.nbytes(), None
-    return None

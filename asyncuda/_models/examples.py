@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 from concurrent.futures import Future
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from .._arrays.layout import Layout, array_layout, dense_like
 from .._copies.builder import Array
 from .._copies.result import Convert
 from .._cuda.driver import LARGEST_UNPINNED
+from .._engine import flatten
 from .._interop import cupy
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_host_array
@@ -36,6 +38,9 @@ class Examples:
     ) -> None:
         self.layouts: list[Layout] = []
         self._foreign = foreign
+        # The signatures of the last call that was checked, and what they name by its address.
+        self._accepted: tuple[bytes, bytes] | None = None
+        self._accepted_objects: object = None
         self._count, self._has_kwargs = len(args), bool(kwargs)
         self._converts: list[Convert | None] = []
         self._are_opaque: list[bool] = []
@@ -96,6 +101,9 @@ class Examples:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], name: str, mark: TorchMark
     ) -> list[Array]:
         """A call's arrays, on the host or the device, once all has been checked."""
+        found = flatten((args, kwargs), np.ndarray, self._ours, False)
+        if found is not None and (found[0], found[4]) == self._accepted:
+            return found[2]
         if len(args) != self._count:
             raise ValueError(
                 f"{name} was captured with {self._count} arguments, but {len(args)} were given."
@@ -116,7 +124,23 @@ class Examples:
                     f"{dtype}, but the graph was captured for {layout.shape} and {layout.dtype}; "
                     "pad or convert it, or capture another graph."
                 )
+        # A call whose keys are in another order has its arrays in another order too.
+        if found is not None and len(found[2]) == len(leaves) == len(set(map(id, leaves))):
+            dtypes = [each.dtype for each in leaves]
+            if all(map(is_, found[2], leaves)) and all(each.isbuiltin for each in dtypes):
+                self._accepted = found[0], found[4]
+                self._accepted_objects = (
+                    found[3],
+                    dtypes,
+                    [getattr(x, "_layout", 0) for x in leaves],
+                )
         return leaves
+
+    def _ours(self, leaf: Any) -> tuple[Layout, int, object] | None:
+        if type(leaf) is not DeviceArray:
+            return None
+        self._foreign.check_is_usable(leaf)
+        return leaf._layout, 0, leaf
 
     def _leaves_of(self, given: object, what: str, name: str) -> list[Any]:
         try:

@@ -7,7 +7,7 @@ import numpy as np
 from .._arrays import dlpack
 from .._arrays.array import DeviceArray
 from .._arrays.layout import Layout, array_layout
-from .._engine import address
+from .._engine import address, fill, flatten
 from .._interop import cupy, pytorch
 from .._interop.host_arrays import as_host_array, is_host_array
 from .._scheduler.region import array_at
@@ -42,6 +42,9 @@ class Outputs:
             )
         self.arrays = [(on_host if is_simulated else on_device)(leaf) for leaf in tree.leaves]
         self.layouts = [each.layout for each in self.arrays]
+        ids = set(map(id, tree.leaves))
+        found = flatten(result, None, lambda leaf: (0, 0, 0) if id(leaf) in ids else None, False)
+        self._outline = found and found[3]  # If the result is of plain containers.
         tree.plan_rebuilding(lambda *_: None)
 
     def again(self, result: object, name: str, *, is_simulated: bool) -> "Outputs":
@@ -62,7 +65,7 @@ class Outputs:
         return new
 
     def rebuild(self, arrays: list[Any]) -> Any:
-        return self.tree.rebuild(arrays)[0]
+        return fill(self._outline, arrays) if self._outline else self.tree.rebuild(arrays)[0]
 
     def path_of(self, position: int) -> str:
         place = self.tree.place_of(position)

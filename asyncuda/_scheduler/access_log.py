@@ -98,8 +98,9 @@ class AccessLog:
                 index.remove(earlier)
 
     def _is_settled(self, dependencies: Dependencies) -> bool:
-        """Whether it has only a few accesses, which succeeded and were awaited."""
-        if self.failed or self._rows or len(self._entries) > _MOST_SETTLED:
+        """Whether its accesses all succeeded and were awaited. A busy device asks only a few."""
+        is_long = dependencies.unfinished and len(self._entries) > _MOST_SETTLED
+        if self.failed or self._rows or is_long:
             return False
         for entry in self._entries:
             if (

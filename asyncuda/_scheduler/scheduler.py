@@ -177,10 +177,10 @@ class Scheduler:
             raise
         return op
 
-    def finished(self, lane: Lane, name: str, hooks: Hooks) -> Op[Any]:
+    def finished(self, lane: Lane, name: str, result: object, hooks: Hooks) -> Op[Any]:
         """For work that the caller has done itself, when its task had none unfinished."""
         self._last_id = op_id = self._last_id + 1
-        op = Op(self, op_id, name, DEVICE_ONLY, lane, (), None, None, hooks)
+        op = Op(self, op_id, name, DEVICE_ONLY, lane, (), result, None, hooks)
         op._done = True
         self.ended[DEVICE_ONLY] += 1
         return op

@@ -93,7 +93,7 @@ class SimulatedBackend:
             self.driver.synchronize(stream)
         elif api.streams.stream(stream).unconfirmed:
             return status_codes.NOT_SUPPORTED
-        for target, source, size in zip(targets, sources, sizes, strict=True):
+        for target, source, size in zip(targets, sources, sizes, strict=False):
             ctypes.memmove(target, source, size)
         is_late = patience != NO_WAIT and self._dice.random() < _SHARE_LATE
         return status_codes.NOT_READY if is_late else 0

@@ -101,11 +101,9 @@ class SampleTree(Tree):
     def _columns_in(
         self, node: Node, samples: list[Any], keys: tuple[Any, ...]
     ) -> Iterator[Column]:
-        rows = []
-        for number, sample in enumerate(samples):
-            if type(sample) is dict and [*sample] == node.keys:
-                rows.append([*sample.values()])
-                continue
+        rows = [[*each.values()] for each in samples if type(each) is dict and [*each] == node.keys]
+        for number, sample in enumerate(samples) if len(rows) < len(samples) else ():
+            del rows[number:]
             what = f"{self._name}: sample {number}"
             try:
                 if type(sample) is not node.cls and is_list_of_scalars(sample):

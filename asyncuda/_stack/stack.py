@@ -1,9 +1,10 @@
 """`gpu.stack`: each sample goes from where it lies to its place in one device batch."""
 
-import ctypes
 import math
 from collections.abc import Callable, Iterable, Mapping
+from ctypes import string_at
 from functools import cached_property, partial
+from itertools import repeat
 from operator import gt
 from typing import Any
 
@@ -52,13 +53,15 @@ def stack(
     found = call.check(tree, out)
     hosts = [values for _, values, _, _ in found if type(values) is np.ndarray]
     is_stacked = len(hosts) == len(found) and out is None and padding == TIGHT
-    if is_stacked and (op := transfers.plans.upload(lane, STACK, tree, hosts, None, convert)):
+    if is_stacked and (
+        op := transfers.planned.upload(lane, STACK, hosts, None, None, convert, tree)
+    ):
         return op
     batches = []
     for column, values, fill, given in found:
         batch = call.add(column, values, fill, given)
         batches.append(batch if given is None or convert else given)
-    tree.plan_rebuilding(transfers.plans.warnings.leaf)
+    tree.plan_rebuilding(transfers.planned.warnings.leaf)
     result = call.builder.result(STACK, tree, batches, convert, {})
     op = transfers.submit_built(lane, STACK, call.builder, None, result)
     for assign in call.assignments:
@@ -74,7 +77,7 @@ class _Stack:
     ) -> None:
         self._new_builder = partial(transfers.new_builder, None, padding, convert)
         self._foreign, self._planner = transfers.foreign, transfers.planner
-        self._warnings = transfers.plans.warnings
+        self._warnings = transfers.planned.warnings
         self._pad = pad
         self.assignments: list[Callable[[], None]] = []  # To `out`, once nothing is refused.
 
@@ -225,7 +228,13 @@ def _joined(samples: Any) -> Samples | NDArray[Any]:
     is_small = 0 < size * len(shapes) <= LARGEST_UNPINNED and len(shapes) <= _MOST_JOINED
     if not (addresses and is_small and shapes.count(shapes[0]) == len(shapes)):
         return samples  # type: ignore[no-any-return]
-    joined = b"".join([ctypes.string_at(each, size) for each in addresses])
+    is_numpy = type(samples.owners[0]) is np.ndarray
+    rows = (
+        map(np.ndarray.tobytes, samples.owners)
+        if is_numpy
+        else map(string_at, addresses, repeat(size))
+    )
+    joined = b"".join(rows)
     return np.ndarray((len(shapes), *shapes[0]), dtype, joined)
 
 

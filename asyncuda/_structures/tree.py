@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from types import EllipsisType
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from .._engine import fill
 from .._errors import CudaError
 from .._util import brief
 from .kinds import SCALARS, Kind, custom_for, items_of, kind_of
@@ -312,6 +314,19 @@ class Tree:
 
     def rebuild(self, arrays: list[Any]) -> Any:
         return self._root.make(arrays, {}) if self._root else arrays[0]
+
+
+class Outline:
+    """What `flatten` keeps of plain containers. It stands in for their tree."""
+
+    def __init__(self, outline: object) -> None:
+        self._outline = outline
+
+    def rebuild(self, arrays: list[Any]) -> Any:
+        return fill(self._outline, arrays)
+
+    def place_of(self, leaf: int) -> Place | None:
+        return Tree(self._outline, EllipsisType, lambda each: each is ..., "").place_of(leaf)
 
 
 def _places(node: Node) -> Iterator[tuple[int, Place]]:

@@ -59,15 +59,15 @@ class CurrentStreams(NamedTuple):
     def of_this_thread(cls, backend: Backend) -> "CurrentStreams":
         if backend.is_simulated:
             return _SIMULATED
-        torch, theirs = (
-            pytorch.current_stream(backend.ordinal),
-            cupy.current_stream(backend.ordinal),
-        )
-        if pytorch.is_capturing(torch):
+        torch = pytorch.current_stream(backend.ordinal)
+        theirs = cupy.current_stream(backend.ordinal)
+        if torch != LEGACY_STREAM and pytorch.is_capturing(torch):
             raise RuntimeError(
                 "The current stream is recording a CUDA graph, which this work would join at some "
                 "later time; make the call outside `torch.cuda.graph`, or use gpu.capture()."
             )
+        if torch == LEGACY_STREAM and (theirs is None or not theirs.ptr):
+            return _default_streams(theirs)
         if theirs is None:
             return cls(torch, {torch: None}, torch)
         other = stream_handle(theirs.ptr)
@@ -111,4 +111,13 @@ class CurrentStreams(NamedTuple):
             cupy.use_stream(ordinal, self.cupy)
 
 
+def _default_streams(theirs: Any) -> CurrentStreams:
+    """Nearly every call finds these."""
+    streams = _defaults[0]
+    if streams.cupy is not theirs:
+        streams = _defaults[0] = streams._replace(cupy=theirs)
+    return streams
+
+
+_defaults = [CurrentStreams(LEGACY_STREAM, {LEGACY_STREAM: None}, LEGACY_STREAM)]
 _SIMULATED = CurrentStreams(LEGACY_STREAM, {LEGACY_STREAM: None})

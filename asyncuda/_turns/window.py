@@ -3,15 +3,12 @@
 import importlib
 from contextlib import suppress
 from functools import cache
-from operator import attrgetter
 from typing import Any
 
+from .._interop.private_calls import version_of
 from .reach import Reach
 from .stream import is_inside_run
 from .turns import Job, Turns
-
-# PyTorch has no public call for this count of a tensor's changes in place.
-_version = attrgetter("_version")
 
 _open: set["Window"] = set()
 
@@ -46,7 +43,7 @@ class Window:
         self._changed: Any = None
         turns.onlookers.add(self)
         self._suspects = [job.reaches for job in turns.active.copy() if job is not own]
-        self._versions: list[int] | None = list(map(_version, tensors))
+        self._versions: list[int] | None = list(map(version_of, tensors))
         if tensors:
             _watch_optimizers()
             _open.add(self)
@@ -64,7 +61,7 @@ class Window:
         """Returns a tensor that was changed outside any turn, or None."""
         before, self._versions = self._versions, None
         _open.discard(self)
-        if before is not None and (now := list(map(_version, self._tensors))) != before:
+        if before is not None and (now := list(map(version_of, self._tensors))) != before:
             reached = Reach(self._suspects).arrays.values()
             theirs = {_storage_address(array) for array, _ in reached}
             for tensor, first, last in zip(self._tensors, before, now, strict=True):

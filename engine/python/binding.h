@@ -112,6 +112,10 @@ Settings read_settings(PyObject* keywords);
 // constants.cpp
 bool add_constants(PyObject* module);
 
+// flatten.cpp
+PyObject* flatten(PyObject* module, PyObject* const* args, Py_ssize_t count);
+PyObject* fill(PyObject* module, PyObject* const* args, Py_ssize_t count);
+
 // queue.cpp
 PyObject* queue_copies(const Settings& settings, PyObject* const* args, Py_ssize_t count);
 

@@ -15,7 +15,7 @@ namespace {
 
 constexpr auto kIdleTurn = Microseconds(30), kLongestSpin = Microseconds(100);
 constexpr auto kEngineWaking = Microseconds(200), kPrompt = Microseconds(200);
-constexpr auto kLongestLinger = Microseconds(40);
+constexpr auto kLongestLinger = Microseconds(60);
 // A paced program that is catching up makes a few prompt calls too.
 constexpr int kFlatOut = 16;
 // A larger copy outlasts a wake-up, and the link wakes the loop in time for its end.
@@ -229,8 +229,9 @@ PyObject* engine_stay_awake(EngineObject* self, PyObject* for_waiter) {
 PyObject* engine_linger(EngineObject* self, PyObject*) {
   Outbox& outbox = self->engine->outbox();
   Clock::duration left = self->last_submitted + kLongestLinger - Clock::now();
-  if (self->is_worth_a_spin && left.count() > 0) outbox.spin_for_next(left);
-  return PyBool_FromLong(outbox.has_completions());
+  if (!self->is_worth_a_spin || left.count() <= 0) Py_RETURN_FALSE;
+  outbox.spin_for_next(left);
+  Py_RETURN_TRUE;
 }
 
 PyObject* address_of(PyObject* object, bool only_if_flat) {
@@ -294,6 +295,8 @@ PyMethodDef functions[] = {{"address", address, METH_O, nullptr},
                            {"demangle", demangle, METH_O, nullptr},
                            {"read_capsule", read_capsule, METH_O, nullptr},
                            {"advise", advise, METH_VARARGS, nullptr},
+                           {"flatten", method(flatten), METH_FASTCALL, nullptr},
+                           {"fill", method(fill), METH_FASTCALL, nullptr},
                            {"first_changed", method(first_changed), METH_FASTCALL, nullptr},
                            {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT,
