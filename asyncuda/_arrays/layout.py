@@ -1,6 +1,8 @@
 """Shapes, dtypes and strides of device arrays."""
 
 import math
+from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -88,6 +90,11 @@ def tight_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
         strides.append(itemsize)
         itemsize *= max(count, 1)
     return tuple(reversed(strides))
+
+
+def offsets_of(layouts: Iterable[Layout]) -> list[int]:
+    """Where each starts if they lie side by side, and then where they end."""
+    return list(accumulate((each.block_bytes for each in layouts), initial=0))
 
 
 def may_overlap_itself(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:

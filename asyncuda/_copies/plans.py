@@ -1,11 +1,10 @@
 """All that follows from the layouts of a call's arrays is worked out once, and kept as a plan."""
 
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from .._arrays.layout import Layout, array_layout
+from .._arrays.layout import Layout, array_layout, offsets_of
 from .._util import MiB
 
 _MOST_PLANS, _MOST_ARRAYS = 128, 1024  # A call of more arrays than that is planned each time.
@@ -25,7 +24,7 @@ class Plan:
         # Small new arrays lie side by side, so that they cross as one copy.
         small = [at for at, size in enumerate(self.sizes) if size <= _LARGEST_PACKED]
         self.packed = small if len(small) > 1 else []
-        self.offsets = list(accumulate((layouts[at].block_bytes for at in small), initial=0))
+        self.offsets = offsets_of(layouts[at] for at in small)
 
 
 class PlanCache(dict[bytes, Plan]):

@@ -10,14 +10,13 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._arrays.array import DeviceArray
-from .._arrays.layout import ALIGNMENT, Layout, array_layout, dense_like
+from .._arrays.layout import ALIGNMENT, Layout, array_layout, dense_like, offsets_of
 from .._cuda.backend import NO_WAIT
 from .._cuda.resources import Resources
 from .._engine import Lease, address
@@ -82,7 +81,7 @@ class Snapshot(Job):
     def land(self) -> list[NDArray[Any]] | None:
         """The results, if they are few enough to go straight to the host."""
         resources, layouts = self._resources, [each[1] for each in self.found]
-        offsets = list(accumulate((each.block_bytes for each in layouts), initial=0))
+        offsets = offsets_of(layouts)
         if offsets.pop() > LANDING_BYTES or not all(at.is_flat for at in layouts):
             return None
         if self._buffer is None and not resources.landings:

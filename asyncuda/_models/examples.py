@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays.array import DeviceArray
-from .._arrays.layout import Layout, array_layout, dense_like
+from .._arrays.layout import Layout, array_layout, dense_like, offsets_of
 from .._copies.builder import Array
 from .._copies.result import Convert
 from .._cuda.driver import LARGEST_UNPINNED
@@ -69,6 +69,7 @@ class Examples:
                 own = sys.modules["cupy"].from_dlpack if cupy.is_array(leaf) else None
                 self._converts.append(convert or (to_torch if is_tensor else own))
             tree.plan_rebuilding(lambda *_: None)
+        self.offsets = offsets_of(self.layouts)
 
     def converted(self, inputs: list[DeviceArray]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with these arrays in the examples' places."""

@@ -53,8 +53,8 @@ class Call(Job):
         self.likeness = id(captured)
         self.is_in_line = len(captured.held.recordings) == 1
         self.accesses: list[Access] = list(captured.held.accesses_of_a_call(self.streams.all))
-        # The driver's call, the first input that it fills, its source and its bytes. The inputs
-        # lie side by side, so one copy may fill several.
+        # The driver's call, where it starts to write, its source and its bytes. The inputs lie side
+        # by side, so places count from the first, and one copy may fill several.
         self.sources: list[tuple[Copy, int, int, int]] = []
         self.targets: list[tuple[Copy, int]] = []  # For each output.
         self.written: list[tuple[int, int]] = []  # The inputs that are copied back, and where to.
@@ -103,9 +103,9 @@ class Call(Job):
             stream = recording.stream
             turns.branch_off(self, stream)
         self.queued_on = stream
-        for copy, position, source, nbytes in self.sources:
+        for copy, offset, source, nbytes in self.sources:
             if nbytes:
-                copy(recording.inputs[position]._ptr, source, nbytes, stream)
+                copy(recording.inputs[0]._ptr + offset, source, nbytes, stream)
         recording.launch(stream)
         layouts = self._outputs.layouts
         for (copy, target), source, layout in zip(
@@ -198,11 +198,14 @@ class Graph:
             call.sources.append((driver.copy_up, 0, address(joined), len(joined)))
             return False
         builder = after = None
+        offsets = captured.examples.offsets
         for position, (array, layout) in enumerate(zip(arrays, layouts, strict=True)):
             if not isinstance(array, DeviceArray):
                 if reads_now and layout.contiguous:
                     call.keep.append(own := np.array(array, layout.dtype, order="C"))
-                    call.sources.append((driver.copy_up, position, address(own), own.nbytes))
+                    call.sources.append(
+                        (driver.copy_up, offsets[position], address(own), own.nbytes)
+                    )
                     continue
                 is_written = False
             else:
@@ -217,7 +220,7 @@ class Graph:
                     after = after or services.transfers.new_builder()
                     after.copy(source, array)
             call.keep.append(source)
-            call.sources.append((driver.copy_within, position, source._ptr, layout.nbytes))
+            call.sources.append((driver.copy_within, offsets[position], source._ptr, layout.nbytes))
             if is_written:
                 call.written.append((position, source._ptr))
         if builder is None:

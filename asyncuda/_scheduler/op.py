@@ -240,3 +240,15 @@ class Op(Coroutine[Any, Any, _T_co]):
         yielded = step(run)
         self._runs[task] = run
         return yielded
+
+
+def settle_all(ops: Sequence[Op[Any]], results: list[Any]) -> None:
+    """What `_settle` does, for a whole batch. A call for each would cost as much as the rest."""
+    ops[0]._owner.spin_wait.has_woken = True
+    for op, result in zip(ops, results, strict=True):
+        if not op._done:
+            op._result, op._done = result, True
+            for waiter in op._waiters:
+                if not waiter.done():
+                    waiter.set_result(None)
+            op._waiters.clear()

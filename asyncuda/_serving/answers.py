@@ -143,6 +143,10 @@ class Answers:
         return columns
 
     def split(self, values: list[Any], lengths: Sequence[int], *, must_copy: bool) -> list[Any]:
+        if self._is_lone and not self.cut_axes and type(values[0]) is np.ndarray:
+            rows = values[0][: len(lengths)]
+            if must_copy and rows.ndim > 1 and rows.nbytes <= _MOST_SHARED:  # The usual answer.
+                return [*rows.copy()]
         columns = self.columns(values, lengths, must_copy=must_copy)
         if self._is_lone:
             return columns[0]

@@ -3,9 +3,10 @@
 import contextvars
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import add, itemgetter
 from time import monotonic
 from typing import Any
 
@@ -14,7 +15,7 @@ from .._loop.backends import Waiter, wake
 from .._loop.worker import Worker
 from .._scheduler.dependencies import Lane
 from .._scheduler.failure import Failure
-from .._scheduler.op import DEVICE_ONLY, INTERNAL, NO_HOOKS, Op
+from .._scheduler.op import DEVICE_ONLY, INTERNAL, NO_HOOKS, Op, settle_all
 from .batches import Model, Slot
 from .samples import Parts
 from .shapes import Shapes
@@ -23,6 +24,7 @@ from .waiting import Request, Waiting
 _GRACE = 3  # Turns of the loop, in which the callers who were just answered may call again.
 _LEAD = 150e-6  # Seconds that it takes to send a batch, besides those for its bytes.
 _BYTES_A_SECOND = 20e9
+_op, _parts, _length, _time = map(itemgetter, range(4))  # Of a request.
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class _Batch:
     shape: tuple[int, int]
     sent: float
     op: Op[Any] | None = None
-    split: Callable[[list[int]], list[Any]] | None = None
+    split: Callable[[Sequence[int]], list[Any]] | None = None
 
 
 class Batcher:
@@ -73,6 +75,10 @@ class Batcher:
         self._name, self._read, self._context = model.name, model.samples.read, context
         self._shapes, self._lengths = shapes, shapes.lengths
         self._max_wait, self._max_queue = max_wait, max_queue
+        self._refusal = (
+            f"{self._name}: {max_queue:,} requests are waiting, which is max_queue; try again "
+            "later, or raise it."
+        )
         self._requests = _Requests(self)
         self._lane, self._slots = Lane(), slots
         self._waiting, self._running = Waiting(shapes), list[_Batch]()
@@ -100,17 +106,14 @@ class Batcher:
             raise self._closed.error()
         if self._waiting.count + len(self._behind) >= self._max_queue:
             self._refused += 1
-            raise QueueFullError(
-                f"{self._name}: {self._max_queue:,} requests are waiting, which is max_queue; try "
-                "again later, or raise it."
-            )
-        read = self._read(sample, self._name)
+            raise QueueFullError(self._refusal)
+        parts, length = self._read(sample, self._name)
         self._last_id = id = self._last_id + 1
         op = Op(self._requests, id, self._name, DEVICE_ONLY, self._lane, (), None, None, NO_HOOKS)
         if earlier is None:
-            self._queue(op, *read)
+            self._queue(op, parts, length)
         else:
-            self._queue_behind(earlier, (op, *read, 0.0), sample)
+            self._queue_behind(earlier, (op, parts, length, 0.0), sample)
         return op
 
     def _queue(self, op: Op[Any], parts: Parts, length: int) -> None:
@@ -204,10 +207,10 @@ class Batcher:
         )
         batch = _Batch(requests, bucket, self._slots.pop(), shape, now)
         self._running.append(batch)
-        _, samples, lengths, times = zip(*requests, strict=True)
+        samples = [*map(_parts, requests)]
         try:
             batch.op, batch.split = model.send(
-                batch.slot, samples, shape, partial(self._end, batch)
+                batch.slot, samples, shape, partial(self._end, batch), len(self._running) == 1
             )
         except BaseException as error:
             is_ordinary = isinstance(error, Exception)
@@ -215,18 +218,19 @@ class Batcher:
             self._end(batch, Failure(cause))
             if not is_ordinary:
                 raise
-        counts = 1, count, shape[0], sum(lengths), shape[0] * shape[1], count * now - sum(times)
-        self._totals = [total + more for total, more in zip(self._totals, counts, strict=True)]
+        tokens, waited = sum(map(_length, requests)), count * now - sum(map(_time, requests))
+        counts = 1, count, shape[0], tokens, shape[0] * shape[1], waited
+        self._totals = [*map(add, self._totals, counts)]
         if len(self._running) == 1:
             self._expect_end(batch, now)
 
     def _expect_end(self, batch: _Batch, start: float) -> None:
         """Near the end of a long batch, the next is sent by whichever request then arrives."""
         duration = self._durations.get(batch.shape, 0)
-        sample_bytes = sum(
-            map(len, (batch.requests[0][1][at] for at in self._model.samples.arrays))
-        )
-        lead = _LEAD + batch.shape[0] * sample_bytes / _BYTES_A_SECOND
+        lead = _LEAD
+        if duration > 3 * lead:
+            parts, arrays = batch.requests[0][1], self._model.samples.arrays
+            lead += batch.shape[0] * sum(len(parts[at]) for at in arrays) / _BYTES_A_SECOND
         self._nearly_free = (
             start + duration - lead,
             start + duration if duration > 3 * lead else 0,
@@ -242,9 +246,7 @@ class Batcher:
         failure = failure if batch.op is None else batch.op._failure
         if failure is None and batch.split is not None and self._model is not None:
             try:
-                answers = batch.split([request[2] for request in requests])
-                for request, answer in zip(requests, answers, strict=True):
-                    request[0]._settle(answer)
+                settle_all([*map(_op, requests)], batch.split([*map(_length, requests)]))
             except Exception as error:
                 failure = Failure(error)
             self._expected, self._grace = len(requests), _GRACE
@@ -313,6 +315,8 @@ class Batcher:
                 await self._closers[-1]
         finally:
             self._stop(Failure(AbortedError(f"{self._name} was closed before this was answered.")))
+            if self._model is not None:
+                self._model.samples.pinned_rows = None
             self._closed, self._model, self._slots = scheduler.stop_reason or closed, None, []
             if self._stop in scheduler.on_stop:
                 scheduler.on_stop.remove(self._stop)

@@ -4,14 +4,13 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._arrays.array import DeviceArray
-from .._arrays.layout import Layout
+from .._arrays.layout import Layout, offsets_of
 from .._copies.result import Convert
 from .._engine import address
 from .._engine.steps import DOWNLOAD, UPLOAD, Segment, Step, copy_step, packed_segments, segment
@@ -30,6 +29,7 @@ from .samples import Parts, Samples
 # Up to this much of a batch, each way, is copied by the loop and crosses on the model's stream.
 # More goes through the engine, whose threads copy it while the last batch is computed.
 STAGED_BYTES = 512 * KiB
+_MOST_DIRECT = 32  # Copies from pinned rows that the loop queues itself, at 4 µs each.
 
 
 class Staging:
@@ -48,7 +48,7 @@ class Staging:
 
 
 def _offsets(layouts: list[Layout], room: int) -> list[tuple[Layout, int]]:
-    offsets = list(accumulate((each.block_bytes for each in layouts), initial=0))
+    offsets = offsets_of(layouts)
     return list(zip(layouts, offsets, strict=False)) if offsets[-1] <= room else []
 
 
@@ -81,7 +81,8 @@ class Model:
         samples: Sequence[Parts],
         shape: tuple[int, int],
         on_end: Callable[[], None],
-    ) -> tuple[Op[Any], Callable[[list[int]], list[Any]]]:
+        is_alone: bool,
+    ) -> tuple[Op[Any], Callable[[Sequence[int]], list[Any]]]:
         """Returns the operation, and what then gives the answers for samples of given lengths."""
         columns = self.samples.columns(samples, *shape)
         if not self.graphs:
@@ -92,20 +93,29 @@ class Model:
         staging = slot.stagings.get(shape)
         if staging is None:
             staging = slot.stagings[shape] = Staging(slot.pinned, captured)
-        if staging.inputs:
+        offsets, is_few = captured.examples.offsets, shape[0] * len(columns) <= _MOST_DIRECT
+        if is_alone and is_few and self.samples.are_pinned(samples):
+            # With no batch to overlap, the way through the engine would only be longer.
+            call.sources = [
+                (driver.copy_up, offset + number * len(row), address(row), len(row))
+                for column, offset in zip(columns, offsets, strict=False)
+                for number, row in enumerate(column)
+            ]
+        elif staging.inputs:
             for place, column in zip(staging.inputs, columns, strict=True):
                 place[:] = b"".join(column)
             call.sources.append(staging.source)
         else:
             arrays, call.first = self._upload(columns, captured.examples.layouts, call.accesses)
             call.sources = [
-                (driver.copy_within, at, x._ptr, x.nbytes) for at, x in enumerate(arrays)
+                (driver.copy_within, at, x._ptr, x.nbytes)
+                for x, at in zip(arrays, offsets, strict=False)
             ]
             call.keep += arrays, columns
         outputs, call.targets = staging.outputs, staging.targets
         if not outputs:
             outputs, call.targets, call.then = self._download(captured.outputs.layouts, call)
-        call.keep.append(slot.pinned)
+        call.keep += slot.pinned, samples
         is_ready = not call.first and services.scheduler.is_ready(
             slot.lane, call.accesses, self.streams.all
         )
@@ -148,7 +158,7 @@ class Model:
         columns: list[list[bytes]],
         shape: tuple[int, int],
         on_end: Callable[[], None],
-    ) -> tuple[Op[Any], Callable[[list[int]], list[Any]]]:
+    ) -> tuple[Op[Any], Callable[[Sequence[int]], list[Any]]]:
         accesses: list[Access] = []
         arrays, steps = self._upload(columns, self.samples.layouts(*shape), accesses)
 

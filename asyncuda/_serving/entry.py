@@ -23,6 +23,7 @@ from .._util import brief, whole_number
 from .answers import Answers
 from .batcher import Batcher
 from .batches import STAGED_BYTES, Model, Slot
+from .pinned_rows import PinnedRows
 from .probe import Probe
 from .samples import BATCHER, Samples
 from .shapes import Shapes
@@ -108,6 +109,12 @@ class BatcherEntry:
             Slot(await self._pinned.new_array(new_layout((2, size), np.uint8)))
             for _ in range(_IN_FLIGHT)
         ]
+        if self._captures and not self._shapes.longest:
+            layouts, rows = self._samples.layouts(1, 0), self._shapes.most_rows[0]
+            fd = self._services.scheduler.wakeups.wakeup_fd
+            self._samples.pinned_rows = await PinnedRows.for_samples(
+                layouts, rows, self._pinned, fd
+            )
         self._services.scheduler.enter()
         name, parts = f"batcher({name_of(self._fn)})", (self._samples, answers, graphs)
         model = Model(

@@ -14,9 +14,12 @@ from .._stack.sample_tree import Column, SampleTree, is_list_of_scalars
 from .._stack.stack import fill_value, keys_in, pad_for
 from .._structures.tree import name_the_leaf
 from .._util import brief
+from .pinned_rows import PinnedRows
 
 BATCHER = "gpu.batcher()"
-Parts = list[Any]  # One for each field: an array's bytes, or any other value as it is.
+# One for each field: an array's bytes, or any other value as it is. If the bytes lie in a pinned
+# row, its lease comes last.
+Parts = list[Any]
 
 
 class Field(NamedTuple):
@@ -52,6 +55,7 @@ class Samples:
         self._way_out = ", or name the arrays that vary in a dict for pad="
         is_flat = type(example) is dict and len(example) == len(columns) == len(keys)
         self._keys = [column.keys[0] for column in columns] if is_flat else None
+        self.pinned_rows: PinnedRows | None = None
         self._is_lone = columns[0].place is None
         tree.plan_rebuilding(lambda *_: None)
 
@@ -72,6 +76,7 @@ class Samples:
         else:
             leaves = self._tree.counterparts(sample, f"{name}: the sample", "the example")[0]
         length, at = -1, 0
+        row: Any = self.pinned_rows and self.pinned_rows.take()
         try:
             for _, dtype, shape, fill in self.fields:
                 if dtype is not None:
@@ -85,13 +90,19 @@ class Samples:
                         raise _wrong_shape(array.shape, ("any", *shape))
                     elif len(array) != length:
                         length = self._longer(length, len(array))
-                    leaves[at] = array.tobytes()
+                    if row is None:
+                        leaves[at] = array.tobytes()
+                    else:
+                        leaves[at] = place = row.item[self.arrays.index(at)]
+                        np.ndarray(shape, dtype, place)[...] = array
                 at += 1
         except (TypeError, ValueError, OverflowError) as error:
             name_the_leaf(
                 error, f"{name}: the sample", self.fields[at].column.place, may_skip=False
             )
             raise
+        if row is not None:
+            leaves.append(row)
         return leaves, length if length > 0 else 0
 
     def _longer(self, known: int, length: int) -> int:
@@ -106,6 +117,9 @@ class Samples:
                 f"{self._way_out}."
             )
         return max(known, length)
+
+    def are_pinned(self, samples: Sequence[Parts]) -> bool:
+        return bool(self.pinned_rows) and min(map(len, samples)) > len(self.fields)
 
     def layouts(self, rows: int, length: int) -> list[Layout]:
         """Of a batch's arrays."""

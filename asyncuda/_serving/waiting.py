@@ -43,7 +43,9 @@ class Waiting:
         """
         buckets, most_rows = self.buckets, self._most_rows
         used = [at for at, bucket in enumerate(buckets) if bucket]
-        own = used[-1] if self.count <= most_rows[used[-1]] else self.oldest()[0]
+        if self.count <= most_rows[used[-1]]:
+            return self.take_all(), used[-1]
+        own = self.oldest()[0]
         taken: list[Request] = []
         for at in [*reversed(used[: used.index(own) + 1]), *used[used.index(own) + 1 :]]:
             if at > own and 2 * len(taken) >= most_rows[at]:
@@ -54,8 +56,9 @@ class Waiting:
         return taken, own
 
     def take_all(self) -> list[Request]:
-        taken = [request for bucket in self.buckets for request in bucket.values()]
-        for bucket in self.buckets:
+        taken: list[Request] = []
+        for bucket in reversed(self.buckets):
+            taken += bucket.values()
             bucket.clear()
         self.count = 0
         return taken

@@ -170,6 +170,15 @@ class _Copy:
         if id(value) in self._known:
             self.seen.update(map(id, _stored_in(value)[1]) if cls is dict else ())
             return self._known[id(value)]
+        is_small = cls is dict and len(value) <= _MOST_LOOKED_AT and depth <= _MOST_DEPTH
+        if is_small and not self._moves_scalars and SCALARS.issuperset(map(type, value.values())):
+            # A `state_dict` has one of these for each module, and they need no closer look.
+            self.saw_collection = True
+            self.seen.update(map(id, value.values()))
+            plain = self._copies[id(value)] = Instance(
+                dict, dict, [*value], Values([*value.values()], {})
+            )
+            return plain
         if self._planner.is_array(value):
             self._planner.on_left_behind(value)
         elif _is_store(cls) or isinstance(value, os.PathLike):

@@ -1,6 +1,7 @@
 """Results are tensors like any other, and a download gives the values as of its call."""
 
 import asyncio
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -240,3 +241,71 @@ async def test_a_state_that_is_all_on_the_cpu_is_taken_as_of_the_call_too(gpu):
     op = gpu.download({"average": average, "ours": gpu.zeros(2, "f4")}, convert=to_torch)
     average += 1
     assert (await op)["average"].tolist() == [0] * 4
+
+
+async def test_small_tensors_count_and_fail_as_other_copies_do(gpu, device):
+    before = gpu.statistics()
+    for seed in range(20):
+        a = noise(8, seed=seed)
+        assert_same(await gpu.download(await gpu.upload(a, convert=to_torch)), a)
+    after = gpu.statistics()
+    assert after.ops_done - before.ops_done == 40
+    assert (after.bytes_uploaded, after.bytes_downloaded) == (640, 640)
+    if gpu.simulated:
+        for call in (lambda: gpu.upload(a, convert=to_torch), lambda: gpu.download(torch.ones(8))):
+            device.fail_next("copy")
+            with pytest.raises(asyncuda.CudaError):
+                await call()
+
+
+async def test_awaiting_a_small_tensor_counts_for_the_tasks_earlier_work(gpu):
+    x = gpu.zeros(4, "f4")
+    await until(lambda: not gpu.statistics().ops_in_flight)
+    await gpu.upload(noise(4), convert=to_torch)
+    assert to_torch(x).tolist() == [0] * 4
+
+
+@on_a_gpu
+async def test_small_tensors_neither_wait_for_a_step_nor_block_behind_it(gpu, where):
+    a, ended = noise(8), torch.cuda.Event()
+    await gpu.download(await gpu.upload(a, convert=to_torch))
+    torch.cuda._sleep(10 * SLOW)
+    ended.record()
+    tensor = await gpu.upload(a, convert=to_torch)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert tensor.tolist() == a.tolist()
+    op = gpu.download(tensor.add_(1))
+    tensor.add_(1)
+    assert not (ended.query() or op.done())
+    assert_same(await op, a + 1)
+
+
+@on_a_gpu
+async def test_small_tensors_leave_another_threads_capture_whole(gpu, where):
+    x, graph, gate = await gpu.upload(noise(8), convert=to_torch), torch.cuda.CUDAGraph(), Gate()
+    y = torch.zeros(4, device=where)
+
+    def capture():
+        with torch.cuda.graph(graph):
+            y.add_(1)
+            gate.wait()
+
+    capturing = asyncio.create_task(asyncio.to_thread(capture))
+    await gate.until_reached()
+    assert_same(await gpu.download(x), noise(8))
+    gate.open()
+    await capturing
+    graph.replay()
+    assert y.tolist() == [1] * 4
+
+
+@on_a_gpu
+async def test_a_source_may_refill_a_cuda_tensor_in_any_container(gpu, where):
+    def batches():
+        tensor = torch.zeros(4, device=where)
+        for number in range(6):
+            yield OrderedDict(there=tensor.fill_(number), here=np.full(4, number))
+
+    async with gpu.prefetch(batches(), convert=to_torch) as items:
+        seen = [(each["there"], each["here"]) async for each in items]
+    assert [(a[0].item(), b[0].item()) for a, b in seen] == [(n, n) for n in range(6)]

@@ -462,3 +462,25 @@ async def test_a_request_follows_its_tasks_unfinished_work(gpu):
         assert unwanted.cancel() and predict.statistics().queued == 1
         gate.open()
         assert (await answer).tolist() == [6] * 4
+
+
+@pytest.mark.parametrize("clients", [1, 3, 20], ids=["alone", "a few", "more than are pinned"])
+async def test_a_big_sample_is_its_callers_own_again_at_once(gpu, clients):
+    async def client(number):
+        sample = {"image": np.empty((200, 100), "f4").T, "gain": number}
+        for turn in range(4):
+            sample["image"][:] = image = noise((100, 200), seed=number + turn)
+            op = predict(sample)
+            sample["image"][:] = -1
+            if (number + turn) % 5 == 4:
+                op.cancel()
+            else:
+                assert_same(await op, image * number)
+
+    def scale(batch):
+        return batch["image"] * batch["gain"][:, None, None]
+
+    example = {"image": noise((100, 200)), "gain": 2}
+    async with gpu.batcher(scale, example, max_batch=4, convert=to_torch) as predict:
+        await asyncio.gather(*map(client, range(clients)))
+    await until(lambda: gpu.statistics().pinned_in_use == 0)

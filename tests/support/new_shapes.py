@@ -1,0 +1,36 @@
+"""Resident memory over calls whose shapes never repeat: python -m support.new_shapes 1000000"""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import asyncuda
+
+_MOST_GROWTH = 8  # MiB, after the first fifth, by which the caches are full.
+
+
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
+
+
+async def main(calls):
+    data, sizes = np.arange(128**2, dtype="i2"), []
+    async with asyncuda.open() as gpu:
+        for number in range(calls // 5):
+            shape = (1,) * (number // 128**2) + (1 + number % 128, 1 + number // 128 % 128)
+            a = data[: np.prod(shape)].reshape(shape)
+            batch = await gpu.stack([{"x": a}, {"x": a}], convert=asyncuda.to_torch)
+            back = await gpu.download(await gpu.copy(await gpu.upload([a, a.T])))
+            assert np.array_equal((await gpu.download(batch["x"]))[1], back[1].T)
+            if (number + 1) % (calls // 25) == 0:
+                sizes.append(round(resident(), 1))
+    print(f"MiB after each fifth of {calls:,} calls: {sizes}")
+    assert sizes[-1] - sizes[0] <= _MOST_GROWTH
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    asyncio.run(main(int(sys.argv[1])))
