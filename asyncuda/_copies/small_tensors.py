@@ -35,8 +35,6 @@ class SmallTensors:
     ) -> None:
         self._scheduler, self._resources = scheduler, resources
         self._foreign, self._turns = foreign, turns
-        space = resources.space  # A tensor that lies here is a view of one of our arrays.
-        self._ours = range(space.start, space.start + space.size) or range(1 << 64)
 
     def upload(
         self, new: NewTensors, lane: Lane, plan: Plan, hosts: list[int]
@@ -68,7 +66,7 @@ class SmallTensors:
         streams = CurrentStreams.of_this_thread(resources.backend)
         if len(streams.all) > 1 or not self._may_pass(lane, sources):
             return None
-        if scheduler.ops or any(map(self._ours.__contains__, sources)):
+        if scheduler.ops or any(map(self._foreign.own_addresses.__contains__, sources)):
             reads = self._foreign.accesses(plan.layouts, sources, None, READ)
             if not scheduler.is_ready(lane, reads, streams.all):
                 return None

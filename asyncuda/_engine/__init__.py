@@ -20,5 +20,6 @@ from ._native import first_changed as first_changed
 from ._native import flat_address as flat_address
 from ._native import flatten as flatten
 from ._native import get_numpy_handler as get_numpy_handler
+from ._native import is_free as is_free
 from ._native import read_capsule as read_capsule
 from ._native import set_numpy_handler as set_numpy_handler

@@ -230,4 +230,7 @@ def first_changed(places: list[Any], start: int, /) -> int:
 def advise(start: int, size: int, advice: int, /) -> bool:
     """madvise, without the GIL. Returns whether it worked."""
 
+def is_free(lock: object, /) -> bool:
+    """Whether this thread could take it now."""
+
 def demangle(symbol: str, /) -> str: ...

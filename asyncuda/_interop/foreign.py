@@ -31,7 +31,7 @@ from .._scheduler.scheduler import Scheduler
 from .._scheduler.standing_reads import StandingReads
 from .._util import brief
 from . import cupy, pytorch
-from .host_arrays import check_not_future
+from .host_arrays import check_not_future, is_cpu_tensor
 from .streams import TorchMark, consumer_streams, fences_on
 
 _MOST_APART = 4
@@ -124,14 +124,16 @@ class Foreign:
         self._resources = resources
         self._is_simulated = resources.backend.is_simulated
         self._access_log = _SharedLog()
+        space = resources.space  # Only an array that lies here can be a view of one of ours.
+        self.own_addresses = range(space.start, space.start + space.size) or range(1 << 63)
         # Streams that we give to `__dlpack__`, for the producer to order after its own work.
         # Each maps to the id of its latest fence.
         self._handovers = OrderedDict.fromkeys(resources.handover_streams, 0)
 
     def is_array(self, value: Any) -> bool:
         """Whether it is a device array, ours or not. On the simulator, CPU tensors are."""
-        if pytorch.is_tensor_type(type(value)) and value.is_cuda:
-            return True
+        if pytorch.is_tensor_type(type(value)) and (value.is_cuda or value.is_cpu):
+            return value.is_cuda or self._is_simulated
         if isinstance(value, (DeviceArray, np.ndarray, np.generic, type)):
             return isinstance(value, DeviceArray)
         if offers(value, "__dlpack_device__"):
@@ -210,18 +212,20 @@ class Foreign:
         mark: TorchMark | None = None,
     ) -> list[Access]:
         """Many flat arrays count as one set of bytes, which is ordered at the cost of one."""
-        resources, pairs = self._resources, zip(layouts, addresses, strict=True)
-        regions = [layout.region(start) for layout, start in pairs if layout.nbytes]
+        resources, arrays = self._resources, list(zip(layouts, addresses, strict=True))
         if self._is_simulated:
-            owners = owners, list(map(resources.backend.admit, regions))
+            owners = owners, [resources.backend.admit(each.region(at)) for each, at in arrays]
         elif mark is not None and not mark.followed:
             mark.set(self._scheduler, resources.ordinal)
-        if len(regions) > _MOST_APART:
-            is_lent, block_at = resources.exports.has_loans(), resources.exports.block_at
-            flat = [at for at in regions if not (at.axes or (is_lent and block_at(at)))]
-            if flat:
-                regions = list(set(regions).difference(flat))
-                regions.append(Scattered(*np.array([(at.start, at.stop) for at in flat]).T))
+        regions: list[Region] = []
+        if len(arrays) > _MOST_APART:
+            ours = self.own_addresses if resources.exports.has_loans() else ()
+            flat = [
+                (at, at + each.nbytes) for each, at in arrays if each.is_flat and at not in ours
+            ]
+            arrays = [(each, at) for each, at in arrays if not each.is_flat or at in ours]
+            regions += [Scattered(*np.array(flat).T)] if flat else []
+        regions += [layout.region(start) for layout, start in arrays if layout.nbytes]
         return [(self.borrow(region, owners), None, mode) for region in regions]
 
     def check_is_usable(self, array: DeviceArray) -> None:
@@ -232,7 +236,7 @@ class Foreign:
         if type(value) is DeviceArray:
             if value._owner is not self._scheduler:
                 raise of_another_device(what, error=NotOnHostError)
-        elif offers(value, "__dlpack_device__"):
+        elif offers(value, "__dlpack_device__") and not is_cpu_tensor(value):
             kind, ordinal = value.__dlpack_device__()
             if kind in _ON_GPU:
                 self._check_device(kind, ordinal, what, NotOnHostError)

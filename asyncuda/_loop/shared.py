@@ -8,6 +8,7 @@ streams, its grad mode and its context variables are.
 import asyncio
 import selectors
 import threading
+import time
 from asyncio import _get_running_loop, current_task
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,11 +16,13 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from .._engine import is_free
 from .backends import AsyncioLoop, wake
 
 _T = TypeVar("_T")
 # Seconds between a waiting thread's checks. A signal that lands just before a wait does not end it.
 RECHECK = 0.25
+_NAP, _MOST_NAPS = 20e-6, 20  # Seconds, and how many before a thread queues after all.
 Bell = SimpleQueue[None]  # Wakes one waiting thread. It is native, so Ctrl-C cannot leave it stuck.
 
 
@@ -48,6 +51,17 @@ this_thread = _ThisThread()
 def ring(bells: set[Bell]) -> None:
     for bell in bells.copy():
         bell.put(None)
+
+
+def _stand_back(turn: object) -> None:
+    """A thread that queues for the turn gets it while it lacks the GIL, and so holds up the next.
+
+    That one queues in turn, and from then on every call changes threads twice.
+    """
+    for _ in range(_MOST_NAPS):
+        if is_free(turn):
+            return
+        time.sleep(_NAP)
 
 
 class _Waiter(asyncio.Future[None]):
@@ -79,6 +93,8 @@ class SharedLoop(AsyncioLoop):
     def in_turn(self, call: Callable[[], _T]) -> _T:
         if self._forked:  # The lock may be held by a thread that the child does not have.
             raise self._misuse()
+        if not is_free(self._turn):
+            _stand_back(self._turn)
         with self._turn:
             return call()
 
@@ -117,6 +133,7 @@ class _Selector(selectors.PollSelector):
         try:
             return super().select(timeout)
         finally:
+            _stand_back(self._turn)
             self._turn.acquire()
 
 

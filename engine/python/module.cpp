@@ -254,6 +254,15 @@ PyObject* advise(PyObject*, PyObject* args) {
   return PyBool_FromLong(is_taken);
 }
 
+// In Python, Ctrl-C could come between the two calls.
+PyObject* is_free(PyObject*, PyObject* lock) {
+  return guarded([&] {
+    Owned taken = own(PyObject_CallMethod(lock, "acquire", "O", Py_False));
+    if (taken.get() == Py_True) own(PyObject_CallMethod(lock, "release", nullptr));
+    return taken.release();
+  });
+}
+
 PyObject* demangle(PyObject*, PyObject* symbol) {
   const char* mangled = PyUnicode_AsUTF8AndSize(symbol, nullptr);
   if (!mangled) return nullptr;
@@ -292,6 +301,7 @@ PyType_Spec engine_spec = {"asyncuda._engine.Engine", sizeof(EngineObject), 0, P
 
 PyMethodDef functions[] = {{"address", address, METH_O, nullptr},
                            {"flat_address", flat_address, METH_O, nullptr},
+                           {"is_free", is_free, METH_O, nullptr},
                            {"demangle", demangle, METH_O, nullptr},
                            {"read_capsule", read_capsule, METH_O, nullptr},
                            {"advise", advise, METH_VARARGS, nullptr},

@@ -1,5 +1,6 @@
 """PyTorch, CuPy and JAX on a real GPU, each as a slow producer and as a slow consumer."""
 
+import gc
 import os
 import types
 from contextlib import nullcontext
@@ -130,6 +131,7 @@ async def test_tensors_that_pytorch_pinned(gpu):
 async def test_traffic_does_not_break_a_graph_capture(gpu, kernels):
     torch = pytest.importorskip("torch")
     graph, total = torch.cuda.CUDAGraph(), torch.zeros(8, device="cuda").add_(0)
+    gc.collect()  # Freeing an earlier test's graphs or pools would break the capture.
     with torch.cuda.graph(graph):
         total.add_(1)
         x = gpu.empty(8 * MiB, np.float32)  # Maps pages, and below, pins memory.
