@@ -79,12 +79,11 @@ class PlannedCopies:
                 return None
             key += b"u" + given[0]
             plan = self._plans.get(key) or self._plans.add(key, kinds, given[5])
-            targets, accesses = given[1], given[2]
+            targets = given[1]
             if plan is None or (len(targets) > 1 and _overlap(targets, plan.sizes)):
                 return None
-            if type(out) is not DeviceArray:
-                accesses = self._with_tensors(given, OVERWRITE, mark := TorchMark())
-                first = mark.steps
+            accesses = self._with_tensors(given, OVERWRITE, mark := TorchMark())
+            first = mark.steps
         elif (plan := self._plans.get(key) or self._plans.add(key, kinds, None)) is None:
             return None
         elif convert is not None and makes_tensors(convert):
@@ -145,7 +144,7 @@ class PlannedCopies:
         if plan is None:
             return None
         snapshot = make = slacks = None
-        if type(src) is not DeviceArray and _Live in map(type, accesses):
+        if _Live in map(type, accesses):
             live = accesses
             if len(live) > 1 and set(map(type, live)) != {_Live}:
                 return None

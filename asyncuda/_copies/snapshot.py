@@ -20,7 +20,7 @@ from .._arrays.layout import ALIGNMENT, Layout, array_layout, dense_like, offset
 from .._cuda.backend import NO_WAIT
 from .._cuda.resources import Resources
 from .._engine import Lease, address
-from .._engine.steps import COPY, DOWNLOAD, Step, flat_copies_step
+from .._engine.steps import COPY, DOWNLOAD, Step, flat_copy_step
 from .._engine.tuning import LANDING_BYTES
 from .._errors import ChangedError, cuda_error
 from .._interop import cupy
@@ -191,9 +191,7 @@ class Snapshot(Job):
     ) -> Op[Any]:
         self._turns, self.then = turns, steps
         if self._sums is not None:
-            sums = flat_copies_step(
-                DOWNLOAD, [self._sums_address], [address(self._sums_on_host)], [16]
-            )
+            sums = flat_copy_step(DOWNLOAD, self._sums_address, address(self._sums_on_host), 16)
             self.then = [*steps, self.step(), sums]
         scheduler, streams = self._scheduler, self.streams.all
         layouts, sources = [each[1] for each in self.found], [each[2] for each in self.found]

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 from .._arrays.array import DeviceArray
+from .._arrays.layout import Layout
 from .._cuda.resources import Resources
+from .._engine import flat_address
+from .._engine.steps import DOWNLOAD, UPLOAD, flat_copy_step
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import is_host_array
 from .._interop.new_tensors import NewTensors, makes_tensors
@@ -15,7 +18,7 @@ from .._interop.tables import columns_of, is_table
 from .._memory.device_pool import DevicePool
 from .._memory.pageable import SLOW_TO_FREE
 from .._memory.pinned_pool import PinnedPool
-from .._scheduler.dependencies import Lane
+from .._scheduler.dependencies import OVERWRITE, READ, Lane
 from .._scheduler.op import BORROWING, Hooks, Op
 from .._scheduler.scheduler import Scheduler
 from .._structures.tree import Tree, checked_skip, name_the_leaf
@@ -31,6 +34,7 @@ from .row_index import Index
 from .snapshot import Snapshot
 from .steps import StepPlanner
 
+_UP, _DOWN = Direction.UP.value, Direction.DOWN.value
 Planned = Callable[[Lane, str, Any, Any, Any, Any, Tree | None], Op[Any] | None]
 
 
@@ -46,21 +50,15 @@ class Transfers:
     ) -> None:
         self.scheduler, self.foreign = scheduler, foreign
         self.results = Results(pinned, scheduler.wakeups, resources)
-        self.planned = plans = PlannedCopies(
-            scheduler, resources, pool, self.results, foreign, turns
-        )
+        self.planned = PlannedCopies(scheduler, resources, pool, self.results, foreign, turns)
         self.planner = StepPlanner(scheduler, pool, pinned, resources)
         self._resources, self._turns, self._pool = resources, turns, pool
         self._new_snapshot = partial(Snapshot, scheduler, resources, foreign)
-        self.upload = partial(self._start, Direction.UP.value, plans.upload, np.ndarray)
-        self.download = partial(self._start, Direction.DOWN.value, plans.download, DeviceArray)
-        self.copy = partial(self._start, Direction.WITHIN.value, plans.copy, DeviceArray)
 
-    def _start(
+    # One array to or from one of ours is its own plan. Looking one up adds a fifth to a trip.
+
+    def upload(
         self,
-        name: str,
-        planned: Planned,
-        usual: type,
         src: Any,
         out: Any = None,
         padding: Padding = TIGHT,
@@ -68,16 +66,56 @@ class Transfers:
         convert: Convert | None = None,
         skip: Any = (),
     ) -> Op[Any]:
-        """`usual` is the type of our own arrays on the source's side."""
-        on_device = out if usual is np.ndarray else src
-        lane = self.scheduler.enter(
-            type(on_device) is DeviceArray and on_device._layout.nbytes < SMALLEST_LENT
+        scheduler, is_ours = self.scheduler, type(out) is DeviceArray
+        lane = scheduler.enter(is_ours and out._layout.nbytes < SMALLEST_LENT)
+        if is_ours and index is convert is None and padding == TIGHT and skip == ():
+            layout = out._layout
+            if layout.nbytes < SLOW_TO_FREE and (address := _address_if_like(src, layout)):
+                access = (out._block_on(scheduler, _UP, True), out._region, OVERWRITE)
+                steps = (flat_copy_step(UPLOAD, out._ptr, address, layout.nbytes),)
+                return scheduler.submit(
+                    lane, _UP, BORROWING, steps, (access,), result=out, keep=src
+                )
+        return self._start(lane, _UP, self.planned.upload, src, out, padding, index, convert, skip)
+
+    def download(
+        self, src: Any, out: Any, index: object, convert: Convert | None, skip: Any
+    ) -> Op[Any]:
+        scheduler, is_ours = self.scheduler, type(src) is DeviceArray
+        lane = scheduler.enter(is_ours and src._layout.nbytes < SMALLEST_LENT)
+        if is_ours and index is convert is None and skip == () and src._layout.is_flat:
+            access, layout = (src._block_on(scheduler, _DOWN), src._region, READ), src._layout
+            host = self.results.new(layout) if out is None else out
+            address = flat_address(host) if out is None else _address_if_like(out, layout)
+            if address and (out is None or (out.flags.writeable and layout.dtype.names is None)):
+                steps = (flat_copy_step(DOWNLOAD, src._ptr, address, layout.nbytes),)
+                return scheduler.submit(lane, _DOWN, BORROWING, steps, (access,), result=host)
+        return self._start(
+            lane, _DOWN, self.planned.download, src, out, TIGHT, index, convert, skip
         )
+
+    def copy(self, src: Any, out: Any, padding: Padding, index: object, skip: Any) -> Op[Any]:
+        lane, name = self.scheduler.enter(), Direction.WITHIN.value
+        return self._start(lane, name, self.planned.copy, src, out, padding, index, None, skip)
+
+    def _start(
+        self,
+        lane: Lane,
+        name: str,
+        planned: Planned,
+        src: Any,
+        out: Any,
+        padding: Padding,
+        index: object,
+        convert: Convert | None,
+        skip: Any,
+    ) -> Op[Any]:
         if skip != () or not (convert is None or callable(convert)):
             skip = checked_options(name, skip, convert)
         may_plan = index is None and padding == TIGHT and (out is None or convert is None)
         if may_plan and not skip and (op := planned(lane, name, src, out, out, convert, None)):
             return op
+        usual = np.ndarray if name == _UP else DeviceArray
         if usual is np.ndarray and is_table(type(src)):
             src = columns_of(src, skip, name)
         is_array = is_host_array if usual is np.ndarray else self.foreign.is_array
@@ -141,7 +179,7 @@ class Transfers:
         if snapshot is not None:
             snapshot.make = result.make if result else lambda: out
             return snapshot.submit(self._turns, lane, steps, built.accesses, keep)
-        sources = built.keep if built.up and name != Direction.DOWN.value else ()
+        sources = built.keep if built.up and name != _DOWN else ()
         big = [each for each in sources if getattr(each, "nbytes", 0) >= SLOW_TO_FREE]
         release = releaser(big, self._resources.driver_thread)
         hooks = Hooks(None, release, result.make if result else None)
@@ -156,6 +194,12 @@ class Transfers:
             hooks=hooks,
             followed=mark.followed,
         )
+
+
+def _address_if_like(host: Any, layout: Layout) -> int:
+    """0 unless both are contiguous, and have the same shape and dtype."""
+    is_like = type(host) is np.ndarray and host.dtype is layout.dtype and host.shape == layout.shape
+    return flat_address(host) if is_like and layout.is_flat else 0
 
 
 def checked_options(name: str, skip: object, convert: object) -> Collection[Any]:

@@ -19,7 +19,6 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from .._arrays.array import DeviceArray
 from .._arrays.layout import layout_like, new_layout
-from .._copies.builder import TIGHT
 from .._copies.result import Convert
 from .._copies.transfers import Transfers
 from .._cuda.resources import Resources
@@ -161,7 +160,7 @@ class Device:
 
         If cancelled, `out` may be partly written.
         """
-        op = self._transfers.download(src, out, TIGHT, index, convert, skip)
+        op = self._transfers.download(src, out, index, convert, skip)
         if out is not None:
             op._lane.download = op._id
         return op
@@ -200,7 +199,7 @@ class Device:
 
         If cancelled, `out` may be partly written, and reading it raises `AbortedError`.
         """
-        return self._transfers.copy(src, out, (row_align, row_axis), index, None, skip)
+        return self._transfers.copy(src, out, (row_align, row_axis), index, skip)
 
     def stack(
         self,

@@ -93,6 +93,10 @@ def copy_step(kind: int, segments: Sequence[Segment]) -> Step:
     return kind, segments
 
 
+def flat_copy_step(kind: int, device: int, other: int, nbytes: int) -> Step:
+    return kind, ((device, other, nbytes, APART, None, None, None),)
+
+
 def flat_copies_step(
     kind: int,
     device: list[int],
@@ -102,7 +106,7 @@ def flat_copies_step(
 ) -> Step:
     """A segment for each contiguous array."""
     if len(sizes) == 1:
-        return kind, ((device[0], other[0], sizes[0], APART, None, None, None),)
+        return flat_copy_step(kind, device[0], other[0], sizes[0])
     rest = slacks or repeat(APART), repeat(None), repeat(None), repeat(None)
     return kind, list(zip(device, other, sizes, *rest, strict=False))
 

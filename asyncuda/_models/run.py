@@ -3,6 +3,7 @@
 import contextvars
 from collections.abc import Callable, Mapping
 from functools import partial
+from time import monotonic
 from typing import Any, TypeVar
 
 from .._arrays.array import DeviceArray
@@ -22,6 +23,7 @@ from .uses import Uses, check_call
 
 _T = TypeVar("_T")
 _RUN = "gpu.run()"
+_SHORT = 50e-6  # Seconds.
 Later = Callable[[], Any]  # Gives an argument, on the run thread.
 
 
@@ -70,6 +72,7 @@ class Run(Job):
         super().__init__(streams, function)
         self.caller = caller or Caller()
         self._pool, self._resources = services.pool, services.resources
+        self._spin_wait = services.scheduler.spin_wait
         self._function: Any = function  # Kept, with its arguments, until its work is over.
         self._permit = permit
         self._returned: Any = None
@@ -77,7 +80,7 @@ class Run(Job):
         self.escapes_to = {} if services.resources.backend.is_simulated else streams.all
 
     def perform(self, turns: Turns) -> None:
-        resources, main = self._resources, self.streams.main
+        resources, main, start = self._resources, self.streams.main, monotonic()
         self.streams.use(resources.ordinal)
         if self.is_in_line:
             turns.follow_last(self)
@@ -86,6 +89,7 @@ class Run(Job):
             self._returned = self.caller.call(self._function, resources, main, self._permit)
         finally:
             turns.join(self)
+            self._spin_wait.runs_are_short = monotonic() - start < _SHORT
 
     def result(self) -> Any:
         return self._returned

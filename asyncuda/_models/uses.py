@@ -8,7 +8,10 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from .._arrays.array import DeviceArray
+from .._arrays.layout import Layout
+from .._engine import flatten
 from .._interop.host_arrays import is_host_array
+from .._interop.pytorch import is_tensor_type
 from .._interop.streams import TorchMark
 from .._scheduler.block import Access
 from .._scheduler.dependencies import READ, UPDATE
@@ -38,7 +41,7 @@ class Uses:
     def __init__(self, services: Services, name: str, callers: Collection[int]) -> None:
         """`callers` are the caller's streams, if the function's work goes on those."""
         self.accesses: list[Access] = []
-        self.arrays: list[DeviceArray] = []  # One for each access.
+        self.arrays: list[DeviceArray] = []  # One for each access that was declared.
         self.mark = TorchMark(as_fence=True, callers=callers)
         self._scheduler = services.scheduler
         self._foreign = services.foreign
@@ -58,6 +61,10 @@ class Uses:
 
     def add_argument(self, value: object, what: str) -> Tree | None:
         """Return its tree, if it has any arrays of ours to convert."""
+        is_usual = self.mark.is_callers and not self._only_read
+        if is_usual and (found := flatten(value, None, self._flat_tensor, False)):
+            self.accesses += self._foreign.accesses(found[5], found[1], found[2], UPDATE)
+            return None
         if kind_of(type(value)) is None and not self._is_array(value):
             return None
         tree = Tree(value, DeviceArray, self._is_array, f"{self._name}: {what}")
@@ -68,6 +75,11 @@ class Uses:
             elif not block.size:  # Another view of foreign memory, which `fn` may export.
                 self._add(array, what, READ)
         return tree if DeviceArray in map(type, tree.leaves) else None
+
+    def _flat_tensor(self, leaf: Any) -> tuple[Layout, int, object] | None:
+        is_one = is_tensor_type(type(leaf)) and self._foreign.is_live(leaf)
+        found = self._foreign.describe_live(leaf, "it") if is_one else None
+        return found if found and found[0].is_flat else None
 
     def _listed(self, given: Any, what: str) -> Tree:
         if kind_of(type(given)) is None:

@@ -26,6 +26,7 @@ class SpinWait:
     ) -> None:
         self.can_spin = is_enabled
         self.has_woken = False  # The scheduler sets it whenever it wakes a waiter.
+        self.runs_are_short = False  # If the last one was, the next is worth one turn's wait.
         self._loop = loop
         self._stay_awake = engine.stay_awake
         self._reap = reap
@@ -35,7 +36,7 @@ class SpinWait:
         """Yields at least once, and returns when the wait is over or its end is not near."""
         self.can_spin = False
         try:
-            is_near = True
+            is_near = self.runs_are_short or not self._runs()
             while is_near and not waiter.done():
                 yield from self._loop.checkpoint()
                 self.has_woken, nearness = False, _ARRIVED

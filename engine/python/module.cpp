@@ -131,7 +131,9 @@ PyObject* engine_take_turn(EngineObject* self, PyObject* const* args, Py_ssize_t
 }
 
 PyObject* engine_queue(EngineObject* self, PyObject* const* args, Py_ssize_t count) {
-  return queue_copies(self->engine->settings(), args, count);
+  PyObject* status = queue_copies(self->engine->settings(), args, count);
+  self->last_reaped = Clock::now();  // A call that follows at once is a prompt one.
+  return status;
 }
 
 PyObject* engine_wait_until_read(EngineObject* self, PyObject* id) {
