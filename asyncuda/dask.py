@@ -35,6 +35,7 @@ from numpy.typing import NDArray
 
 import asyncuda
 
+from ._arrays.array import block_of, layout_of, owner_of
 from ._loop.shared import BorrowedLoop
 
 __all__ = ["DevicePlugin", "blocking_device", "device"]
@@ -217,14 +218,14 @@ def _this_workers() -> _WorkerDevice:
 
 
 def _take_apart(array: asyncuda.DeviceArray) -> tuple[Any, ...]:
-    array._live_block("Serializing")
-    owner = array._owner
+    block_of(array, "Serializing")
+    owner = owner_of(array)
     entry = next(
         (entry for entry in list(_worker_devices.values()) if entry.gpu._scheduler is owner), None
     )
     if entry is None:
         raise TypeError(f"{array!r} is not on a worker's device; download it, and send that.")
-    layout = array._layout
+    layout = layout_of(array)
     padding = (layout.pitch, layout.row_axis) if layout.padded else (None, -1)
     return _put_together, (entry.download(array), *padding)
 

@@ -148,7 +148,7 @@ def _unseen_errors(devices: list[Device]) -> list[Exception]:
         scheduler, give_up = device._scheduler, time.monotonic() + _PATIENCE
         # Operations with waiters belong to tasks that are still running, in a fixture perhaps.
         while scheduler.ops and time.monotonic() < give_up:
-            if any(op._waiters for op in scheduler.ops.values()):
+            if any(op.waiters for op in scheduler.ops.values()):
                 break
             scheduler.reap()
             scheduler.wakeups.take_turns()

@@ -1,14 +1,15 @@
 """Arrays in device memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from .._errors import of_another_device
-from .._scheduler.block import Block
-from .._scheduler.dependencies import Streams
+from .._scheduler.block import Access, Block
+from .._scheduler.dependencies import READ, Streams
 from .._scheduler.exports import Exports
 from .._scheduler.region import Region
 from . import views
@@ -80,17 +81,17 @@ class DeviceArray:
     @property
     def ptr(self) -> int:
         """The device address of its first element."""
-        self._live_block("ptr")
+        block_of(self, "ptr")
         return self._ptr
 
     @property
     def strided(self) -> "DeviceArray":
         """The same view, marked as one that a kernel may take although it is not C-contiguous."""
-        return self._view(views.launchable(self._layout), 0)
+        return view_of(self, views.launchable(self._layout), 0)
 
     def __getitem__(self, key: Any) -> "DeviceArray":
         """A view, by NumPy's basic indexing: integers, slices, `None` and `...`."""
-        return self._view(*views.sliced(self._layout, key))
+        return view_of(self, *views.sliced(self._layout, key))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -114,48 +115,20 @@ class DeviceArray:
 
     def reshape(self, *shape: int | Sequence[int]) -> "DeviceArray":
         """A view of another shape, in which one size may be -1. It never copies."""
-        return self._view(views.reshaped(self._layout, shape[0] if len(shape) == 1 else shape), 0)
+        return view_of(
+            self, views.reshaped(self._layout, shape[0] if len(shape) == 1 else shape), 0
+        )
 
     def view(self, dtype: DTypeLike) -> "DeviceArray":
         """The same bytes as another dtype. If that has another size, the last axis changes."""
-        return self._view(views.retyped(self._layout, dtype), 0)
-
-    def _view(self, layout: Layout, offset: int) -> "DeviceArray":
-        block, ptr = self._live_block("Making a view"), self._ptr + offset
-        if layout.nbytes == self.nbytes:
-            return DeviceArray(self._owner, self._lease, layout, ptr, self._region)
-        self._note_whole(block)
-        return DeviceArray(self._owner, self._lease, layout, ptr, layout.region(ptr))
-
-    def _note_whole(self, block: Block) -> None:
-        """Tell the block the array's full extent, which it needs before any part is used."""
-        if block.whole is None:
-            block.whole = self._layout.region(self._ptr)
+        return view_of(self, views.retyped(self._layout, dtype), 0)
 
     def free(self) -> None:
         """Free the memory now, for all views of it. Work that is already queued still finishes."""
         self._lease.end()
 
-    def _live_block(self, caller: str) -> Block:
-        block = self._lease.item
-        if block is None:
-            raise ValueError(f"{caller}: {self!r} was already freed; make a new array.")
-        return block
-
-    def _block_on(self, owner: Owner, caller: str, writes: int = False) -> Block:
-        block = self._lease.item
-        if block is not None and self._owner is owner and not (writes and block.is_read_only):
-            return block
-        self._live_block(caller)
-        if self._owner is not owner:
-            raise of_another_device(f"{caller}: {self!r}")
-        raise ValueError(
-            f"{caller}: {self!r} is read-only, or its library lent only a copy of it, and it "
-            "would be written; pass gpu.copy() of it, or make the kernel's parameter const."
-        )
-
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._exporting()[0].device
+        return _exporting(self)[0].device
 
     def __dlpack__(
         self,
@@ -172,16 +145,11 @@ class DeviceArray:
         versioned = max_version is not None and max_version[0] >= 1
         is_ordered = exports.device[0] == CUDA and stream != -1
         streams = exports.find_streams(stream_handle(stream)) if is_ordered else {}
-        return self._capsule(streams, versioned)
-
-    def _capsule(self, streams: Streams, versioned: bool = False) -> Any:
-        exports, block = self._exporting()
-        formats = [format_of(self._layout)]
-        return exports.lend(block, self._region, streams, [self._ptr], formats, versioned)[0]
+        return capsule_of(self, streams, versioned)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        exports, block = self._exporting()
+        exports, block = _exporting(self)
         if exports.device[0] != CUDA:
             raise AttributeError("The simulator's arrays are in host memory; use DLPack.")
         self._guard = exports.guard(block, self._region)
@@ -195,12 +163,77 @@ class DeviceArray:
             "stream": None,  # Its work is over.
         }
 
-    def _exporting(self) -> tuple[Exports, Block]:
-        block = self._live_block("Exporting")
-        if block.is_read_only:
-            raise BufferError(f"{self!r} is another library's read-only array; pass the original.")
-        self._note_whole(block)  # It may come back as a foreign view of a part.
-        return self._owner.exports, block
-
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
+
+
+# The rest of the package uses an array through these, which users have no need of.
+
+layout_of: Callable[[DeviceArray], Layout] = attrgetter("_layout")
+owner_of: Callable[[DeviceArray], Owner] = attrgetter("_owner")
+ptr_of: Callable[[DeviceArray], int] = attrgetter("_ptr")  # Even once it is freed.
+
+
+def is_freed(x: DeviceArray) -> bool:
+    return x._lease.item is None
+
+
+def block_of(x: DeviceArray, caller: str = "A copy") -> Block:
+    block = x._lease.item
+    if block is None:
+        raise ValueError(f"{caller}: {x!r} was already freed; make a new array.")
+    return block
+
+
+def access_to(x: DeviceArray, owner: Owner, caller: str, mode: int) -> Access:
+    """What an operation of that device's records, or an error if it may not use `x` like that."""
+    block = x._lease.item
+    if block is not None and x._owner is owner and not (block.is_read_only and mode != READ):
+        return block, x._region, mode
+    block_of(x, caller)
+    if x._owner is not owner:
+        raise of_another_device(f"{caller}: {x!r}")
+    raise ValueError(
+        f"{caller}: {x!r} is read-only, or its library lent only a copy of it, and it "
+        "would be written; pass gpu.copy() of it, or make the kernel's parameter const."
+    )
+
+
+def region_of(x: DeviceArray) -> Region:
+    return x._region or x._layout.region(x._ptr)
+
+
+def block_for_parts(x: DeviceArray, caller: str = "A copy") -> Block:
+    """The block then knows the array's full extent, which it needs before any part is used."""
+    block = block_of(x, caller)
+    if block.whole is None:
+        block.whole = x._layout.region(x._ptr)
+    return block
+
+
+def view_of(x: DeviceArray, layout: Layout, offset: int) -> DeviceArray:
+    ptr = x._ptr + offset
+    if layout.nbytes == x.nbytes:
+        block_of(x, "Making a view")
+        return DeviceArray(x._owner, x._lease, layout, ptr, x._region)
+    block_for_parts(x, "Making a view")
+    return DeviceArray(x._owner, x._lease, layout, ptr, layout.region(ptr))
+
+
+def stand_in(
+    x: DeviceArray, layout: Layout, offset: int, lease: Holder | None = None
+) -> DeviceArray:
+    """Like a view, but its accesses are those of all of `x`. With a `lease`, it outlives `free`."""
+    return DeviceArray(x._owner, lease or x._lease, layout, x._ptr + offset, x._region)
+
+
+def capsule_of(x: DeviceArray, streams: Streams, versioned: bool = False) -> Any:
+    exports, block = _exporting(x)
+    return exports.lend(block, x._region, streams, [x._ptr], [format_of(x._layout)], versioned)[0]
+
+
+def _exporting(x: DeviceArray) -> tuple[Exports, Block]:
+    block = block_for_parts(x, "Exporting")  # It may come back as a foreign view of a part.
+    if block.is_read_only:
+        raise BufferError(f"{x!r} is another library's read-only array; pass the original.")
+    return x._owner.exports, block

@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures._base import FINISHED
 from functools import partial
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar, cast
 
 from .._engine import Engine
 from .._loop.shared import Bell, SharedLoop, ring, this_thread
-from .._scheduler.op import BORROWING, RUNNING, Op
+from .._scheduler.op import BORROWING, RUNNING, Op, Operation
 from .._scheduler.scheduler import Scheduler
 from .callbacks import Callbacks
 from .waiting import check_may_wait, wait_until
@@ -40,12 +40,12 @@ class Futures:
     def start(self, call: Callable[[], Op[_T]]) -> "Future[_T]":
         if self._caller != (caller := threading.get_ident()):
             self._caller, self._shared_until = caller, time.monotonic() + _SHARED_FOR
-        return self.loop.in_turn(lambda: Future(call(), self))
+        return self.loop.in_turn(lambda: Future(cast("Operation[_T]", call()), self))
 
-    def spin(self, op: Op[Any], deadline: float | None) -> None:
+    def spin(self, op: Operation[Any], deadline: float | None) -> None:
         """Look for the completion here. Through the loop, two threads would have to wake."""
         scheduler, engine = self._scheduler, self._engine
-        while engine and not (op._done or scheduler.in_flight[RUNNING]):  # A run needs the GIL.
+        while engine and not (op.is_done or scheduler.in_flight[RUNNING]):  # A run needs the GIL.
             if time.monotonic() < self._shared_until or len(self.waiting) > 1:
                 return self.loop.in_turn(partial(self._linger, engine, op))
             if not engine.stay_awake(True) or (
@@ -54,9 +54,9 @@ class Futures:
                 return
             self.loop.in_turn(scheduler.reap)
 
-    def _linger(self, engine: Engine, op: Op[Any]) -> None:
+    def _linger(self, engine: Engine, op: Operation[Any]) -> None:
         """Among other callers, it keeps the GIL and the turn, which are slow to change hands."""
-        while not op._done and engine.linger():
+        while not op.is_done and engine.linger():
             self._scheduler.reap()
 
     def _finish_ended(self) -> None:
@@ -88,7 +88,7 @@ class Future(concurrent.futures.Future[_T]):
     A timeout or Ctrl-C in its last waiter cancels it, as cancelling an `await` does.
     """
 
-    def __init__(self, op: Op[_T], futures: Futures) -> None:
+    def __init__(self, op: Operation[_T], futures: Futures) -> None:
         super().__init__()
         self._op = op
         self._futures = futures
@@ -98,11 +98,11 @@ class Future(concurrent.futures.Future[_T]):
         self._bells: set[Bell] = set()
         self._waits: set[object] = set()
         self._callbacks: list[Callable[[Any], object]] = []
-        if op._done:
+        if op.is_done:
             self._state = FINISHED
         else:
-            op._waiters[_OnEnd(self)] = None
-            if op._done:  # A finalizer has just called the device, which saw it end.
+            op.waiters[_OnEnd(self)] = None
+            if op.is_done:  # A finalizer has just called the device, which saw it end.
                 self._state = FINISHED
 
     def done(self) -> bool:
@@ -127,12 +127,12 @@ class Future(concurrent.futures.Future[_T]):
         """Wait for it. This counts as awaiting it, and applies `convert` on this thread."""
         self._wait(timeout)
         with self._making:
-            return self._op._deliver()
+            return self._op.deliver()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Wait for it, and return what `result()` would raise."""
         self._wait(timeout)
-        failure = self._op._failure
+        failure = self._op.failure
         # concurrent.futures.wait() asks while it holds locks that the loop may be waiting for.
         # It shows the error to no one.
         if self._lock._is_owned():
@@ -174,19 +174,19 @@ class Future(concurrent.futures.Future[_T]):
             return
         deadline = None if timeout is None else time.monotonic() + timeout
         if not self.done():
-            check_may_wait(loop, op._name)
+            check_may_wait(loop, op.name)
         try:
             self._waits.add(token)
             futures.waiting.add(token)
             if this_thread.task.is_cancelled:
                 raise asyncio.CancelledError
-            if (job := op._hooks.job) is not None:
+            if (job := op.hooks.job) is not None:
                 job.note_wait()
             futures.spin(op, deadline)
-            if op._done or (timeout is not None and timeout <= 0):
+            if op.is_done or (timeout is not None and timeout <= 0):
                 loop.in_turn(self._finish_if_unwatched)
             if not (self.done() or wait_until(loop, self._bells, self.done, deadline)):
-                raise TimeoutError(f"{op._name} was not done within {timeout} s.")
+                raise TimeoutError(f"{op.name} was not done within {timeout} s.")
             self._waits.discard(token)
             futures.waiting.discard(token)
         except BaseException:
@@ -199,7 +199,7 @@ class Future(concurrent.futures.Future[_T]):
     def _leave(self) -> None:
         """Cancel it, and stay for as long as it uses the caller's memory or function."""
         op, loop = self._op, self._futures.loop
-        job = op._hooks.job if op._kind == RUNNING else None
+        job = op.hooks.job if op.kind == RUNNING else None
         if job is not None:
             job.on_return = partial(ring, self._bells)
 
@@ -209,17 +209,17 @@ class Future(concurrent.futures.Future[_T]):
         while True:
             try:
                 self.cancel()
-                if op._kind in (BORROWING, RUNNING):
+                if op.kind in (BORROWING, RUNNING):
                     wait_until(loop, self._bells, is_over, is_cancellable=False)
                 return
             except KeyboardInterrupt:
-                if op._kind == RUNNING:  # A copy ends with its chunk, but a function may never.
+                if op.kind == RUNNING:  # A copy ends with its chunk, but a function may never.
                     raise
 
     def _finish_if_unwatched(self) -> None:
         """Those who watch it are told by the loop, where Ctrl-C cannot come in between."""
-        self._op._owner.refresh()
-        if self._op._done:
+        self._op.owner.refresh()
+        if self._op.is_done:
             with self._lock:
                 if not (self._waiters or self._callbacks):
                     self._state = FINISHED
@@ -229,12 +229,12 @@ class Future(concurrent.futures.Future[_T]):
             if self._state != FINISHED:
                 self._state = FINISHED
                 for waiter in self._waiters:
-                    (waiter.add_exception if self._op._failure else waiter.add_result)(self)
+                    (waiter.add_exception if self._op.failure else waiter.add_result)(self)
             callbacks, self._callbacks = self._callbacks, []
         ring(self._bells)
         for callback in callbacks:
             self._futures.callbacks.submit(partial(callback, self))
 
     def __repr__(self) -> str:
-        state = "pending" if not self.done() else "failed" if self._op._failure else "done"
-        return f"<asyncuda future of {self._op._name} {state}>"
+        state = "pending" if not self.done() else "failed" if self._op.failure else "done"
+        return f"<asyncuda future of {self._op.name} {state}>"

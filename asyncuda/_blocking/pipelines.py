@@ -12,7 +12,7 @@ from .._loop.shared import SharedLoop
 from .._loop.wakeups import Wakeups
 from .._pipelines.pipeline import Pipeline, PipelineBlock, Relay
 from .._pipelines.sources import END
-from .._scheduler.op import Op
+from .._scheduler.op import Operation
 from .item_threads import ItemThreads
 from .waiting import closed_error, run_on_loop
 
@@ -26,14 +26,14 @@ def on_threads(threads: ItemThreads, fn: Callable[[Any], Any]) -> Callable[[Any]
     return lambda item: call([item])
 
 
-def converting_later(upload: Callable[[Any], Op[Any]]) -> Callable[[Any], Awaitable[Later]]:
+def converting_later(upload: Callable[[Any], Operation[Any]]) -> Callable[[Any], Awaitable[Later]]:
     """Leaves `convert` to the consumer, on whose stream the result will be used."""
 
-    async def finish(op: Op[Any]) -> Later:
-        make = op._hooks.make
+    async def finish(op: Operation[Any]) -> Later:
+        make = op.hooks.make
         if make is None:
             return [await op].pop
-        op._hooks = op._hooks._replace(make=None)
+        op.hooks = op.hooks._replace(make=None)
         await op
         return make
 

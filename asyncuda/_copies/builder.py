@@ -6,7 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arrays import views
-from .._arrays.array import DeviceArray
+from .._arrays.array import (
+    DeviceArray,
+    access_to,
+    block_for_parts,
+    block_of,
+    layout_of,
+    ptr_of,
+    region_of,
+    view_of,
+)
 from .._arrays.layout import Layout, array_layout, dense_like, new_layout
 from .._engine import address
 from .._errors import BufferOverflowError
@@ -81,7 +90,7 @@ class CopyBuilder:
         source = self._device_source(src)
         shape = self._moved_shape(source.shape, out)
         if out is None:
-            layout = source._layout if self._index is None else array_layout(source.dtype, shape)
+            layout = layout_of(source) if self._index is None else array_layout(source.dtype, shape)
             host = self.new_host_array(layout)
             self._across(self.steps, source, host, self._index, up=False)
             return host
@@ -116,7 +125,7 @@ class CopyBuilder:
         """Raise what a copy between the two would, but queue nothing."""
         self._check_out(self._moved_shape(src.shape, out), src.dtype, out)
         if isinstance(out, DeviceArray):
-            out._block_on(self._scheduler, "out", True)
+            access_to(out, self._scheduler, "out", OVERWRITE)
         else:
             check_writable(out)
 
@@ -126,7 +135,7 @@ class CopyBuilder:
         self._access(whole, None, OVERWRITE, "the array")
         arrays, offset = [], 0
         for layout, src in zip(layouts, sources, strict=True):
-            arrays.append(new := whole._view(layout, offset))
+            arrays.append(new := view_of(whole, layout, offset))
             offset += layout.block_bytes
             if isinstance(src, DeviceArray):
                 self._access(src, None, READ, "the array")
@@ -158,11 +167,11 @@ class CopyBuilder:
         rows, mode = (self._out_rows, OVERWRITE) if up else (self._src_rows, READ)
         picked = None if rows is None else _device_region(first, rows)
         for device in devices[1:]:
-            block, region = device._live_block("A copy"), device._region
-            if picked is not None:
-                device._note_whole(block)
-                region = picked.moved(device._ptr - first._ptr)
-            steps.accesses.append((block, region, mode))
+            if picked is None:
+                steps.accesses.append(access_to(device, self._scheduler, "A copy", mode))
+            else:
+                region = picked.moved(ptr_of(device) - ptr_of(first))
+                steps.accesses.append((block_for_parts(device), region, mode))
         steps.keep += hosts[1:]
         self._planner.indexed_across(steps, devices[1:], hosts[1:], self._index, up=up)
 
@@ -190,7 +199,7 @@ class CopyBuilder:
         if not may_hide_fields(host):
             return self._across(self.steps, source, host, index, up=False)
         for name in host.dtype.names or ():
-            field = source._view(*views.field_of(source._layout, name))
+            field = view_of(source, *views.field_of(layout_of(source), name))
             self._download_into(field, host[name], index)
 
     def _device_source(self, src: object) -> DeviceArray:
@@ -290,10 +299,9 @@ class CopyBuilder:
             _check_match(new_layout(shape, dtype), new_layout(out_shape, out.dtype), picked)
 
     def _access(self, array: DeviceArray, rows: Rows | None, mode: int, what: str) -> Region | None:
-        block, region = array._block_on(self._scheduler, what, mode != READ), array._region
+        block, region, _ = access_to(array, self._scheduler, what, mode)
         if rows is not None:
-            array._note_whole(block)
-            region = _device_region(array, rows)
+            block, region = block_for_parts(array), _device_region(array, rows)
         self.steps.accesses.append((block, region, mode))
         return region
 
@@ -309,7 +317,7 @@ class CopyBuilder:
 
 def _has_memory(array: DeviceArray) -> bool:
     """False if mapping its pages failed: another array may have its addresses by now."""
-    return array._live_block("A copy").map_failure is None
+    return block_of(array).map_failure is None
 
 
 def _host_region(host: NDArray[Any], rows: Rows | None) -> Region:
@@ -321,9 +329,9 @@ def _host_region(host: NDArray[Any], rows: Rows | None) -> Region:
 
 def _device_region(array: DeviceArray, rows: Rows | None) -> Region:
     if rows is None:
-        return array._region or array._layout.region(array._ptr)
+        return region_of(array)
     axes = list(zip(array.shape, array.strides, strict=True))
-    return _region(array._ptr, array.dtype.itemsize, axes, rows)
+    return _region(ptr_of(array), array.dtype.itemsize, axes, rows)
 
 
 def _region(start: int, itemsize: int, axes: list[tuple[int, int]], rows: Rows | None) -> Region:

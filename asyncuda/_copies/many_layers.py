@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, block_of, is_freed, layout_of, owner_of, ptr_of
 from .._engine import address
 
 _FEWEST = 4
@@ -22,17 +22,16 @@ def are_alike(devices: list[Any], hosts: list[Any], *, up: bool) -> bool:
         return False
     device, host = devices[0], hosts[0]
     for each in devices:
-        block = each._lease.item
-        if each._layout is not device._layout or each._owner is not device._owner:
+        if layout_of(each) is not layout_of(device) or owner_of(each) is not owner_of(device):
             return False
-        if block is None or block.is_read_only or block.map_failure:
+        if is_freed(each) or block_of(each).is_read_only or block_of(each).map_failure:
             return False
     for each in hosts:
         if each.dtype is not host.dtype or each.shape != host.shape or not each.flags.carray:
             return False
     if up:
-        whole = device._layout.region(device._ptr)
-        starts, span = [each._ptr for each in devices], whole.stop - whole.start
+        whole = layout_of(device).region(ptr_of(device))
+        starts, span = [ptr_of(each) for each in devices], whole.stop - whole.start
     else:
         starts, span = list(map(address, hosts)), host.nbytes
     return span > 0 and all(later - start >= span for start, later in pairwise(sorted(starts)))

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, layout_of, ptr_of
 from .._arrays.dtypes import scalar_as
 from .._engine import address
 from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_cpu_tensor, is_host_array
-from .._scheduler.op import Op
+from .._scheduler.op import Operation
 from .._structures.kinds import assignment, kind_of
 from .._structures.left_behind import LeftBehind, looks_like_data
 from .._structures.state import are_equal
@@ -292,7 +292,7 @@ def check_holds_arrays(tree: Tree, what: str) -> None:
 
 
 def _is_data(value: object) -> bool:
-    return isinstance(value, Op | Future) or looks_like_data(value)
+    return isinstance(value, Operation | Future) or looks_like_data(value)
 
 
 def _holds_arrays(container: object) -> bool:
@@ -303,6 +303,6 @@ def _holds_arrays(container: object) -> bool:
 
 def _view_of(array: Array) -> tuple[object, ...]:
     if isinstance(array, DeviceArray):
-        layout = array._layout
-        return True, array._ptr, layout.shape, layout.strides, layout.dtype.itemsize
+        layout = layout_of(array)
+        return True, ptr_of(array), layout.shape, layout.strides, layout.dtype.itemsize
     return False, address(array), array.shape, array.strides, array.itemsize

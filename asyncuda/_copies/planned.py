@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, access_to, block_of, layout_of, ptr_of
 from .._arrays.layout import Layout, array_layout
 from .._cuda.resources import Resources
 from .._engine import fill, flat_address, flatten
@@ -24,7 +24,7 @@ from .._memory.device_pool import DevicePool
 from .._memory.pageable import SLOW_TO_FREE
 from .._scheduler.block import Access
 from .._scheduler.dependencies import OVERWRITE, READ, Lane
-from .._scheduler.op import BORROWING, NO_HOOKS, Hooks, Op
+from .._scheduler.op import BORROWING, NO_HOOKS, Hooks, Operation
 from .._scheduler.scheduler import Scheduler
 from .._structures.kinds import kind_of
 from .._structures.left_behind import LeftBehind
@@ -65,7 +65,7 @@ class PlannedCopies:
 
     def upload(
         self, lane: Lane, name: str, src: Any, out: Any, outs: Any, convert: Any, tree: Tree | None
-    ) -> Op[Any] | None:
+    ) -> Operation[Any] | None:
         found = flatten(src, np.ndarray, _cpu_tensor, False)
         if found is None:
             return None
@@ -126,7 +126,7 @@ class PlannedCopies:
 
     def download(
         self, lane: Lane, name: str, src: Any, out: Any, outs: Any, convert: Any, tree: Tree | None
-    ) -> Op[Any] | None:
+    ) -> Operation[Any] | None:
         found = flatten(src, None, self._readable, False)
         if found is None:
             return None
@@ -164,15 +164,12 @@ class PlannedCopies:
             if placed is None:
                 return None
             accesses, sources = (
-                [(placed[0]._live_block(name), None, READ)],
-                [x._ptr for x in placed],
+                [(block_of(placed[0], name), None, READ)],
+                [ptr_of(x) for x in placed],
             )
             slacks = [each.block_bytes - each.nbytes for each in plan.layouts]
         elif len(sources) > 1:
-            slacks = [
-                slack_after(at[0], at[1], layout)
-                for at, layout in zip(accesses, kinds, strict=True)
-            ]
+            slacks = [*map(slack_after, accesses, kinds)]
         if out is None:
             hosts = [*map(self._results.new, plan.layouts)]
             targets = [*map(flat_address, hosts)]
@@ -188,7 +185,7 @@ class PlannedCopies:
 
     def copy(
         self, lane: Lane, name: str, src: Any, out: Any, outs: Any, _: None, tree: Tree | None
-    ) -> Op[Any] | None:
+    ) -> Operation[Any] | None:
         found = flatten(src, None, partial(self._readable, takes_cupy=False), False)
         given = None if out is None else flatten(outs, None, self._writable, False)
         if found is None or (out is not None and (given is None or given[4] != found[4])):
@@ -206,8 +203,8 @@ class PlannedCopies:
             arrays: list[Any] = [*map(self._pool.try_new_array, plan.layouts)]
             if any(x is None for x in arrays):
                 return None
-            accesses += [(x._live_block(name), None, OVERWRITE) for x in arrays]
-            targets = [x._ptr for x in arrays]
+            accesses += [(block_of(x, name), None, OVERWRITE) for x in arrays]
+            targets = [ptr_of(x) for x in arrays]
             out, make = self._result(name, tree, found[3], arrays, None)
         return self._scheduler.submit(
             lane,
@@ -248,11 +245,11 @@ class PlannedCopies:
             pack = pool.try_new_array(array_layout(np.dtype(np.uint8), (plan.offsets[-1],)))
             if pack is None:
                 return None
-            accesses.append((pack._live_block("Packing"), None, OVERWRITE))
+            accesses.append((block_of(pack, "Packing"), None, OVERWRITE))
             slacks = [0] * len(layouts)
             for at, offset in zip(packed, plan.offsets, strict=False):
                 addresses[at], slacks[at] = (
-                    pack._ptr + offset,
+                    ptr_of(pack) + offset,
                     layouts[at].block_bytes - plan.sizes[at],
                 )
             split = partial(pool.split, pack, layouts, packed, arrays)
@@ -261,17 +258,15 @@ class PlannedCopies:
                 arrays[at] = x = pool.try_new_array(layout)
                 if x is None:
                     return None
-                accesses.append((x._live_block("A copy"), None, OVERWRITE))
-                addresses[at] = x._ptr
+                accesses.append((block_of(x), None, OVERWRITE))
+                addresses[at] = ptr_of(x)
         return arrays, addresses, slacks, split
 
     # These describe a leaf for `flatten`. With one of our arrays goes its access.
 
     def _readable(self, leaf: Any, takes_cupy: bool = True) -> tuple[Layout, int, object] | None:
         if type(leaf) is DeviceArray:
-            block = leaf._lease.item
-            is_usable = block is not None and leaf._owner is self._scheduler
-            return (leaf._layout, leaf._ptr, (block, leaf._region, READ)) if is_usable else None
+            return layout_of(leaf), ptr_of(leaf), access_to(leaf, self._scheduler, "it", READ)
         may_be = takes_cupy or pytorch.is_tensor_type(type(leaf))
         if not (may_be and self._foreign.is_live(leaf)) or kind_of(type(leaf)):
             return None
@@ -281,8 +276,7 @@ class PlannedCopies:
     def _writable(self, leaf: Any) -> tuple[Layout, int, object] | None:
         if type(leaf) is not DeviceArray:
             return self._readable(leaf, False)
-        block = leaf._block_on(self._scheduler, "out", True)
-        return leaf._layout, leaf._ptr, (block, leaf._region, OVERWRITE)
+        return layout_of(leaf), ptr_of(leaf), access_to(leaf, self._scheduler, "out", OVERWRITE)
 
     def _with_tensors(self, found: Any, mode: int, mark: TorchMark) -> list[Access]:
         """The accesses of our arrays and of the tensors among them."""

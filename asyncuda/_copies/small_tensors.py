@@ -19,7 +19,7 @@ from .._engine.tuning import LANDING_BYTES
 from .._interop.foreign import Foreign
 from .._interop.new_tensors import NewTensors
 from .._scheduler.dependencies import READ, Lane
-from .._scheduler.op import BORROWING, NO_HOOKS, Hooks, Op
+from .._scheduler.op import BORROWING, NO_HOOKS, Hooks, Operation
 from .._scheduler.scheduler import Scheduler
 from .._turns.stream import CurrentStreams
 from .._turns.turns import Turns
@@ -90,7 +90,7 @@ class SmallTensors:
         make: Callable[[], Any] | None,
         steps: Sequence[Step] = (),
         keep: object = None,
-    ) -> Op[Any]:
+    ) -> Operation[Any]:
         scheduler, hooks = self._scheduler, Hooks(None, None, make) if make else NO_HOOKS
         if steps:
             return scheduler.submit(lane, name, BORROWING, steps, (), keep=keep, hooks=hooks)

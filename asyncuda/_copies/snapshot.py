@@ -27,7 +27,7 @@ from .._interop import cupy
 from .._interop.foreign import Foreign, Loan
 from .._scheduler.block import Access, Block
 from .._scheduler.dependencies import READ, Lane
-from .._scheduler.op import BORROWING, INTERNAL, Hooks, Op
+from .._scheduler.op import BORROWING, INTERNAL, Hooks, Operation
 from .._scheduler.region import Region
 from .._scheduler.scheduler import Scheduler
 from .._turns.stream import CurrentStreams
@@ -188,7 +188,7 @@ class Snapshot(Job):
 
     def submit(
         self, turns: Turns, lane: Lane, steps: list[Step], accesses: list[Access], keep: object
-    ) -> Op[Any]:
+    ) -> Operation[Any]:
         self._turns, self.then = turns, steps
         if self._sums is not None:
             sums = flat_copy_step(DOWNLOAD, self._sums_address, address(self._sums_on_host), 16)
@@ -219,7 +219,7 @@ class Snapshot(Job):
                 accesses,
                 keep=keep,
                 hooks=hooks,
-                needs=[first._id],
+                needs=[first.id],
             )
         op = turns.submit(
             lane,
@@ -231,7 +231,7 @@ class Snapshot(Job):
             followed=streams,
             at_once=at_once,
         )
-        if not (self.has_returned or op._done):
+        if not (self.has_returned or op.is_done):
             tensors = [each[0] for each in self.found if not cupy.is_array(each[0])]
             self._window = Window(
                 [each for each in tensors if not each.is_inference()], turns, self

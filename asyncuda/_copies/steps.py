@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, access_to, block_of, layout_of, ptr_of
 from .._arrays.layout import Layout, array_layout
 from .._cuda.resources import Resources
 from .._engine import address, flat_address
@@ -22,10 +22,9 @@ from .._engine.steps import (
 )
 from .._memory.device_pool import DevicePool
 from .._memory.pinned_pool import PinnedPool
-from .._scheduler.block import Access, Block
-from .._scheduler.dependencies import OVERWRITE
+from .._scheduler.block import Access
+from .._scheduler.dependencies import OVERWRITE, READ
 from .._scheduler.op import KERNEL
-from .._scheduler.region import Region
 from .._scheduler.scheduler import Scheduler
 from .row_index import Index, Rows
 from .strategy import CopyPlan, Picked, choose_plan, choose_plan_within, choose_rows_plan
@@ -60,11 +59,11 @@ class CopySteps:
         self.scratch: list[DeviceArray] = []  # Until it is submitted.
 
     def zero_padding(self, array: DeviceArray) -> None:
-        if array._layout.padded:
-            self.zero.append(zeros(array._ptr, array._layout.span))
+        if layout_of(array).padded:
+            self.zero.append(zeros(ptr_of(array), layout_of(array).span))
 
     def add_scratch(self, array: DeviceArray) -> None:
-        self.accesses.append((array._live_block("A copy"), None, OVERWRITE))
+        self.accesses.append((block_of(array), None, OVERWRITE))
         self.scratch.append(array)
 
     def add_first(self, first: "CopySteps") -> None:
@@ -107,12 +106,12 @@ class StepPlanner:
         new: bool = False,
     ) -> None:
         """Add a copy to or from the host. If the device array is `new`, zero its padding."""
-        layout, link = device._layout, steps.up if up else steps.down
+        layout, link = layout_of(device), steps.up if up else steps.down
         if not layout.nbytes:
             return
         if layout.is_flat and host.dtype is layout.dtype and (flat := flat_address(host)):
-            slack = slack_after(device._live_block("A copy"), device._region, layout, up=up)
-            link.append(segment(device._ptr, flat, layout.nbytes, slack))
+            slack = slack_after(access_to(device, self._scheduler, "A copy", READ), layout, up=up)
+            link.append(segment(ptr_of(device), flat, layout.nbytes, slack))
             return
         start = address(host)
         case = (host.dtype, layout, host.strides, self._slot_bytes, up, new)
@@ -127,12 +126,14 @@ class StepPlanner:
         if new and not chosen.carries_padding:
             steps.zero_padding(device)
         if scratch is None:
-            link.append(self._segment(steps, chosen, device._ptr, start))
+            link.append(self._segment(steps, chosen, ptr_of(device), start))
         else:
             steps.add_scratch(scratch)
-            device_side, host_side = chosen.device.moved(device._ptr), chosen.other.moved(start)
+            device_side, host_side = chosen.device.moved(ptr_of(device)), chosen.other.moved(start)
             link.append(
-                segment(scratch._ptr, host_side, chosen.nbytes, APART, chosen.staging, device_side)
+                segment(
+                    ptr_of(scratch), host_side, chosen.nbytes, APART, chosen.staging, device_side
+                )
             )
 
     def indexed_across(
@@ -150,30 +151,30 @@ class StepPlanner:
             return
         rows = (index.out, index.src) if up else (index.src, index.out)
         picked = Picked(index.count, rows[0] is not None, rows[1] is not None)
-        case = hosts[0].dtype, devices[0]._layout, hosts[0].strides, picked, self._slot_bytes
+        case = hosts[0].dtype, layout_of(devices[0]), hosts[0].strides, picked, self._slot_bytes
         link, plans = steps.up if up else steps.down, dict[bool, CopyPlan]()
         for device, start in zip(devices, map(address, hosts), strict=True):
             is_pinned = self._pinned.holds(start)
             if is_pinned not in plans:
                 plans[is_pinned] = choose_rows_plan(*case, is_pinned, self._has_kernels)
-            link.append(self._segment(steps, plans[is_pinned], device._ptr, start, *rows))
+            link.append(self._segment(steps, plans[is_pinned], ptr_of(device), start, *rows))
 
     def within(self, steps: CopySteps, src: DeviceArray, out: DeviceArray, *, new: bool) -> None:
         """Add a copy on the device. If `out` is `new`, zero its padding."""
         if src.nbytes:
             if new:
                 steps.zero_padding(out)
-            plan = choose_plan_within(out._layout, src._layout, None, self._has_kernels)
-            steps.within.append(self._segment(steps, plan, out._ptr, src._ptr))
+            plan = choose_plan_within(layout_of(out), layout_of(src), None, self._has_kernels)
+            steps.within.append(self._segment(steps, plan, ptr_of(out), ptr_of(src)))
 
     def indexed_within(
         self, steps: CopySteps, src: DeviceArray, out: DeviceArray, index: Index, *, new: bool
     ) -> None:
         if _begin_rows(steps, out, index, new=new):
             picked = Picked(index.count, index.out is not None, index.src is not None)
-            plan = choose_plan_within(out._layout, src._layout, picked, self._has_kernels)
+            plan = choose_plan_within(layout_of(out), layout_of(src), picked, self._has_kernels)
             steps.within.append(
-                self._segment(steps, plan, out._ptr, src._ptr, index.out, index.src)
+                self._segment(steps, plan, ptr_of(out), ptr_of(src), index.out, index.src)
             )
 
     def _segment(
@@ -214,8 +215,8 @@ class StepPlanner:
         if array is None:
             return False
         steps.add_scratch(array)
-        steps.indices.append(segment(array._ptr, rows.address, positions.nbytes))
-        steps.rows_on_device[rows] = array._ptr
+        steps.indices.append(segment(ptr_of(array), rows.address, positions.nbytes))
+        steps.rows_on_device[rows] = ptr_of(array)
         return True
 
     def _may_wait_for_sms(self, device: DeviceArray) -> bool:
@@ -223,12 +224,13 @@ class StepPlanner:
         kernels = self._scheduler.in_flight[KERNEL]
         if kernels != 1:
             return kernels > 1
-        writer = self._scheduler.ops.get(device._live_block("A copy").writer)
-        return writer is None or writer._kind != KERNEL
+        writer = self._scheduler.ops.get(block_of(device).writer)
+        return writer is None or writer.kind != KERNEL
 
 
-def slack_after(block: Block, region: Region | None, layout: Layout, *, up: bool = False) -> int:
+def slack_after(access: Access, layout: Layout, *, up: bool = False) -> int:
     """The bytes after an array that a copy may also touch, so that neighbours can go as one."""
+    block, region, _ = access
     if not block.size:  # Another library's, whose allocations are unknown.
         return APART
     fills_its_block = region is None and not layout.alignment

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, access_to, layout_of, ptr_of
 from .._arrays.layout import Layout
 from .._cuda.resources import Resources
 from .._engine import flat_address
@@ -19,7 +19,7 @@ from .._memory.device_pool import DevicePool
 from .._memory.pageable import SLOW_TO_FREE
 from .._memory.pinned_pool import PinnedPool
 from .._scheduler.dependencies import OVERWRITE, READ, Lane
-from .._scheduler.op import BORROWING, Hooks, Op
+from .._scheduler.op import BORROWING, Hooks, Operation
 from .._scheduler.scheduler import Scheduler
 from .._structures.tree import Tree, checked_skip, name_the_leaf
 from .._turns.turns import Turns
@@ -35,7 +35,7 @@ from .snapshot import Snapshot
 from .steps import StepPlanner
 
 _UP, _DOWN = Direction.UP.value, Direction.DOWN.value
-Planned = Callable[[Lane, str, Any, Any, Any, Any, Tree | None], Op[Any] | None]
+Planned = Callable[[Lane, str, Any, Any, Any, Any, Tree | None], Operation[Any] | None]
 
 
 class Transfers:
@@ -65,14 +65,14 @@ class Transfers:
         index: object = None,
         convert: Convert | None = None,
         skip: Any = (),
-    ) -> Op[Any]:
+    ) -> Operation[Any]:
         scheduler, is_ours = self.scheduler, type(out) is DeviceArray
-        lane = scheduler.enter(is_ours and out._layout.nbytes < SMALLEST_LENT)
+        lane = scheduler.enter(is_ours and layout_of(out).nbytes < SMALLEST_LENT)
         if is_ours and index is convert is None and padding == TIGHT and skip == ():
-            layout = out._layout
+            layout = layout_of(out)
             if layout.nbytes < SLOW_TO_FREE and (address := _address_if_like(src, layout)):
-                access = (out._block_on(scheduler, _UP, True), out._region, OVERWRITE)
-                steps = (flat_copy_step(UPLOAD, out._ptr, address, layout.nbytes),)
+                access = access_to(out, scheduler, _UP, OVERWRITE)
+                steps = (flat_copy_step(UPLOAD, ptr_of(out), address, layout.nbytes),)
                 return scheduler.submit(
                     lane, _UP, BORROWING, steps, (access,), result=out, keep=src
                 )
@@ -80,21 +80,23 @@ class Transfers:
 
     def download(
         self, src: Any, out: Any, index: object, convert: Convert | None, skip: Any
-    ) -> Op[Any]:
+    ) -> Operation[Any]:
         scheduler, is_ours = self.scheduler, type(src) is DeviceArray
-        lane = scheduler.enter(is_ours and src._layout.nbytes < SMALLEST_LENT)
-        if is_ours and index is convert is None and skip == () and src._layout.is_flat:
-            access, layout = (src._block_on(scheduler, _DOWN), src._region, READ), src._layout
+        lane = scheduler.enter(is_ours and layout_of(src).nbytes < SMALLEST_LENT)
+        if is_ours and index is convert is None and skip == () and layout_of(src).is_flat:
+            access, layout = access_to(src, scheduler, _DOWN, READ), layout_of(src)
             host = self.results.new(layout) if out is None else out
             address = flat_address(host) if out is None else _address_if_like(out, layout)
             if address and (out is None or (out.flags.writeable and layout.dtype.names is None)):
-                steps = (flat_copy_step(DOWNLOAD, src._ptr, address, layout.nbytes),)
+                steps = (flat_copy_step(DOWNLOAD, ptr_of(src), address, layout.nbytes),)
                 return scheduler.submit(lane, _DOWN, BORROWING, steps, (access,), result=host)
         return self._start(
             lane, _DOWN, self.planned.download, src, out, TIGHT, index, convert, skip
         )
 
-    def copy(self, src: Any, out: Any, padding: Padding, index: object, skip: Any) -> Op[Any]:
+    def copy(
+        self, src: Any, out: Any, padding: Padding, index: object, skip: Any
+    ) -> Operation[Any]:
         lane, name = self.scheduler.enter(), Direction.WITHIN.value
         return self._start(lane, name, self.planned.copy, src, out, padding, index, None, skip)
 
@@ -109,7 +111,7 @@ class Transfers:
         index: object,
         convert: Convert | None,
         skip: Any,
-    ) -> Op[Any]:
+    ) -> Operation[Any]:
         if skip != () or not (convert is None or callable(convert)):
             skip = checked_options(name, skip, convert)
         may_plan = index is None and padding == TIGHT and (out is None or convert is None)
@@ -167,7 +169,7 @@ class Transfers:
         out: object,
         result: Result | None,
         snapshot: Snapshot | None = None,
-    ) -> Op[Any]:
+    ) -> Operation[Any]:
         try:
             builder.check_row_axis()
         except (TypeError, ValueError) as error:

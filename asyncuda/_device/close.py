@@ -142,8 +142,8 @@ class Closer:
         if self.scheduler:
             self.scheduler.withdraw_all()
             for op in list(self.scheduler.ops.values()):
-                if op._kind == BORROWING:
-                    await loop.wait_despite_cancellation(op._waiters, op.done)
+                if op.kind == BORROWING:
+                    await loop.wait_despite_cancellation(op.waiters, op.done)
         with anyio.move_on_after(_PATIENCE, shield=True):
             await self._wait_for_release()
 

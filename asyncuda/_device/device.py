@@ -162,7 +162,7 @@ class Device:
         """
         op = self._transfers.download(src, out, index, convert, skip)
         if out is not None:
-            op._lane.download = op._id
+            op.lane.download = op.id
         return op
 
     @overload

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype
 
 from .._arrays import dlpack
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, access_to, owner_of
 from .._arrays.dlpack import Description, offers
 from .._arrays.layout import (
     Layout,
@@ -25,7 +25,7 @@ from .._scheduler.block import Access, Block
 from .._scheduler.dependencies import READ, Dependencies
 from .._scheduler.export_rule import Record
 from .._scheduler.failure import Failure
-from .._scheduler.op import Op
+from .._scheduler.op import Operation
 from .._scheduler.region import Region, Scattered
 from .._scheduler.scheduler import Scheduler
 from .._scheduler.standing_reads import StandingReads
@@ -150,7 +150,7 @@ class Foreign:
     def is_here(self, value: Any) -> bool:
         """Whether it is an array on this device."""
         if type(value) is DeviceArray:
-            return value._owner is self._scheduler
+            return owner_of(value) is self._scheduler
         if not self.is_array(value):
             return False
         if not offers(value, "__dlpack_device__"):
@@ -229,12 +229,12 @@ class Foreign:
         return [(self.borrow(region, owners), None, mode) for region in regions]
 
     def check_is_usable(self, array: DeviceArray) -> None:
-        array._block_on(self._scheduler, "the array")
+        access_to(array, self._scheduler, "the array", READ)
 
     def check_not_elsewhere(self, value: Any, what: str) -> None:
         """Raise if what should be in host memory is an array of another device."""
         if type(value) is DeviceArray:
-            if value._owner is not self._scheduler:
+            if owner_of(value) is not self._scheduler:
                 raise of_another_device(what, error=NotOnHostError)
         elif offers(value, "__dlpack_device__") and not is_cpu_tensor(value):
             kind, ordinal = value.__dlpack_device__()
@@ -286,15 +286,15 @@ class Foreign:
                 what, f": it is on GPU {ordinal}, and this is GPU {here}", error
             )
 
-    def wait(self, things: tuple[Any, ...]) -> Op[None]:
+    def wait(self, things: tuple[Any, ...]) -> Operation[None]:
         name, scheduler = "gpu.wait()", self._scheduler
         lane = scheduler.enter()
         work = []
         fences: list[tuple[Step, object]] = []
-        ops = tuple(thing for thing in things if isinstance(thing, Op))
+        ops = tuple(thing for thing in things if isinstance(thing, Operation))
         for thing in things:
-            if isinstance(thing, Op):
-                if thing._owner is not scheduler:
+            if isinstance(thing, Operation):
+                if thing.owner is not scheduler:
                     raise ValueError(
                         f"{name}: {thing!r} belongs to another Device, or to a batcher; await it."
                     )
@@ -302,7 +302,7 @@ class Foreign:
                 fences += [(step, thing) for step in steps]
             elif self.is_array(thing):
                 array = self.array(thing, name, may_write=False)
-                work.append((array._block_on(scheduler, name), array._region))
+                work.append(access_to(array, scheduler, name, READ)[:2])
             else:
                 raise TypeError(
                     f"{name} takes operations, device arrays, streams and events, "
@@ -310,12 +310,12 @@ class Foreign:
                 )
         needs = [scheduler.fence(step, keep=thing) for step, thing in fences]
         op = scheduler.follow(lane, work, needs=needs, ops=ops)
-        lane.filler = op._id
+        lane.filler = op.id
         return op
 
 
 def check_not_op(value: object, what: str) -> None:
-    if isinstance(value, Op):
+    if isinstance(value, Operation):
         raise TypeError(f"{what} is an operation; await it to get its array.")
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .._arrays import dlpack, dtypes
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, capsule_of, owner_of
 from .._arrays.layout import Layout, strided_layout
 from .._engine.steps import Step, event_fence, stream_fence
 from .._scheduler.dependencies import Streams
@@ -86,7 +86,7 @@ def to_torch(array: Any) -> Any:
         name = array.dtype.name if array.dtype.kind in "Vf" and array.dtype.itemsize == 1 else ""
         if name.startswith("float8") and hasattr(torch, name):
             return to_torch(array.view(np.uint8)).view(getattr(torch, name))
-        return torch.from_dlpack(array._capsule(_streams_using(array)))
+        return torch.from_dlpack(capsule_of(array, _streams_using(array)))
     if isinstance(array, torch.Tensor):
         return array
     if not isinstance(array, np.ndarray):
@@ -100,7 +100,7 @@ def to_torch(array: Any) -> Any:
 
 
 def _streams_using(array: DeviceArray) -> Streams:
-    kind, ordinal = array._owner.exports.device
+    kind, ordinal = owner_of(array).exports.device
     return {current_stream(ordinal): None} if kind == dlpack.CUDA else {}
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.array import DeviceArray, Owner
+from .._arrays.array import DeviceArray, Owner, access_to, layout_of, ptr_of
 from .._interop.foreign import Foreign
 from .._interop.streams import TorchMark
 from .._scheduler.block import Access
-from .._scheduler.dependencies import OVERWRITE, READ, UPDATE
+from .._scheduler.dependencies import READ, UPDATE
 from .._util import brief, whole_number
 from .signature import Parameter
 
@@ -86,17 +86,11 @@ class Binder:
                 array = args[index] = self._foreign.array(
                     array, self._describe(index), may_write=mode != READ, mark=mark
                 )
-            if (
-                array._layout.dtype not in accepted
-                or not array._layout.launchable
-                or array._ptr % alignment
-            ):
+            layout, values[index] = layout_of(array), ptr_of(array)
+            if layout.dtype not in accepted or not layout.launchable or values[index] % alignment:
                 self._check_array(index, array)
                 accepted.add(array.dtype)
-            accesses.append(
-                (array._block_on(self._owner, self._name, mode & OVERWRITE), array._region, mode)
-            )
-            values[index] = array._ptr
+            accesses.append(access_to(array, self._owner, self._name, mode))
         for index in self._floats:
             if type(args[index]) is not float:  # struct would take anything that has __float__.
                 self._pack_value(index, args[index])
@@ -120,15 +114,15 @@ class Binder:
                 f"{what} was given an array of {array.dtype}; convert it before uploading, "
                 "or reinterpret it with array.view(dtype)."
             )
-        if not array._layout.launchable:
+        if not layout_of(array).launchable:
             raise ValueError(
                 f"{what} is not C-contiguous: its strides are {array.strides}. Pass gpu.copy() of "
                 "it, or view.strided if the kernel takes strides (gpu.asarray() makes a view)."
             )
-        if array._ptr % parameter.alignment:
+        if ptr_of(array) % parameter.alignment:
             raise ValueError(
                 f"{what} must start at a multiple of {parameter.alignment} bytes, and this view "
-                f"starts at {array._ptr:#x}; slice it elsewhere, or gpu.copy() it."
+                f"starts at {ptr_of(array):#x}; slice it elsewhere, or gpu.copy() it."
             )
 
     def _pack_value(self, index: int, value: Any) -> bytes:

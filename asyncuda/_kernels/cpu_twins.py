@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, layout_of, ptr_of
 from .._cuda.backend import Backend
 from .._scheduler.block import Access
 from .._scheduler.dependencies import READ
@@ -30,8 +30,8 @@ def stage_twin(
         if isinstance(arg, DeviceArray):
             writes = next(modes) != READ
             if arg.size:
-                touched.append((arg._layout.region(arg._ptr), writes))
-                arg = array_at(arg._ptr, arg.shape, arg.strides, arg.dtype)
+                touched.append((layout_of(arg).region(ptr_of(arg)), writes))
+                arg = array_at(ptr_of(arg), arg.shape, arg.strides, arg.dtype)
             else:
                 arg = np.empty(arg.shape, arg.dtype)
             arg.flags.writeable = writes

@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, block_of, layout_of, ptr_of
 from .._arrays.layout import Layout
 from .._cuda.resources import Resources
 from .._engine.steps import ZERO, copy_step, stream_fence, zeros
@@ -88,7 +88,7 @@ class DevicePool:
         if layout.block_bytes > self.limit:
             raise self._out_of_memory(layout.block_bytes)
         array = await self._wait_queue.take(partial(self.try_new_array, layout), layout.block_bytes)
-        block = array._live_block("gpu.allocate()")
+        block = block_of(array, "gpu.allocate()")
         try:
             # In a lane of its own, to wait for the memory and not for the task's other work.
             lane = Lane()
@@ -106,8 +106,8 @@ class DevicePool:
     def _zero(self, lane: Lane, array: DeviceArray) -> None:
         if array.size:
             name = "Zeroing a new array"
-            accesses = [(array._live_block(name), None, OVERWRITE)]
-            steps = [copy_step(ZERO, [zeros(array._ptr, array._layout.span)])]
+            accesses = [(block_of(array, name), None, OVERWRITE)]
+            steps = [copy_step(ZERO, [zeros(ptr_of(array), layout_of(array).span)])]
             self._scheduler.submit(lane, name, DEVICE_ONLY, steps, accesses)
 
     def new_array(self, layout: Layout) -> DeviceArray:
@@ -146,7 +146,7 @@ class DevicePool:
         self, pack: DeviceArray, layouts: list[Layout], positions: list[int], arrays: list[Any]
     ) -> None:
         """Cut an idle array into those `arrays`, each freed by itself. Safe to repeat."""
-        whole, guard = pack._live_block("Unpacking"), self._scheduler.guard
+        whole, guard = block_of(pack, "Unpacking"), self._scheduler.guard
 
         def cut() -> None:
             owner, address, usage = self._scheduler, whole.address, whole.usage
@@ -168,11 +168,11 @@ class DevicePool:
     def wait_until_mapped(self, arrays: list[DeviceArray]) -> None:
         """It blocks, but only while the pool grows, and never behind other work."""
         scheduler = self._scheduler
-        ids = [id for x in arrays for id in x._live_block("Mapping").ready_after or ()]
+        ids = [id for x in arrays for id in block_of(x, "Mapping").ready_after or ()]
 
         def is_over() -> bool:
             scheduler.reap()
-            return all(id not in scheduler.ops or scheduler.ops[id]._done for id in ids)
+            return all(id not in scheduler.ops or scheduler.ops[id].is_done for id in ids)
 
         if ids and not self._barrier:
             scheduler.wakeups.block_loop_until(is_over)
@@ -235,7 +235,7 @@ class DevicePool:
                 break
         work, ids = [(block, None) for block in blocks], list[int]()
         on_done = partial(self._passed, ids)
-        ids.append(self._scheduler.follow(self._lane, work, kind=INTERNAL, on_done=on_done)._id)
+        ids.append(self._scheduler.follow(self._lane, work, kind=INTERNAL, on_done=on_done).id)
         self._barrier = ids[0]
         self._give_up(blocks)
 

@@ -81,7 +81,7 @@ class PagedBacking:
         on_done = partial(self._grown, growth)
         growth.mapped_by = self._scheduler.memory_step(
             self._lane, "Mapping device memory", step, on_done
-        )._id
+        ).id
         self._unready.update(dict.fromkeys(growth.pages, growth))
         self._mapped.update(growth.pages)
         self._free.add(hole, needed)

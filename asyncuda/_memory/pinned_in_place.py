@@ -17,7 +17,7 @@ from .._engine import Lease
 from .._errors import ClosedError, CudaError, DeviceLostError
 from .._scheduler.dependencies import Lane
 from .._scheduler.failure import Failure
-from .._scheduler.op import BORROWING, RUNNING, Op
+from .._scheduler.op import BORROWING, RUNNING, Operation
 from .._scheduler.scheduler import Scheduler
 from .pinned_pool import PinnedPool
 from .registration import Registration
@@ -101,7 +101,7 @@ class InPlacePins:
                 )
             raise
 
-    def end(self, lease: "Lease[_Use]") -> Op[None] | None:
+    def end(self, lease: "Lease[_Use]") -> Operation[None] | None:
         """Returns the operation that unpins the array, unless another block still needs it."""
         pin = lease.item.pin if lease.item else None
         lease.end()
@@ -109,7 +109,7 @@ class InPlacePins:
         self.collect()
         return pin.unpinning if pin else None
 
-    async def until_unpinned(self, unpinning: Op[None] | None) -> None:
+    async def until_unpinned(self, unpinning: Operation[None] | None) -> None:
         with suppress(ClosedError):
             if unpinning is not None:
                 await unpinning
@@ -191,7 +191,7 @@ class InPlacePins:
         if pin.pinning is None:
             return self._forget(pin, is_unpinned=True)
         # Any copy may use the pages, even one that was called before they were pinned.
-        users = [op._id for op in scheduler.ops.values() if op._kind in (BORROWING, RUNNING)]
+        users = [op.id for op in scheduler.ops.values() if op.kind in (BORROWING, RUNNING)]
         scheduler.unpinning.add(pin)
         # Not in the pool's lane, which would then wait for those copies too.
         pin.unpin(scheduler, Lane(), PIN_IN_PLACE, partial(self._unpinned, pin), users)

@@ -11,7 +11,7 @@ from functools import partial
 from .._cuda.resources import Resources
 from .._engine import NumpyHeap, end_numpy_handler, get_numpy_handler, set_numpy_handler
 from .._scheduler.failure import Failure
-from .._scheduler.op import Op
+from .._scheduler.op import Operation
 from .._scheduler.scheduler import Scheduler
 from .pinned_pool import PinnedPool
 from .registration import Registration
@@ -79,7 +79,7 @@ class PinnedNumpy:
         known = (self._buffers.get(name) for name in names)
         return [buffer for buffer in known if buffer and buffer.pinning]
 
-    def give_back(self, buffer: Registration) -> Op[None] | None:
+    def give_back(self, buffer: Registration) -> Operation[None] | None:
         """Unpin an idle buffer, unless another thread has just made an array in it."""
         assert self._heap is not None and isinstance(buffer, _Buffer)
         buffer.is_leaving = True

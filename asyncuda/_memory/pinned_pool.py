@@ -20,7 +20,7 @@ from .._errors import OutOfMemoryError
 from .._scheduler.dependencies import Lane
 from .._scheduler.failure import Failure
 from .._scheduler.memory_usage import MemoryUsage
-from .._scheduler.op import OnDone, Op
+from .._scheduler.op import OnDone, Operation
 from .._scheduler.region import array_at
 from .._scheduler.scheduler import Scheduler
 from .._util import MiB, round_up
@@ -41,12 +41,14 @@ class _Arena:
         self.address = mapping.address
         self.size = mapping.size
         self.free = free
-        self.ready: Op[None] | None = None  # Pins it. None while it is being made or given back.
+        self.ready: Operation[None] | None = (
+            None  # Pins it. None while it is being made or given back.
+        )
         self.loans: set[_Loan] = set()
         self.failed = False
 
     def is_pinned(self) -> bool:
-        return self.ready is not None and self.ready._done
+        return self.ready is not None and self.ready.is_done
 
 
 @dataclass(eq=False, slots=True)
@@ -64,7 +66,7 @@ class Cache(Protocol):
     def allow(self, nbytes: int) -> None: ...
     def collect(self) -> bool: ...
     def idle(self) -> list[Registration]: ...
-    def give_back(self, idle: Registration, /) -> Op[None] | None: ...
+    def give_back(self, idle: Registration, /) -> Operation[None] | None: ...
 
 
 class PinnedPool:
@@ -175,7 +177,7 @@ class PinnedPool:
         self._resources.pinned.add(new.pages)
         new.pin(self._scheduler, self._lane, name, on_done)
 
-    def unpin(self, idle: Registration, on_done: OnDone) -> Op[None]:
+    def unpin(self, idle: Registration, on_done: OnDone) -> Operation[None]:
         return idle.unpin(self._scheduler, self._lane, "gpu.trim()", on_done, ())
 
     def _place_of(self, registration: Registration) -> int | None:
@@ -213,7 +215,7 @@ class PinnedPool:
         self.collect()
         return self._in_use
 
-    def trim(self) -> list[Op[None]]:
+    def trim(self) -> list[Operation[None]]:
         self.collect()
         evict = self._scheduler.guard.protect(self._evict)
         return [op for idle in self._idle() if (op := evict(idle)) is not None]
@@ -241,7 +243,7 @@ class PinnedPool:
         del self._returned[: len(taken)]
         self._wait_queue.wake_first()
 
-    def _lend_out(self, layout: Layout) -> tuple[NDArray[Any], Op[None]] | None:
+    def _lend_out(self, layout: Layout) -> tuple[NDArray[Any], Operation[None]] | None:
         if self._returned:
             self._take_back()
         found = self._find_room(layout.block_bytes)
@@ -351,12 +353,12 @@ class PinnedPool:
             while idle and self.held + size > self._budget:
                 self._evict(idle.pop())
 
-    def _evict(self, idle: _Arena | Registration) -> Op[None] | None:
+    def _evict(self, idle: _Arena | Registration) -> Operation[None] | None:
         if isinstance(idle, _Arena):
             return self._give_back(idle)
         return self.cache.give_back(idle) if self.cache else None
 
-    def _give_back(self, arena: _Arena) -> Op[None]:
+    def _give_back(self, arena: _Arena) -> Operation[None]:
         arena.ready = None
         if arena.free.size_starting_at(arena.address):
             arena.free.pop(arena.address)

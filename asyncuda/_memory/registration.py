@@ -8,7 +8,7 @@ from .._engine.steps import pin_step, unpin_step
 from .._scheduler.dependencies import Lane
 from .._scheduler.failure import Failure
 from .._scheduler.memory_usage import MemoryUsage
-from .._scheduler.op import INTERNAL, Hooks, OnDone, Op
+from .._scheduler.op import INTERNAL, Hooks, OnDone, Operation
 from .._scheduler.scheduler import Scheduler
 
 
@@ -29,8 +29,8 @@ class Registration:
         self.pages = Pages(address, keep)
         self.is_in_use = False  # Whether the pool counts it in `in_use`.
         self.usage: MemoryUsage | None = None
-        self.pinning: Op[None] | None = None
-        self.unpinning: Op[None] | None = None
+        self.pinning: Operation[None] | None = None
+        self.unpinning: Operation[None] | None = None
 
     def holds(self, start: int, stop: int) -> bool:
         return self.address <= start and stop <= self.address + self.size
@@ -42,11 +42,11 @@ class Registration:
 
     def unpin(
         self, scheduler: Scheduler, lane: Lane, name: str, on_done: OnDone, after: Iterable[int]
-    ) -> Op[None]:
+    ) -> Operation[None]:
         if self.unpinning is None:
             assert self.pinning is not None
             step, keep = unpin_step(self.address, self.size), (self, "unpinning")
-            hooks, needs = Hooks(partial(self._report, "unpinning", on_done)), [self.pinning._id]
+            hooks, needs = Hooks(partial(self._report, "unpinning", on_done)), [self.pinning.id]
             self.unpinning = scheduler.submit(
                 lane, name, INTERNAL, (step,), (), keep=keep, hooks=hooks, needs=needs, after=after
             )
@@ -55,13 +55,13 @@ class Registration:
     def _report(self, field: str, on_done: OnDone, failure: Failure | None) -> None:
         """Ignores a step that Ctrl-C kept from being queued, since a repair deals with that."""
         op = getattr(self, field)
-        if op is not None and op._failure is failure:
+        if op is not None and op.failure is failure:
             on_done(failure)
 
 
 def find_unrecorded_steps(scheduler: Scheduler) -> None:
     """A repair, for a Ctrl-C that came after a step was queued and before that was noted."""
     for op in scheduler.ops.values():
-        match op._keep:
-            case (Registration() as registration, str(field)) if op._failure is None:
+        match op.keep:
+            case (Registration() as registration, str(field)) if op.failure is None:
                 setattr(registration, field, op)

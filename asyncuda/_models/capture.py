@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, ptr_of
 from .._copies.result import Convert
 from .._cuda.driver import Driver
 from .._engine.steps import BY_RUN_ALONE
 from .._errors import DeviceLostError, OutOfMemoryError
 from .._interop import cupy
 from .._scheduler.exports import Permit
-from .._scheduler.op import RUNNING, Op
+from .._scheduler.op import RUNNING, Operation
 from .._turns.stream import CurrentStreams, current_stream, show_stream
 from .._turns.turns import Turns
 from .._util import whole_number
@@ -50,7 +50,7 @@ class Capturer:
         reads: object,
         writes: object,
         convert: Convert | None,
-    ) -> Op[Graph]:
+    ) -> Operation[Graph]:
         services = self._services
         lane, backend = services.scheduler.enter(), services.resources.backend
         check_call(CAPTURE, fn, kwargs, convert)
@@ -136,7 +136,7 @@ class _Capture(Run):
             study.observe(partial(self._called, *arguments[0], **arguments[1]))
             held, state = self._held, study.state
             held.written_inputs = [
-                examples.is_opaque(at) or study.may_write(x._ptr, x.nbytes)
+                examples.is_opaque(at) or study.may_write(ptr_of(x), x.nbytes)
                 for at, x in enumerate(inputs)
             ]
             held.spans = [each for each in study.held() if not _lies_in(each.address, inputs)]
@@ -215,7 +215,7 @@ def _call(
 
 
 def _lies_in(address: int, arrays: list[DeviceArray]) -> bool:
-    return any(0 <= address - x._ptr < x.nbytes for x in arrays)
+    return any(0 <= address - ptr_of(x) < x.nbytes for x in arrays)
 
 
 def _reason_for(error: BaseException) -> str:

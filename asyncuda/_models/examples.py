@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, layout_of
 from .._arrays.layout import Layout, array_layout, dense_like, offsets_of
 from .._copies.builder import Array
 from .._copies.result import Convert
@@ -19,7 +19,7 @@ from .._interop.foreign import Foreign
 from .._interop.host_arrays import as_host_array, is_host_array
 from .._interop.pytorch import is_tensor_type, to_torch
 from .._interop.streams import TorchMark
-from .._scheduler.op import Op
+from .._scheduler.op import Operation
 from .._structures.left_behind import looks_like_data
 from .._structures.state import are_equal
 from .._structures.tree import Tree, name_the_leaf
@@ -52,7 +52,7 @@ class Examples:
         for what, tree in self._trees.items():
             for place, other in tree.others:
                 is_data = looks_like_data(other) and not callable(other)
-                if is_data or isinstance(other, Op | Future):
+                if is_data or isinstance(other, Operation | Future):
                     raise TypeError(
                         f"{CAPTURE}: {what}{place.path} is a {type(other).__name__}, whose data "
                         "would be frozen into the graph; pass arrays, or see "
@@ -130,18 +130,15 @@ class Examples:
             dtypes = [each.dtype for each in leaves]
             if all(map(is_, found[2], leaves)) and all(each.isbuiltin for each in dtypes):
                 self._accepted = found[0], found[4]
-                self._accepted_objects = (
-                    found[3],
-                    dtypes,
-                    [getattr(x, "_layout", 0) for x in leaves],
-                )
+                layouts = [each for each in found[5] if type(each) is Layout]
+                self._accepted_objects = found[3], dtypes, layouts
         return leaves
 
     def _ours(self, leaf: Any) -> tuple[Layout, int, object] | None:
         if type(leaf) is not DeviceArray:
             return None
         self._foreign.check_is_usable(leaf)
-        return leaf._layout, 0, leaf
+        return layout_of(leaf), 0, leaf
 
     def _leaves_of(self, given: object, what: str, name: str) -> list[Any]:
         try:

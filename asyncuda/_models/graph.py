@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, access_to, block_of, layout_of, ptr_of
 from .._arrays.layout import Layout
 from .._copies.builder import Array
 from .._cuda.driver import LARGEST_UNPINNED
@@ -15,7 +15,7 @@ from .._errors import ChangedError
 from .._interop.streams import TorchMark
 from .._scheduler.block import Access
 from .._scheduler.dependencies import OVERWRITE, READ, UPDATE, Lane
-from .._scheduler.op import BORROWING, KERNEL, Op
+from .._scheduler.op import BORROWING, KERNEL, Op, Operation
 from .._turns.stream import CurrentStreams
 from .._turns.turns import Job, Turns
 from .._turns.window import Window
@@ -65,7 +65,9 @@ class Call(Job):
         self._window: Window | None = None
         self._late: Exception | None = None
 
-    def submit(self, lane: Lane, kind: int, is_ready: bool, *, has_caller: bool = True) -> Op[Any]:
+    def submit(
+        self, lane: Lane, kind: int, is_ready: bool, *, has_caller: bool = True
+    ) -> Operation[Any]:
         """A batch has no caller, whose next line it would have to come before."""
         captured: Captured = self._captured
         turns = captured.services.turns
@@ -80,7 +82,7 @@ class Call(Job):
             followed=self.streams.all,
             at_once=at_once,
         )
-        is_settled = op._done or (self.has_returned and self.is_in_line)
+        is_settled = op.is_done or (self.has_returned and self.is_in_line)
         if has_caller and captured.watch.versioned and not is_settled and self._window is None:
             self._window = Window(captured.watch.versioned, turns, self)
         return op
@@ -105,7 +107,7 @@ class Call(Job):
         self.queued_on = stream
         for copy, offset, source, nbytes in self.sources:
             if nbytes:
-                copy(recording.inputs[0]._ptr + offset, source, nbytes, stream)
+                copy(ptr_of(recording.inputs[0]) + offset, source, nbytes, stream)
         recording.launch(stream)
         layouts = self._outputs.layouts
         for (copy, target), source, layout in zip(
@@ -115,7 +117,7 @@ class Call(Job):
                 copy(target, source, layout.nbytes, stream)
         for position, target in self.written:
             x = recording.inputs[position]
-            resources.driver.copy_within(target, x._ptr, x.nbytes, stream)
+            resources.driver.copy_within(target, ptr_of(x), x.nbytes, stream)
         if self.is_in_line:
             turns.join(self)
         elif watch.versioned:  # Nothing holds an update back until a copy's launch is over.
@@ -177,8 +179,8 @@ class Graph:
         uses_host = self._bind_inputs(call, captured, lane, arrays)
         for layout in captured.outputs.layouts:
             call.results.append(x := services.pool.new_array(layout))
-            call.targets.append((services.resources.driver.copy_within, x._ptr))
-            call.accesses.append((x._live_block(self._label), None, OVERWRITE))
+            call.targets.append((services.resources.driver.copy_within, ptr_of(x)))
+            call.accesses.append((block_of(x, self._label), None, OVERWRITE))
         if services.turns.is_free(is_launch=True):  # Or the caller's next line could get ahead.
             services.pool.wait_until_mapped(call.results)
         is_ready = not call.first and self._scheduler.is_ready(
@@ -210,8 +212,8 @@ class Graph:
                 is_written = False
             else:
                 is_written = captured.held.written_inputs[position] and bool(layout.nbytes)
-                block = array._block_on(scheduler, self._label, is_written)
-                call.accesses.append((block, array._region, UPDATE if is_written else READ))
+                mode = UPDATE if is_written else READ
+                call.accesses.append(access_to(array, scheduler, self._label, mode))
             source = array
             if not (isinstance(source, DeviceArray) and _lies_like(source, layout)):
                 builder = builder or services.transfers.new_builder()
@@ -220,9 +222,11 @@ class Graph:
                     after = after or services.transfers.new_builder()
                     after.copy(source, array)
             call.keep.append(source)
-            call.sources.append((driver.copy_within, offsets[position], source._ptr, layout.nbytes))
+            call.sources.append(
+                (driver.copy_within, offsets[position], ptr_of(source), layout.nbytes)
+            )
             if is_written:
-                call.written.append((position, source._ptr))
+                call.written.append((position, ptr_of(source)))
         if builder is None:
             return False
         call.first, call.then = builder.steps.in_order(), after.steps.in_order() if after else ()
@@ -239,4 +243,4 @@ class Graph:
 
 
 def _lies_like(array: DeviceArray, layout: Layout) -> bool:
-    return array.strides == layout.strides or (array._layout.contiguous and layout.contiguous)
+    return array.strides == layout.strides or (layout_of(array).contiguous and layout.contiguous)

@@ -1,6 +1,6 @@
 """What a graph holds for as long as it, or any call of it, lives."""
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, block_for_parts, block_of, is_freed, owner_of, region_of
 from .._cuda.teardown import clean_up
 from .._scheduler.block import Access, Block
 from .._scheduler.dependencies import OVERWRITE, READ, UPDATE, Dependencies, Lane, Streams
@@ -38,7 +38,7 @@ class Held:
     def declare(self, uses: Uses) -> None:
         for array, access in zip(uses.arrays, uses.accesses, strict=True):
             if array.size:
-                self._hold(access, array._layout.region(array._ptr))
+                self._hold(access, region_of(array))
 
     def hold_spans(self) -> None:
         """Order our copies into the memory that the capture found with the graph's calls."""
@@ -46,10 +46,9 @@ class Held:
         for address, nbytes, owner in self.spans:
             region, block = Region(address, nbytes), None
             if type(owner) is DeviceArray:
-                if owner._owner is not self._scheduler or owner._lease.item is None:
+                if owner_of(owner) is not self._scheduler or is_freed(owner):
                     continue
-                block = owner._live_block("A graph")
-                owner._note_whole(block)
+                block = block_for_parts(owner)
             # Turns alone keep another library's state in order, and a failure cannot mark it.
             is_ours = block is not None or exports.block_at(region) is not None
             mode = UPDATE if is_ours and address in self.state else READ
@@ -68,7 +67,7 @@ class Held:
             self._each_call.append(access)
 
     def permit_for(self, inputs: list[DeviceArray]) -> Permit:
-        own = [(x._live_block("A graph"), None, UPDATE) for x in inputs]
+        own = [(block_of(x, "A graph"), None, UPDATE) for x in inputs]
         return Permit([*own, *self._reads, *self._each_call])
 
     def accesses_of_a_call(self, streams: Streams) -> list[Access]:

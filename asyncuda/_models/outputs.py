@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays import dlpack
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, layout_of
 from .._arrays.layout import Layout, array_layout
 from .._engine import address, fill, flatten
 from .._interop import cupy, pytorch
@@ -86,7 +86,7 @@ def on_device(leaf: Any) -> Output:
     if cupy.is_array(leaf):
         tight = leaf if leaf.flags.c_contiguous else leaf.copy()
         return Output(array_layout(tight.dtype, tight.shape), tight.data.ptr, tight)
-    if isinstance(leaf, DeviceArray) and leaf._layout.contiguous:
+    if isinstance(leaf, DeviceArray) and layout_of(leaf).contiguous:
         return Output(array_layout(leaf.dtype, leaf.shape), leaf.ptr, leaf)
     raise TypeError(
         f"{_WHAT} holds a {type(leaf).__name__}, which a graph cannot fill; return CUDA tensors, "

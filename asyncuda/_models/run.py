@@ -6,7 +6,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, block_of, is_freed, layout_of, owner_of, stand_in
 from .._copies.result import Convert
 from .._cuda.resources import Resources
 from .._engine.steps import BY_RUN
@@ -14,7 +14,7 @@ from .._interop.foreign import check_not_op
 from .._interop.pytorch import Modes
 from .._scheduler.block import Block
 from .._scheduler.exports import Permit
-from .._scheduler.op import RUNNING, Op
+from .._scheduler.op import RUNNING, Operation
 from .._structures.tree import Tree, name_the_leaf
 from .._turns.stream import CurrentStreams, show_stream
 from .._turns.turns import Job, Turns
@@ -112,7 +112,7 @@ def run(
     writes: object,
     convert: Convert | None,
     stream: object,
-) -> Op[Any]:
+) -> Operation[Any]:
     lane, backend = services.scheduler.enter(), services.resources.backend
     check_call(_RUN, fn, kwargs, convert)
     if stream is None:
@@ -145,8 +145,8 @@ class _Kept:
     """Keeps an argument's memory for `fn`, even if the array is freed before `fn` is called."""
 
     def __init__(self, array: DeviceArray) -> None:
-        self.item: Block | None = array._live_block(_RUN)
-        self._hold = array._owner.exports.hold(self.item)
+        self.item: Block | None = block_of(array, _RUN)
+        self._hold = owner_of(array).exports.hold(self.item)
 
     def end(self) -> None:
         self.item = None
@@ -160,15 +160,10 @@ def _prepare(uses: Uses, value: object, what: str, convert: Convert | None) -> L
         return lambda: value
     given = tree.leaves
     tree.plan_rebuilding(lambda *_: None)
-    kept = [
-        DeviceArray(x._owner, _Kept(x), x._layout, x._ptr, x._region)
-        if type(x) is DeviceArray
-        else x
-        for x in given
-    ]
+    kept = [stand_in(x, layout_of(x), 0, _Kept(x)) if type(x) is DeviceArray else x for x in given]
 
     def make() -> Any:
-        was_freed = any(type(x) is DeviceArray and x._lease.item is None for x in given)
+        was_freed = any(type(x) is DeviceArray and is_freed(x) for x in given)
         if convert is None and not was_freed:
             return value
         return converted(tree, kept, convert, f"{_RUN}: convert of {what}")

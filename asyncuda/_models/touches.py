@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, is_freed, layout_of, ptr_of
 from .._cuda.backend import Backend
 from .._interop import cupy
 from .._util import MiB
@@ -33,8 +33,8 @@ class Span(NamedTuple):
 def span_of(array: Any, backend: Backend) -> Span | None:
     """None unless it is in device memory, and has some."""
     if type(array) is DeviceArray:
-        region = array._layout.region(array._ptr)
-        is_live = array._lease.item is not None
+        region = layout_of(array).region(ptr_of(array))
+        is_live = not is_freed(array)
         span = Span(region.start, (region.stop - region.start) * is_live, array)
     elif cupy.is_array(array):
         low, high = sys.modules["cupy"].byte_bounds(array)

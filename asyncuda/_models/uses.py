@@ -7,7 +7,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, access_to, block_of, ptr_of
 from .._arrays.layout import Layout
 from .._engine import flatten
 from .._interop.host_arrays import is_host_array
@@ -69,7 +69,7 @@ class Uses:
             return None
         tree = Tree(value, DeviceArray, self._is_array, f"{self._name}: {what}")
         for array in self._views(tree, what, None):
-            block = array._live_block(f"{self._name}: {what}")
+            block = block_of(array, f"{self._name}: {what}")
             if _identity(array) not in self._only_read:
                 self._add(array, what, READ if block.is_read_only else UPDATE)
             elif not block.size:  # Another view of foreign memory, which `fn` may export.
@@ -106,8 +106,7 @@ class Uses:
                     raise
 
     def _add(self, array: DeviceArray, what: str, mode: int) -> None:
-        block = array._block_on(self._scheduler, f"{self._name}: {what}", mode != READ)
-        self.accesses.append((block, array._region, mode))
+        self.accesses.append(access_to(array, self._scheduler, f"{self._name}: {what}", mode))
         self.arrays.append(array)
         if mode == READ and what == "reads":
             self._only_read.add(_identity(array))
@@ -119,4 +118,4 @@ class Uses:
 
 
 def _identity(array: DeviceArray) -> object:
-    return array._ptr, array.shape, array.strides, array.dtype.itemsize
+    return ptr_of(array), array.shape, array.strides, array.dtype.itemsize

@@ -2,6 +2,8 @@
 
 import sys
 from contextlib import suppress
+from itertools import chain
+from operator import ne
 from typing import Any
 
 import numpy as np
@@ -50,6 +52,10 @@ class Watch:
                     self._addresses.append(self._address_of(array))
                     self._tensors.append(array)
                     self._paths.append(path)
+        # A new view of the same memory, such as a transpose, keeps the address.
+        self._matrices = [each for each in self._tensors if each.ndim > 1 and not each.is_nested]
+        self._form_of = tensor and (tensor.size, tensor.stride)
+        self._forms = self._forms_now()
         self.versioned = [each for each in self._tensors if not each.is_inference()]
 
     def check_addresses(self) -> None:
@@ -69,9 +75,18 @@ class Watch:
                 self._size_of(place) if place.key is ... else self._value_of(place)
             )
             at = first_changed(self._flat, at + 1)
+        if self._matrices and (forms := self._forms_now()) != self._forms:
+            at = next(
+                at for at, pair in enumerate(zip(forms, self._forms, strict=True)) if ne(*pair)
+            )
+            path = self.path_of(self._matrices[at % len(self._matrices)])
+            raise self._stale(f"{path} was given another shape or strides")
         for array, path, values in self._on_host:
             if host_bytes(array, self._is_simulated) != values:
                 raise self._stale(f"{path}, which is in host memory, has changed")
+
+    def _forms_now(self) -> list[object]:
+        return [*chain.from_iterable(map(read, self._matrices) for read in self._form_of)]
 
     def _value_of(self, place: Place) -> object:
         """The new object, if it is as good as the old."""

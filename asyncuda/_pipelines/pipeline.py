@@ -19,7 +19,7 @@ from .._errors import AbortedError, ChangedError, OutOfMemoryError
 from .._loop.backends import Waiter, wake
 from .._scheduler.failure import Failure
 from .._scheduler.memory_usage import MemoryUsage, Request
-from .._scheduler.op import Op
+from .._scheduler.op import Operation
 from .._scheduler.scheduler import Scheduler
 from .._util import brief, whole_number
 from .refills import arrays_in, sample_of
@@ -340,7 +340,7 @@ class Pipeline:
             line = line.upstream  # What it has read ahead is freed only when we take it.
             if not all(item.done or item.waits_for() for item in line._items):
                 return None
-        working = {op._lane.usage for op in self._scheduler.ops.values()}
+        working = {op.lane.usage for op in self._scheduler.ops.values()}
         if any(usage and not usages.isdisjoint(usage.lineage()) for usage in working):
             return None
         request.go_first(request)  # It may be behind a later item, which asks for more.
@@ -377,7 +377,9 @@ class Relay:
     line: Pipeline
 
 
-def _upload(upload: Callable[[Any], Op[Any]], source: Source, item: object) -> Op[Any]:
+def _upload(
+    upload: Callable[[Any], Operation[Any]], source: Source, item: object
+) -> Operation[Any]:
     """The source is not asked for its next item until this one has been read."""
     op = upload(item)
     source.upload = op if source.waits_for_uploads else None

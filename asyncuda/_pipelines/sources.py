@@ -16,7 +16,7 @@ from .._cuda.backend import Backend
 from .._errors import ClosedError
 from .._interop.pytorch import Modes
 from .._loop.worker import Worker
-from .._scheduler.op import Op
+from .._scheduler.op import Operation
 from .._scheduler.scheduler import Scheduler
 from .._turns.stream import CurrentStreams
 from .._util import brief
@@ -35,7 +35,7 @@ class Source:
 
     def __init__(self, iterable: Any) -> None:
         self.iterable = iterable
-        self.upload: Op[Any] | None = None  # Of the last item.
+        self.upload: Operation[Any] | None = None  # Of the last item.
         self.prepare: Callable[[Any], Any] = lambda item: item
         self._items: Any = None
 
@@ -133,7 +133,7 @@ class _BlockingSource(Source):
 
     async def read(self) -> Any:
         upload, self.upload = self.upload, None
-        job = partial(self._as_the_caller, partial(self._next, upload._id if upload else None))
+        job = partial(self._as_the_caller, partial(self._next, upload.id if upload else None))
         return await self._scheduler.wakeups.run(self._thread().submit, job)
 
     def _thread(self) -> Worker:

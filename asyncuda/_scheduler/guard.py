@@ -4,6 +4,9 @@ Two things interrupt it. Ctrl-C raises at almost any line, and a notebook then g
 runs whenever the garbage collector does, and may call the device. Neither can be switched off, so
 each update is wrapped: one that never returned is repaired before the next call, and a call from
 inside one may not touch that state.
+
+Trio defers Ctrl-C instead, by its own handler for SIGINT. A library cannot rely on one: IPython
+replaces it for each cell, and asyncio and trio install theirs only if they find the default.
 """
 
 import sys

@@ -1,6 +1,7 @@
 """The awaitable that every copy and launch returns."""
 
 import asyncio
+from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -44,7 +45,7 @@ class Hooks(NamedTuple):
     release: Callable[[], None] | None = None  # Called once the operation holds nothing else.
     make: Callable[[], Any] | None = None  # Gives the result, when that is first wanted.
     job: Job | None = None
-    waits_for: "Sequence[Op[Any]]" = ()  # It fails with the very error of one of these.
+    waits_for: "Sequence[Operation[Any]]" = ()  # It fails with the very error of one of these.
 
 
 NO_HOOKS = Hooks()
@@ -67,21 +68,43 @@ class Op(Coroutine[Any, Any, _T_co]):
     has returned.
     """
 
+    __slots__ = ()
+
+    @abstractmethod
+    def done(self) -> bool:
+        """Whether it is over, in any way. If so, the caller's memory is its own again."""
+
+    @abstractmethod
+    def result(self) -> _T_co:
+        """The result, or the error, of an operation that is done."""
+
+    @abstractmethod
+    def cancel(self) -> bool:
+        """Withdraw what has not been issued. Return False if it was already done.
+
+        Await it to learn when it is over: that raises `AbortedError` if it was withdrawn, and
+        returns the result if it was too far along.
+        """
+
+
+class Operation(Op[_T_co]):
+    """An `Op` as the package's own code sees it. `owner` is the scheduler, or a batcher."""
+
     __slots__ = (
         "__weakref__",
-        "_accesses",
-        "_done",
-        "_failure",
-        "_hooks",
-        "_id",
-        "_keep",
-        "_kind",
-        "_lane",
-        "_name",
-        "_owner",
         "_result",
         "_runs",
-        "_waiters",
+        "accesses",
+        "failure",
+        "hooks",
+        "id",
+        "is_done",
+        "keep",
+        "kind",
+        "lane",
+        "name",
+        "owner",
+        "waiters",
     )
 
     def __init__(
@@ -96,119 +119,112 @@ class Op(Coroutine[Any, Any, _T_co]):
         keep: object,
         hooks: Hooks,
     ) -> None:
-        self._owner = owner
-        self._id = id
-        self._name = name
-        self._kind = kind
-        self._lane = lane
-        self._accesses = accesses
+        self.owner = owner
+        self.id = id
+        self.name = name
+        self.kind = kind
+        self.lane = lane
+        self.accesses = accesses
         self._result: Any = result
-        self._hooks = hooks
-        self._keep = keep
-        self._done = False
-        self._failure: Failure | None = None
-        self._waiters: dict[Waiter, None] = {}  # Not a list, from which leaving would be slow.
+        self.hooks = hooks
+        self.keep = keep
+        self.is_done = False
+        self.failure: Failure | None = None
+        self.waiters: dict[Waiter, None] = {}  # Not a list, from which leaving would be slow.
         self._runs: dict[object, Generator[Any, Any, _T_co]] | None = None
 
     def done(self) -> bool:
-        """Whether it is over, in any way. If so, the caller's memory is its own again."""
-        if not self._done:
-            self._owner.refresh()
-        return self._done
+        if not self.is_done:
+            self.owner.refresh()
+        return self.is_done
 
     def result(self) -> _T_co:
-        """The result, or the error, of an operation that is done."""
         if not self.done():
-            raise asyncio.InvalidStateError(f"{self._name} is not done yet; await it first.")
-        return self._deliver()
+            raise asyncio.InvalidStateError(f"{self.name} is not done yet; await it first.")
+        return self.deliver()
 
     def cancel(self) -> bool:
-        """Withdraw what has not been issued. Return False if it was already done.
-
-        Await it to learn when it is over: that raises `AbortedError` if it was withdrawn, and
-        returns the result if it was too far along.
-        """
         if self.done():
             return False
-        if self._kind != INTERNAL:
-            self._owner.withdraw(self._id)
+        if self.kind != INTERNAL:
+            self.owner.withdraw(self.id)
         return True
 
     def __await__(self) -> Generator[Any, Any, _T_co]:
-        loop = self._owner.loop
-        if self._done:
+        loop = self.owner.loop
+        if self.is_done:
             yield from loop.checkpoint()
         else:
             loop.current_task()
-            if self._hooks is not NO_HOOKS and self._hooks.job is not None:
-                self._hooks.job.note_wait()
+            if self.hooks is not NO_HOOKS and self.hooks.job is not None:
+                self.hooks.job.note_wait()
             waiter = loop.waiter()
             try:
-                self._waiters[waiter] = None
-                if self._done:  # A finalizer has just called the device, which saw it end.
+                self.waiters[waiter] = None
+                if self.is_done:  # A finalizer has just called the device, which saw it end.
                     wake(waiter)
-                if self._owner.spin_wait.can_spin:
-                    yield from self._owner.spin_wait.spin(waiter)
+                if self.owner.spin_wait.can_spin:
+                    yield from self.owner.spin_wait.spin(waiter)
                 yield from waiter.__await__()
             except GeneratorExit:
                 raise
             except BaseException:
-                self._waiters.pop(waiter, None)
-                if not (self._done or self._waiters):
+                self.waiters.pop(waiter, None)
+                if not (self.is_done or self.waiters):
                     yield from self._leave()
                 raise
-            if not (self._done or self.done()):  # It was woken for a waiter that is leaving.
+            if not (self.is_done or self.done()):  # It was woken for a waiter that is leaving.
                 return (yield from self.__await__())
-        return self._deliver()
+        return self.deliver()
 
-    def _deliver(self) -> _T_co:
-        if self._failure is not None:
-            raise self._failure.error()
-        if self._lane.awaited < self._id:
-            self._lane.awaited = self._id
-        if self._hooks is not NO_HOOKS and self._hooks.make is not None:
-            self._result, self._hooks = self._hooks.make(), NO_HOOKS
+    def deliver(self) -> _T_co:
+        if self.failure is not None:
+            raise self.failure.error()
+        if self.lane.awaited < self.id:
+            self.lane.awaited = self.id
+        if self.hooks is not NO_HOOKS and self.hooks.make is not None:
+            self._result, self.hooks = self.hooks.make(), NO_HOOKS
         result: _T_co = self._result
         return result
 
     def _leave(self) -> Generator[Any, Any, None]:
-        job = self._hooks.job if self._kind == RUNNING else None
-        if self._waiters or not self.cancel() or self._kind not in (BORROWING, RUNNING):
+        job = self.hooks.job if self.kind == RUNNING else None
+        if self.waiters or not self.cancel() or self.kind not in (BORROWING, RUNNING):
             return
         if job is not None:
-            job.on_return = partial(self._owner.wakeups.post, self._wake)
+            job.on_return = partial(self.owner.wakeups.post, self.wake)
 
         def is_over() -> bool:
-            return self._done or (job is not None and job.has_returned)
+            return self.is_done or (job is not None and job.has_returned)
 
-        yield from self._owner.loop.wait_despite_cancellation(self._waiters, is_over).__await__()
+        yield from self.owner.loop.wait_despite_cancellation(self.waiters, is_over).__await__()
 
-    def _settle(self, result: Any, failure: Failure | None = None) -> None:
+    def settle(self, result: Any, failure: Failure | None = None) -> None:
         """End one that the engine does not know of, such as a batcher's request."""
-        if not self._done:
-            self._result, self._failure, self._done = result, failure, True
-            self._owner.spin_wait.has_woken = True
-            self._wake()
+        if not self.is_done:
+            self._result, self.failure, self.is_done = result, failure, True
+            self.owner.spin_wait.has_woken = True
+            self.wake()
 
-    def _wake(self) -> None:
-        for waiter in self._waiters:
+    def wake(self) -> None:
+        for waiter in self.waiters:
             if not waiter.done():
                 waiter.set_result(None)
-        self._waiters.clear()
+        self.waiters.clear()
 
-    def _let_go(self) -> None:
+    def let_go(self) -> None:
         """Drop all that the result does not need."""
-        hooks = self._hooks
-        if self._failure is not None:
+        hooks = self.hooks
+        if self.failure is not None:
             self._result = None
-        is_wanted = hooks.make is not None and self._failure is None
-        self._hooks = Hooks(None, None, hooks.make) if is_wanted else NO_HOOKS
+        is_wanted = hooks.make is not None and self.failure is None
+        self.hooks = Hooks(None, None, hooks.make) if is_wanted else NO_HOOKS
         if hooks.release is not None:
             hooks.release()
 
     def __repr__(self) -> str:
-        state = "failed" if self._failure else "done" if self._done else "pending"
-        return f"<asyncuda.Op {self._name} {state}>"
+        state = "failed" if self.failure else "done" if self.is_done else "pending"
+        return f"<asyncuda.Op {self.name} {state}>"
 
     # create_task and start_soon accept only coroutines. Each task drives a wait of its own.
 
@@ -220,7 +236,7 @@ class Op(Coroutine[Any, Any, _T_co]):
             yield from self._leave()
             raise error
 
-        started = self._owner.loop.current_task() in (self._runs or ())
+        started = self.owner.loop.current_task() in (self._runs or ())
         return self._drive(
             leave_unstarted, lambda run: run.throw(error) if started else run.send(None)
         )
@@ -233,7 +249,7 @@ class Op(Coroutine[Any, Any, _T_co]):
         begin: Callable[[], Generator[Any, Any, _T_co]],
         step: Callable[[Generator[Any, Any, _T_co]], Any],
     ) -> Any:
-        task = self._owner.loop.current_task()
+        task = self.owner.loop.current_task()
         if self._runs is None:
             self._runs = {}
         run = self._runs.pop(task, None) or begin()
@@ -242,13 +258,13 @@ class Op(Coroutine[Any, Any, _T_co]):
         return yielded
 
 
-def settle_all(ops: Sequence[Op[Any]], results: list[Any]) -> None:
-    """What `_settle` does, for a whole batch. A call for each would cost as much as the rest."""
-    ops[0]._owner.spin_wait.has_woken = True
+def settle_all(ops: Sequence[Operation[Any]], results: list[Any]) -> None:
+    """What `settle` does, for a whole batch. A call for each would cost as much as the rest."""
+    ops[0].owner.spin_wait.has_woken = True
     for op, result in zip(ops, results, strict=True):
-        if not op._done:
-            op._result, op._done = result, True
-            for waiter in op._waiters:
+        if not op.is_done:
+            op._result, op.is_done = result, True
+            for waiter in op.waiters:
                 if not waiter.done():
                     waiter.set_result(None)
-            op._waiters.clear()
+            op.waiters.clear()

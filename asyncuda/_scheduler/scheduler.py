@@ -28,7 +28,7 @@ from .exports import Exports
 from .failure import Failure
 from .guard import Guard
 from .memory_usage import MemoryUsage
-from .op import DEVICE_ONLY, INTERNAL, KERNEL, KINDS, NO_HOOKS, RUNNING, Hooks, OnDone, Op
+from .op import DEVICE_ONLY, INTERNAL, KERNEL, KINDS, NO_HOOKS, RUNNING, Hooks, OnDone, Operation
 from .region import Region
 from .spin_wait import SpinWait
 from .trace import Tracer
@@ -39,7 +39,7 @@ _PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
 
 
 class _PinnedPages(Protocol):
-    unpinning: Op[None] | None
+    unpinning: Operation[None] | None
 
     def holds(self, low: int, high: int, /) -> bool: ...
 
@@ -68,7 +68,7 @@ class Scheduler:
         self.ended = [0] * KINDS  # Those that are.
         self.moved_by_callers = {UPLOAD: 0, DOWNLOAD: 0}  # Bytes that the engine has not counted.
         # All that the engine still knows of. A failed one stays until its predecessors are over.
-        self.ops: dict[int, Op[Any]] = {}
+        self.ops: dict[int, Operation[Any]] = {}
         self.unpinning: set[_PinnedPages] = set()  # Users' arrays that are about to be unpinned.
         self._engine = engine
         self.wait_until_read = engine.wait_until_read
@@ -80,7 +80,7 @@ class Scheduler:
         self._stopped: list[tuple[int, int, int, str, int, bool]] = []
         self._timed: list[tuple[int, int, int, int, int]] = []
         self._lost: Failure | None = None
-        self._spent: list[Op[Any]] = []  # Done, but still holding what they used.
+        self._spent: list[Operation[Any]] = []  # Done, but still holding what they used.
         self.guard = guard = Guard(wakeups.wakeup_fd.signal)
         guard.repairs += self._recount, self._finish_failed
         guard.trust(self.submit)
@@ -136,7 +136,7 @@ class Scheduler:
         needs: Iterable[int] = (),
         followed: Iterable[int] = (),
         after: Iterable[int] = (),
-    ) -> Op[Any]:
+    ) -> Operation[Any]:
         """Queue `steps` in the task's lane. `keep` stays alive until they are over.
 
         `followed` are other libraries' streams that the steps already wait for.
@@ -147,7 +147,7 @@ class Scheduler:
         guard.depth += 1
         self._last_id = lane.last = op_id = self._last_id + 1
         dependencies = Dependencies(op_id, lane, ops, [*after], [*needs])
-        op = Op(self, op_id, name, kind, lane, accesses, result, keep, hooks)
+        op = Operation(self, op_id, name, kind, lane, accesses, result, keep, hooks)
         if kind == KERNEL:
             lane.kernel = op_id
         try:
@@ -159,8 +159,8 @@ class Scheduler:
                     dependencies.streams.pop(stream, None)
             if dependencies.streams or dependencies.failed_input or self.tracer.traces:
                 self._send(op, dependencies, steps)
-                if op._failure is not None:
-                    self._finish(op, op._failure)
+                if op.failure is not None:
+                    self._finish(op, op.failure)
             else:  # All that `_send` would do, without the call.
                 after, needs = dependencies.after, dependencies.needs
                 self._engine.submit(
@@ -170,18 +170,18 @@ class Scheduler:
             guard.depth -= 1
         except BaseException:
             if op_id not in ops:  # Later work may already be set to follow it.
-                op._failure = Failure(AbortedError(f"{name} was interrupted."))
-                dependencies.failed_input = op._failure
+                op.failure = Failure(AbortedError(f"{name} was interrupted."))
+                dependencies.failed_input = op.failure
                 self._send(op, dependencies, ())
             guard.wake_loop()
             raise
         return op
 
-    def finished(self, lane: Lane, name: str, result: object, hooks: Hooks) -> Op[Any]:
+    def finished(self, lane: Lane, name: str, result: object, hooks: Hooks) -> Operation[Any]:
         """For work that the caller has done itself, when its task had none unfinished."""
         self._last_id = op_id = self._last_id + 1
-        op = Op(self, op_id, name, DEVICE_ONLY, lane, (), result, None, hooks)
-        op._done = True
+        op = Operation(self, op_id, name, DEVICE_ONLY, lane, (), result, None, hooks)
+        op.is_done = True
         self.ended[DEVICE_ONLY] += 1
         return op
 
@@ -203,35 +203,35 @@ class Scheduler:
         for block, region, mode in accesses:
             block.follow(dependencies, region, strict=True, reads=mode != READ)
         for id in dependencies.after + dependencies.needs:
-            if id in ops and not (is_in_line and (job := ops[id]._hooks.job) and job.is_queued):
+            if id in ops and not (is_in_line and (job := ops[id].hooks.job) and job.is_queued):
                 return False
         return not (dependencies.failed_input or (dependencies.streams or {}).keys() - followed)
 
     def is_host_settled(self, lane: Lane) -> bool:
         """Whether none of the task's unfinished work could write to host memory."""
         last = self.ops.get(lane.last)
-        job = last and last._hooks.job
+        job = last and last.hooks.job
         return last is None or bool(job and job.is_queued and lane.filler not in self.ops)
 
     def _unpins_before(self, steps: Sequence[Step]) -> list[int]:
         """What a new copy must follow, or it could start on pages that are then unpinned."""
         addresses = [address for step in steps for address in host_addresses(step)]
         return [
-            pin.unpinning._id
+            pin.unpinning.id
             for pin in self.unpinning
             if pin.unpinning and any(at is None or pin.holds(at, at + 1) for at in addresses)
         ]
 
     def memory_step(
         self, lane: Lane, name: str, step: Step, on_done: OnDone | None = None
-    ) -> Op[None]:
+    ) -> Operation[None]:
         """Queue a step that maps, releases, pins or unpins memory. It cannot be cancelled."""
         return self.submit(lane, name, INTERNAL, (step,), (), hooks=Hooks(on_done=on_done))
 
     def fence(self, *steps: Step, keep: object = None, accesses: Sequence[Access] = ()) -> int:
         """Queue a fence in its own lane, so that it marks the foreign stream now and not later."""
         name = "Waiting for another library's work"
-        return self.submit(Lane(), name, INTERNAL, steps, accesses, keep=keep)._id
+        return self.submit(Lane(), name, INTERNAL, steps, accesses, keep=keep).id
 
     def _follow(
         self,
@@ -241,8 +241,8 @@ class Scheduler:
         kind: int = DEVICE_ONLY,
         needs: Iterable[int] = (),
         on_done: OnDone | None = None,
-        ops: Sequence[Op[Any]] = (),
-    ) -> Op[None]:
+        ops: Sequence[Operation[Any]] = (),
+    ) -> Operation[None]:
         """An operation that does nothing, after the task's work and that on the given bytes."""
         self._last_id = lane.last = op_id = self._last_id + 1
         dependencies = Dependencies(op_id, lane, self.ops, [], [*needs])
@@ -250,31 +250,31 @@ class Scheduler:
         for block, region in work:
             block.follow(dependencies, region, strict=kind != INTERNAL)
         for earlier in ops:
-            dependencies.needs.append(earlier._id)
-            dependencies.failed_input = dependencies.failed_input or earlier._failure
-        make = partial(_count_as_awaited, [(each._lane, each._id) for each in ops]) if ops else None
+            dependencies.needs.append(earlier.id)
+            dependencies.failed_input = dependencies.failed_input or earlier.failure
+        make = partial(_count_as_awaited, [(each.lane, each.id) for each in ops]) if ops else None
         hooks = Hooks(on_done=on_done, make=make, waits_for=ops)
-        op = Op(self, op_id, "gpu.wait()", kind, lane, (), None, None, hooks)
+        op = Operation(self, op_id, "gpu.wait()", kind, lane, (), None, None, hooks)
         self._send(op, dependencies, ())
         for block, region in work:
             block.note_wait(Record(op_id, lane, region, True))
-        if op._failure is not None:
-            self._finish(op, op._failure)
+        if op.failure is not None:
+            self._finish(op, op.failure)
         return op
 
-    def _send(self, op: Op[Any], dependencies: Dependencies, steps: Sequence[Step]) -> None:
+    def _send(self, op: Operation[Any], dependencies: Dependencies, steps: Sequence[Step]) -> None:
         if dependencies.streams:
             for stream, owner in dependencies.streams.items():
                 dependencies.after.append(self.fence(stream_fence(stream), keep=owner))
         if dependencies.failed_input is not None:
             # It fails now, but still takes its place, since later work follows it.
-            op._failure = op._failure or self._consequence(op, dependencies.failed_input)
+            op.failure = op.failure or self._consequence(op, dependencies.failed_input)
             dependencies.after += dependencies.needs
             dependencies.needs, steps = [], ()
         if self.tracer.traces:
             self.tracer.submitted(op, steps)
         self._engine.submit(
-            op._id,
+            op.id,
             dependencies.lane.id,
             self.priority.get(),
             dependencies.after,
@@ -282,9 +282,9 @@ class Scheduler:
             steps,
             self.ops,
             op,
-            op._lane.filler,
+            op.lane.filler,
         )
-        self.in_flight[op._kind] += 1
+        self.in_flight[op.kind] += 1
 
     @contextmanager
     def prioritized(self, level: str) -> Iterator[None]:
@@ -302,8 +302,8 @@ class Scheduler:
     def withdraw_all(self) -> None:
         # Newest first, or withdrawing one would let the next start.
         for op in reversed(self.ops.values()):
-            if op._kind != INTERNAL:
-                self._engine.cancel(op._id)
+            if op.kind != INTERNAL:
+                self._engine.cancel(op.id)
 
     def refresh(self) -> None:
         self.loop.current_task()
@@ -319,9 +319,9 @@ class Scheduler:
         spent = self._spent
         while spent:
             op = spent.pop()
-            op._keep, op._accesses = None, ()
-            if op._hooks is not NO_HOOKS or op._failure is not None:
-                op._let_go()
+            op.keep, op.accesses = None, ()
+            if op.hooks is not NO_HOOKS or op.failure is not None:
+                op.let_go()
 
     def _handle_completions(self) -> None:
         # Reports leave their lists only when handled, so that Ctrl-C loses none.
@@ -338,50 +338,50 @@ class Scheduler:
             for id in self._gone[:_MOST_AT_ONCE]:
                 op = ops.get(id)
                 if op is not None:
-                    self._finish(op, op._failure)
+                    self._finish(op, op.failure)
                     del ops[id]
             del self._gone[:_MOST_AT_ONCE]
         if self._gone or self._stopped:
             self.wakeups.wakeup_fd.signal()
 
-    def _finish(self, op: Op[Any], failure: Failure | None) -> None:
+    def _finish(self, op: Operation[Any], failure: Failure | None) -> None:
         """Safe to repeat after a repair. The operation counts as done only at the very end."""
-        if op._done:
+        if op.is_done:
             return
         if failure is not None:
-            op._failure = failure
-            if op._kind != INTERNAL:
+            op.failure = failure
+            if op.kind != INTERNAL:
                 self.errors.count(failure)
-            for block, _, mode in op._accesses:
+            for block, _, mode in op.accesses:
                 if mode != READ:
-                    block.mark_failed(op._id, failure)
-        self.in_flight[op._kind] -= 1
-        for block, _, _ in op._accesses:
+                    block.mark_failed(op.id, failure)
+        self.in_flight[op.kind] -= 1
+        for block, _, _ in op.accesses:
             block.uses -= 1
             if block.on_idle is not None and not block.uses:
                 block.on_idle(block)
-        if op._hooks is not NO_HOOKS and op._hooks.on_done is not None:
-            op._hooks.on_done(failure)
+        if op.hooks is not NO_HOOKS and op.hooks.on_done is not None:
+            op.hooks.on_done(failure)
         self._spent.append(op)
-        if op._waiters:
-            op._wake()
+        if op.waiters:
+            op.wake()
             self.spin_wait.has_woken = True
-        self.ended[op._kind] += 1
-        op._done = True
+        self.ended[op.kind] += 1
+        op.is_done = True
 
     def _recount(self) -> None:
         self.in_flight[:] = [0] * KINDS
-        unfinished = [op for op in self.ops.values() if not op._done]
-        blocks = [access[0] for op in unfinished for access in op._accesses]
+        unfinished = [op for op in self.ops.values() if not op.is_done]
+        blocks = [access[0] for op in unfinished for access in op.accesses]
         for op in unfinished:
-            self.in_flight[op._kind] += 1
+            self.in_flight[op.kind] += 1
         for block, uses in Counter(blocks).items():
             block.uses = uses
 
     def _finish_failed(self) -> None:
         for op in list(self.ops.values()):
-            if op._failure is not None:
-                self._finish(op, op._failure)
+            if op.failure is not None:
+                self._finish(op, op.failure)
 
     def on_repair(self, repair: Callable[[], None]) -> None:
         """Add a pool's repair. It runs after the recount, and before anything touches the pool."""
@@ -390,35 +390,35 @@ class Scheduler:
     def _fail(self, stopped: Stopped) -> None:
         id, outcome, code, call, cause, _ = stopped
         op = self.ops.get(id)
-        if op is None or op._done:
+        if op is None or op.is_done:
             return
         if outcome == LOST:
             failure = self._lost or self._lose_device(code, call)
         elif outcome == WITHDRAWN:
-            failure = Failure(AbortedError(f"{op._name} was cancelled."))
+            failure = Failure(AbortedError(f"{op.name} was cancelled."))
         elif outcome == ABORTED:
-            earlier = self.ops[cause]._failure
+            earlier = self.ops[cause].failure
             assert earlier is not None
             failure = self._consequence(op, earlier)
         else:
             assert outcome == FAILED
             failure = Failure(_error_of(op, call, code))
-            if op._kind != INTERNAL:  # An internal failure matters only to those that need it.
+            if op.kind != INTERNAL:  # An internal failure matters only to those that need it.
                 self.errors.add(failure)
         self._finish(op, failure)
 
-    def _consequence(self, op: Op[Any], earlier: Failure) -> Failure:
+    def _consequence(self, op: Operation[Any], earlier: Failure) -> Failure:
         """How `op` fails, given that something it needs did."""
-        if any(block.map_failure is earlier for block, _, _ in op._accesses):
+        if any(block.map_failure is earlier for block, _, _ in op.accesses):
             self.errors.add(earlier)
             return earlier
-        if any(each._failure is earlier for each in op._hooks.waits_for):
+        if any(each.failure is earlier for each in op.hooks.waits_for):
             return earlier
-        return earlier.spread_to(op._name)
+        return earlier.spread_to(op.name)
 
     def _lose_device(self, code: int, call: str) -> Failure:
         lost = map(Stopped._make, self._stopped)
-        running = dict.fromkeys(self.ops[each.id]._name for each in lost if each.was_running)
+        running = dict.fromkeys(self.ops[each.id].name for each in lost if each.was_running)
         suspects = f"while running {', '.join(running)}" if running else f"in {call}"
         error = DeviceLostError(
             f"The device was lost with {code_name(code)} ({code}) {suspects}. "
@@ -445,21 +445,21 @@ class Scheduler:
         while self._gone or self._stopped:
             self.reap()
         for op in list(self.ops.values()):
-            message = f"The device was closed before {op._name} finished."
+            message = f"The device was closed before {op.name} finished."
             self._finish(op, Failure(ClosedError(message)))
         self.ops.clear()
         self.reap()
 
 
-def _error_of(op: Op[Any], call: str, code: int) -> Exception:
-    if op._hooks.job is not None and op._hooks.job.error is not None:
-        return op._hooks.job.error
+def _error_of(op: Operation[Any], call: str, code: int) -> Exception:
+    if op.hooks.job is not None and op.hooks.job.error is not None:
+        return op.hooks.job.error
     if call == SOURCE_CHANGED:
         return ChangedError(
-            f"{op._name}: a host array changed before it had been read. Await the operation "
+            f"{op.name}: a host array changed before it had been read. Await the operation "
             "before you refill its source, or pass a copy of that."
         )
-    return cuda_error(f"{op._name}: {call}", code)
+    return cuda_error(f"{op.name}: {call}", code)
 
 
 def _count_as_awaited(operations: list[tuple[Lane, int]]) -> None:

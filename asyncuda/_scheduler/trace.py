@@ -11,7 +11,7 @@ from .._engine.completions import Timed
 from .._engine.steps import COPY, DOWNLOAD, LAUNCH, TURN, UPLOAD, Step, bytes_copied, kind_of
 from .._loop.backends import Loop
 from .nvtx import Ranges, ranges_if_profiled
-from .op import INTERNAL, Op
+from .op import INTERNAL, Operation
 from .trace_formats import Span, to_perfetto, to_svg
 
 _FORMATS = {".json": to_perfetto, ".svg": to_svg}
@@ -66,23 +66,23 @@ class Tracer:
             self._time_operations(False)
             self.traces.remove(trace)
 
-    def submitted(self, op: Op[Any], steps: Sequence[Step]) -> None:
+    def submitted(self, op: Operation[Any], steps: Sequence[Step]) -> None:
         task: Any = self._loop.current_task()
-        if op._kind == INTERNAL:
+        if op.kind == INTERNAL:
             lane, label = 0, "asyncuda"
         else:
-            lane = op._lane.id
+            lane = op.lane.id
             label = task.get_name() if hasattr(task, "get_name") else getattr(task, "name", "loop")
-        name = op._name.removesuffix(".launch()").removeprefix("gpu.").removesuffix("()")
-        if op._name in _OWN_STEPS:  # The others only prepare for it, as by sending an index.
-            steps = [step for step in steps if kind_of(step) == _OWN_STEPS[op._name]][-1:]
+        name = op.name.removesuffix(".launch()").removeprefix("gpu.").removesuffix("()")
+        if op.name in _OWN_STEPS:  # The others only prepare for it, as by sending an index.
+            steps = [step for step in steps if kind_of(step) == _OWN_STEPS[op.name]][-1:]
         kinds = [_KINDS[kind] for kind in map(kind_of, steps) if kind in _KINDS]
         kind = "kernel" if "kernel" in kinds else next(iter(kinds), "other")
         nbytes = max(map(bytes_copied, steps), default=0)
         span = Span(name, kind, lane, str(label), nbytes, time.monotonic_ns())
-        self.untimed[op._id] = span
+        self.untimed[op.id] = span
         if self._ranges is not None:
-            self._ranges.start(op._id, name, kind, nbytes)
+            self._ranges.start(op.id, name, kind, nbytes)
         for trace in self.traces:
             trace._spans.append(span)
 

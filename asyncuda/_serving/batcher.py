@@ -4,18 +4,21 @@ import contextvars
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import add, itemgetter
 from time import monotonic
 from typing import Any
+from weakref import ref
 
 from .._errors import AbortedError, ChangedError, ClosedError, QueueFullError
 from .._loop.backends import Waiter, wake
 from .._loop.worker import Worker
 from .._scheduler.dependencies import Lane
 from .._scheduler.failure import Failure
-from .._scheduler.op import DEVICE_ONLY, INTERNAL, NO_HOOKS, Op, settle_all
+from .._scheduler.op import DEVICE_ONLY, INTERNAL, NO_HOOKS, Op, Operation, settle_all
+from .._scheduler.scheduler import Scheduler
 from .batches import Model, Slot
 from .samples import Parts
 from .shapes import Shapes
@@ -54,7 +57,7 @@ class _Batch:
     slot: Slot
     shape: tuple[int, int]
     sent: float
-    op: Op[Any] | None = None
+    op: Operation[Any] | None = None
     split: Callable[[Sequence[int]], list[Any]] | None = None
 
 
@@ -93,8 +96,8 @@ class Batcher:
         self._is_sending = False
         self._closed: Failure | None = None
         self._closers: list[Waiter] = []
-        scheduler.wakeups.listeners.append(self._on_wakeup)
-        scheduler.on_stop.append(self._stop)
+        self._link = link = _Link(self, scheduler, self._timer)
+        self._lease = scheduler.wakeups.wakeup_fd.lease(link.end, scheduler.wakeups.calls, True)
 
     def __call__(self, sample: object, /) -> Op[Any]:
         """Queue one sample, which is copied now. Its answer is its own row of what `fn` returns.
@@ -108,17 +111,20 @@ class Batcher:
             self._refused += 1
             raise QueueFullError(self._refusal)
         parts, length = self._read(sample, self._name)
+        self._link.busy = self
         self._last_id = id = self._last_id + 1
-        op = Op(self._requests, id, self._name, DEVICE_ONLY, self._lane, (), None, None, NO_HOOKS)
+        op = Operation(
+            self._requests, id, self._name, DEVICE_ONLY, self._lane, (), None, None, NO_HOOKS
+        )
         if earlier is None:
             self._queue(op, parts, length)
         else:
             self._queue_behind(earlier, (op, parts, length, 0.0), sample)
         return op
 
-    def _queue(self, op: Op[Any], parts: Parts, length: int) -> None:
+    def _queue(self, op: Operation[Any], parts: Parts, length: int) -> None:
         waiting, now = self._waiting, monotonic()
-        waiting.buckets[bisect_left(self._lengths, length)][op._id] = op, parts, length, now
+        waiting.buckets[bisect_left(self._lengths, length)][op.id] = op, parts, length, now
         waiting.count += 1
         self._expected -= 1
         is_full = waiting.count >= self._fewest_full
@@ -133,16 +139,16 @@ class Batcher:
         is_filled = lane.filler in scheduler.ops or lane.download in scheduler.ops
 
         def queue() -> None:
-            if self._behind.pop(op._id, None):
+            if self._behind.pop(op.id, None):
                 try:
                     self._queue(
                         op, *(self._read(sample, self._name) if is_filled else request[1:3])
                     )
                 except (TypeError, ValueError) as error:
-                    op._settle(None, Failure(error))
+                    op.settle(None, Failure(error))
                 self._note_change()
 
-        self._behind[op._id] = request
+        self._behind[op.id] = request
         scheduler.follow(lane, (), kind=INTERNAL, on_done=lambda _: scheduler.wakeups.post(queue))
 
     def statistics(self) -> BatcherStatistics:
@@ -171,8 +177,10 @@ class Batcher:
                 self._scheduler.wakeups.wakeup_fd.signal()
             else:
                 self._grace = self._expected = 0
-        if self._slots and (self._waiting.count or self._halves):
+        if self._waiting.count or self._halves:
             self._send_due()
+        elif not self._behind:
+            self._link.busy = None
 
     def _send_due(self) -> None:
         if self._is_sending:  # A finalizer has called the batcher.
@@ -243,7 +251,7 @@ class Batcher:
         self._running.remove(batch)
         self._durations[batch.shape] = now - max(batch.sent, self._last_end)
         self._last_end = now
-        failure = failure if batch.op is None else batch.op._failure
+        failure = failure if batch.op is None else batch.op.failure
         if failure is None and batch.split is not None and self._model is not None:
             try:
                 settle_all([*map(_op, requests)], batch.split([*map(_length, requests)]))
@@ -260,18 +268,19 @@ class Batcher:
 
     def _fail(self, batch: _Batch, error: Exception) -> None:
         """The halves of a batch are tried again, so that in the end only its culprits fail."""
-        left = [request for request in batch.requests if not request[0]._done]
+        left = [request for request in batch.requests if not request[0].is_done]
         if len(batch.requests) > 1 and not isinstance(error, ChangedError):
             halves = left[: len(left) // 2], left[len(left) // 2 :]
             self._halves += [(half, batch.bucket) for half in halves if half]
         elif left:
             failure = Failure(error)
-            if not any(request[0]._waiters for request in left):  # One may be timing out just now.
+            if not any(request[0].waiters for request in left):  # One may be timing out just now.
                 self._scheduler.errors.add(failure)
             for request in left:
-                request[0]._settle(None, failure)
+                request[0].settle(None, failure)
 
     def _note_change(self) -> None:
+        self._link.busy = self
         for waiter in self._closers:
             wake(waiter)
         self._scheduler.wakeups.wakeup_fd.signal()
@@ -281,8 +290,8 @@ class Batcher:
         request = self._waiting.remove(id) or self._behind.pop(id, None)
         if request is None:
             groups = [each.requests for each in self._running] + [at[0] for at in self._halves]
-            request = next(each for group in groups for each in group if each[0]._id == id)
-        request[0]._settle(None, Failure(AbortedError(f"{self._name} was cancelled.")))
+            request = next(each for group in groups for each in group if each[0].id == id)
+        request[0].settle(None, Failure(AbortedError(f"{self._name} was cancelled.")))
         self._note_change()
 
     def _stop(self, failure: Failure) -> None:
@@ -294,7 +303,7 @@ class Batcher:
         self._behind.clear()
         for requests in (*groups, *(batch.requests for batch in self._running)):
             for request in requests:
-                request[0]._settle(None, failure)
+                request[0].settle(None, failure)
         if self._timer is not None:
             self._timer.stop()
         self._note_change()
@@ -318,10 +327,33 @@ class Batcher:
             if self._model is not None:
                 self._model.samples.pinned_rows = None
             self._closed, self._model, self._slots = scheduler.stop_reason or closed, None, []
-            if self._stop in scheduler.on_stop:
-                scheduler.on_stop.remove(self._stop)
-            if self._on_wakeup in scheduler.wakeups.listeners:
-                scheduler.wakeups.listeners.remove(self._on_wakeup)
+            self._link.end()
+
+
+class _Link:
+    """How the device reaches a batcher. It holds one only while that has requests waiting."""
+
+    def __init__(self, batcher: Batcher, scheduler: Scheduler, timer: Worker | None) -> None:
+        self.busy: Batcher | None = None
+        self._batcher, self._scheduler, self._timer = ref(batcher), scheduler, timer
+        scheduler.wakeups.listeners.append(self._on_wakeup)
+        scheduler.on_stop.append(self._on_stop)
+
+    def _on_wakeup(self) -> None:
+        if batcher := self._batcher():
+            batcher._on_wakeup()
+
+    def _on_stop(self, failure: Failure) -> None:
+        if batcher := self._batcher():
+            batcher._stop(failure)
+
+    def end(self) -> None:
+        self.busy = None
+        with suppress(ValueError):  # It has ended before, or the device has closed.
+            self._scheduler.on_stop.remove(self._on_stop)
+            self._scheduler.wakeups.listeners.remove(self._on_wakeup)
+        if self._timer is not None:
+            self._timer.stop()
 
 
 class _Requests:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, block_of, ptr_of
 from .._arrays.layout import Layout, offsets_of
 from .._copies.result import Convert
 from .._engine import address
@@ -20,7 +20,7 @@ from .._models.services import Services
 from .._scheduler.block import Access
 from .._scheduler.dependencies import OVERWRITE, Lane
 from .._scheduler.exports import Permit
-from .._scheduler.op import KERNEL, RUNNING, Op
+from .._scheduler.op import KERNEL, RUNNING, Operation
 from .._turns.stream import CurrentStreams
 from .._util import KiB
 from .answers import Answers, bring_down
@@ -82,7 +82,7 @@ class Model:
         shape: tuple[int, int],
         on_end: Callable[[], None],
         is_alone: bool,
-    ) -> tuple[Op[Any], Callable[[Sequence[int]], list[Any]]]:
+    ) -> tuple[Operation[Any], Callable[[Sequence[int]], list[Any]]]:
         """Returns the operation, and what then gives the answers for samples of given lengths."""
         columns = self.samples.columns(samples, *shape)
         if not self.graphs:
@@ -108,7 +108,7 @@ class Model:
         else:
             arrays, call.first = self._upload(columns, captured.examples.layouts, call.accesses)
             call.sources = [
-                (driver.copy_within, at, x._ptr, x.nbytes)
+                (driver.copy_within, at, ptr_of(x), x.nbytes)
                 for x, at in zip(arrays, offsets, strict=False)
             ]
             call.keep += arrays, columns
@@ -124,7 +124,7 @@ class Model:
 
     def _new_array(self, layout: Layout, accesses: list[Access]) -> DeviceArray:
         x = self.services.pool.new_array(layout)
-        accesses.append((x._live_block(self.name), None, OVERWRITE))
+        accesses.append((block_of(x, self.name), None, OVERWRITE))
         return x
 
     def _upload(
@@ -135,7 +135,7 @@ class Model:
         for x, column in zip(arrays, columns, strict=True):
             if size := len(column[0]):
                 table = array("q", [each for row in column for each in (address(row), size, size)])
-                segments.append(packed_segments(x._ptr, table.tobytes(), x.nbytes))
+                segments.append(packed_segments(ptr_of(x), table.tobytes(), x.nbytes))
         return arrays, [copy_step(UPLOAD, segments)] if segments else []
 
     def _download(
@@ -145,10 +145,10 @@ class Model:
         for layout in layouts:
             x = self._new_array(layout, call.accesses)
             hosts.append(host := self.services.transfers.results.new(layout))
-            targets.append((self.services.resources.driver.copy_within, x._ptr))
+            targets.append((self.services.resources.driver.copy_within, ptr_of(x)))
             call.keep += x, host
             if layout.nbytes:
-                segments.append(segment(x._ptr, address(host), layout.nbytes))
+                segments.append(segment(ptr_of(x), address(host), layout.nbytes))
         return hosts, targets, [copy_step(DOWNLOAD, segments)] if segments else []
 
     def _send_by_run(
@@ -158,7 +158,7 @@ class Model:
         columns: list[list[bytes]],
         shape: tuple[int, int],
         on_end: Callable[[], None],
-    ) -> tuple[Op[Any], Callable[[Sequence[int]], list[Any]]]:
+    ) -> tuple[Operation[Any], Callable[[Sequence[int]], list[Any]]]:
         accesses: list[Access] = []
         arrays, steps = self._upload(columns, self.samples.layouts(*shape), accesses)
 

@@ -12,7 +12,6 @@ from .._util import KiB, MiB
 
 _SMALLEST, _MOST_BYTES = 32 * KiB, 256 * MiB
 _BATCHES = 4  # Two are under way, and the rest gather. Further requests take ordinary memory.
-Row = list[NDArray[np.uint8]]  # The bytes of each of a sample's arrays.
 
 
 class PinnedRows:
@@ -34,5 +33,5 @@ class PinnedRows:
         return cls(await pool.new_array(new_layout((rows, size), np.uint8)), layouts, fd)
 
     def take(self) -> "Lease[Any] | None":
-        """Its item is a `Row`, which is free again once the lease is dropped."""
+        """Its item has the bytes of each of a sample's arrays, until the lease is dropped."""
         return self._lease(self._free.pop(), self._free, False) if self._free else None

@@ -3,11 +3,11 @@
 from itertools import islice
 from typing import Any
 
-from .._scheduler.op import Op
+from .._scheduler.op import Operation
 from .samples import Parts
 from .shapes import Shapes
 
-Request = tuple[Op[Any], Parts, int, float]  # With its length, and the time of its call.
+Request = tuple[Operation[Any], Parts, int, float]  # With its length, and the time of its call.
 
 
 class Waiting:

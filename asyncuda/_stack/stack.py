@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arrays import views
-from .._arrays.array import DeviceArray
+from .._arrays.array import DeviceArray, block_of, layout_of, ptr_of, stand_in
 from .._arrays.dtypes import scalar_as
 from .._arrays.layout import Layout, view_layout
 from .._copies.builder import TIGHT, CopyBuilder, Padding
@@ -25,7 +25,7 @@ from .._engine import address
 from .._engine.steps import APART, packed_segments, zeros
 from .._errors import BufferOverflowError
 from .._interop.host_arrays import is_host_array
-from .._scheduler.op import Op
+from .._scheduler.op import Operation
 from .._structures.left_behind import looks_like_data
 from .._structures.tree import name_the_leaf
 from .._util import KiB, brief
@@ -44,7 +44,7 @@ def stack(
     out: Any,
     padding: Padding,
     convert: Convert | None,
-) -> Op[Any]:
+) -> Operation[Any]:
     lane, skip = transfers.scheduler.enter(), checked_options(STACK, skip, convert)
     tree = SampleTree(listed_samples(samples), is_host_array, STACK, skip)
     if out is None and convert is None:
@@ -126,7 +126,7 @@ class _Stack:
     def _stackable(self, column: Column, pad: object, out: object) -> Samples | NDArray[Any] | None:
         layout = None
         if out is not None and not column.is_skipped and self._foreign.is_array(out):
-            layout = self.builder.on_device(out, f"{STACK}: out{column.path}")._layout
+            layout = layout_of(self.builder.on_device(out, f"{STACK}: out{column.path}"))
         try:
             return stackable(column, pad, layout)
         except TypeError:
@@ -162,7 +162,7 @@ class _Stack:
     def _send(
         self, samples: Samples, batch: DeviceArray, fill: NDArray[Any] | None, *, new: bool
     ) -> None:
-        if batch._layout.is_flat and self._send_flat(samples, batch, fill):
+        if layout_of(batch).is_flat and self._send_flat(samples, batch, fill):
             return
         if new:
             self.builder.steps.zero_padding(batch)
@@ -172,7 +172,9 @@ class _Stack:
         self.builder.steps.keep += arrays
         for number, host in enumerate(arrays):
             if host.shape not in layouts:
-                layouts[host.shape], _ = views.sliced(batch._layout, (0, *map(slice, host.shape)))
+                layouts[host.shape], _ = views.sliced(
+                    layout_of(batch), (0, *map(slice, host.shape))
+                )
             place = _part_of(batch, layouts[host.shape], number)
             self._planner.across(self.builder.steps, place, host, up=True)
 
@@ -198,17 +200,17 @@ class _Stack:
             self.builder.steps.keep.append(filler)
             table[:, 1, 0] = address(filler)
         table[..., 2] = table[..., 1]
-        slack = 0 if batch._live_block(STACK).size else APART
+        slack = 0 if block_of(batch, STACK).size else APART
         rows = table[table[..., 1] > 0].tobytes()
-        self.builder.steps.up.append(packed_segments(batch._ptr, rows, batch.nbytes, slack))
+        self.builder.steps.up.append(packed_segments(ptr_of(batch), rows, batch.nbytes, slack))
         self.builder.steps.keep.append(samples.owners)
         return True
 
     def _fill(self, batch: DeviceArray, fill: NDArray[Any]) -> None:
         """Only one sample's worth crosses the link, and the device repeats that."""
-        layout = batch._layout
+        layout = layout_of(batch)
         if layout.is_flat and not any(fill.tobytes()):
-            self.builder.steps.zero.append(zeros(batch._ptr, batch.nbytes))
+            self.builder.steps.zero.append(zeros(ptr_of(batch), batch.nbytes))
             return
         first, rest = CopySteps(), batch[1:]
         first.keep.append(fill)
@@ -303,4 +305,4 @@ def fill_value(pad: object, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def _part_of(batch: DeviceArray, layout: Layout, number: int) -> DeviceArray:
     """Only to plan with: the operation's access is to the whole batch."""
-    return DeviceArray(batch._owner, batch._lease, layout, batch._ptr + number * batch.strides[0])
+    return stand_in(batch, layout, number * batch.strides[0])

@@ -19,7 +19,7 @@ from .._errors import AbortedError, CudaError
 from .._scheduler.block import Access
 from .._scheduler.dependencies import Lane, Streams
 from .._scheduler.failure import copy_of
-from .._scheduler.op import RUNNING, Hooks, Op
+from .._scheduler.op import RUNNING, Hooks, Operation
 from .._scheduler.scheduler import Scheduler
 from .stream import CurrentStreams
 
@@ -102,7 +102,7 @@ class Turns:
         needs: Iterable[int] = (),
         followed: Iterable[int] = (),
         at_once: bool = False,
-    ) -> Op[Any]:
+    ) -> Operation[Any]:
         """With `at_once`, the caller knows that the turn is free and the operation is ready."""
         resources = self._resources
         while kind == RUNNING and self._threads < resources.run_threads:
@@ -132,9 +132,9 @@ class Turns:
             self._unfinished.discard(job)
             raise
         if kind == RUNNING:
-            lane.filler = op._id
+            lane.filler = op.id
         elif at_once:
-            resources.engine.take_turn(self._perform, op._id)
+            resources.engine.take_turn(self._perform, op.id)
         return op
 
     def follow_last(self, job: Job) -> None:
@@ -171,7 +171,7 @@ class Turns:
 
     def _perform(self, id: int) -> tuple[int, bool]:
         op = self._scheduler.ops.get(id)
-        job = None if op is None else op._hooks.job
+        job = None if op is None else op.hooks.job
         if not isinstance(job, Job):  # The device was closed without waiting.
             return 0, False
         driver, event = self._driver, 0

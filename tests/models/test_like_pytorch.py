@@ -211,6 +211,9 @@ CHANGES = {
     "layers.2.bias was given other memory": lambda m: setattr(
         m.layers[2].bias, "data", m.layers[2].bias + 1
     ),
+    "layers.2.weight was given another shape": lambda m: setattr(
+        m.layers[2].weight, "data", m.layers[2].weight.data.t()
+    ),
     "training went from False to True": lambda m: m.train(),
     "temperature went from 1.0 to 2": lambda m: setattr(m, "temperature", 2),
     "settings.shift went from 0 to 1": lambda m: setattr(m.settings, "shift", 1),

@@ -26,7 +26,7 @@ class Race:
     def start(self, name, priority, host, x):
         with self.gpu.priority(priority):
             op = self.gpu.upload(host, out=x) if self.up else self.gpu.download(x, out=host)
-        op._hooks = op._hooks._replace(on_done=lambda _: self.order.append(name))
+        op.hooks = op.hooks._replace(on_done=lambda _: self.order.append(name))
         self.ops.append(op)
 
     async def run(self, *entries):

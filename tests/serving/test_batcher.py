@@ -5,6 +5,7 @@ import contextvars
 import gc
 import json
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 
@@ -484,3 +485,15 @@ async def test_a_big_sample_is_its_callers_own_again_at_once(gpu, clients):
     async with gpu.batcher(scale, example, max_batch=4, convert=to_torch) as predict:
         await asyncio.gather(*map(client, range(clients)))
     await until(lambda: gpu.statistics().pinned_in_use == 0)
+
+
+async def test_a_dropped_batcher_answers_what_was_asked_and_then_frees_its_model(gpu):
+    model = torch.nn.Linear(4, 4).to(place(gpu))
+    predict = await gpu.batcher(model, noise(4), max_batch=2, max_wait=0.01, convert=to_torch)
+    answer, is_alive = asyncio.ensure_future(predict(noise(4))), weakref.ref(model)
+    del predict, model
+    gc.collect()
+    assert (await answer).shape == (4,)
+    del answer
+    await until(lambda: gc.collect() >= 0 and is_alive() is None)
+    await until_empty(gpu)
