@@ -44,7 +44,7 @@ $(VENV_PYTHON):
 	python3 -m venv .venv
 
 .venv/.has-%: pyproject.toml | $(VENV_PYTHON)
-	$(VENV_PYTHON) -m pip install --quiet "setuptools>=70.1" --editable ".[$*]"
+	ASYNCUDA_SKIP_ENGINE=1 $(VENV_PYTHON) -m pip install --quiet "setuptools>=70.1" --editable ".[$*]"
 	touch $@
 
 .venv/.has-wheel: | $(VENV_PYTHON)

@@ -1,5 +1,6 @@
 """Builds the native engine. Everything else is in pyproject.toml."""
 
+import os
 import sysconfig
 from glob import glob
 
@@ -23,4 +24,6 @@ engine = Extension(
     extra_link_args=["-pthread"],
 )
 
-setup(ext_modules=[engine], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+# The Makefile installs the checkout once for each extra, and builds the engine only once itself.
+engines = [] if os.environ.get("ASYNCUDA_SKIP_ENGINE") else [engine]
+setup(ext_modules=engines, options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -1,1 +1,1 @@
-"""DeviceArray, and lending one to another library."""
+"""DeviceArray, with its shape, strides and dtype, and how DLPack describes those."""

@@ -70,6 +70,7 @@ class SmallTensors:
             reads = self._foreign.accesses(plan.layouts, sources, None, READ)
             if not scheduler.is_ready(lane, reads, streams.all):
                 return None
+        # Ctrl-C loses this buffer, which is safer than reusing it under a copy.
         landing: NDArray[np.uint8] = resources.landings.pop()
         places = [*map(address(landing).__add__, plan.offsets)]
         if resources.backend.queue(DOWNLOAD, streams.main, places, sources, plan.sizes, _PATIENCE):

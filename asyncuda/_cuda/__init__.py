@@ -1,1 +1,1 @@
-"""Checked calls into the driver, and CUDA's binary formats."""
+"""Checked calls into the driver, and what an open device holds there."""

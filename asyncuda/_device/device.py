@@ -212,7 +212,7 @@ class Device:
         row_axis: int = -1,
         convert: Convert | None = None,
     ) -> Op[Any]:
-        """`upload(np.stack(samples))`, with no array in between. Leave them alone until done.
+        """`upload(np.stack(samples))`, with no big array between. Leave them alone until done.
 
         Samples may be structures: their arrays, numbers and lists of numbers are stacked, and other
         values, and those of the keys in `skip`, become lists. With `pad`, a value or a dict of them

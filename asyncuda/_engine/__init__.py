@@ -1,4 +1,4 @@
-"""The native engine, and the records that it takes and gives."""
+"""The native engine, its settings, and the records that it takes and gives."""
 
 from ._native import ENTRY_POINTS as ENTRY_POINTS
 from ._native import FATAL_CODES as FATAL_CODES

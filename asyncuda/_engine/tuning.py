@@ -16,7 +16,7 @@ _PROCESS = Path("/proc/self")
 
 @dataclass(frozen=True)
 class Tuning:
-    """The engine's settings. docs/architecture.md gives the measurements behind them."""
+    """The engine's settings. The figures in this file are from an H200, PCIe 5 and 16 cores."""
 
     copy_threads: int
     download_threads: int  # More would not make a download faster.
@@ -33,8 +33,12 @@ class Tuning:
     caches_slots: bool  # Fill slots through the cache: less memory traffic, but slower per thread.
     thread_bytes: int  # A transfer wakes one copy thread for each this many bytes.
     landings: int  # Pinned buffers, into which a caller's own stream copies small downloads.
+    # Only within this much do copy threads spin. Spinning after every chunk kept ten cores busy.
     bulk_bytes: int = 16 * MiB
-    tail_bytes: int = 64 * MiB  # The end of an upload, which is not left in the cores' own caches.
+    # The end of an upload, which is not left in the cores' own caches. From there, the link read
+    # 16 MiB at 18 GB/s, and from the shared cache at 30.
+    tail_bytes: int = 64 * MiB
+    # Each chunk costs 4 to 8 µs of the link, which a second stream does not hide.
     lone_chunk_bytes: int = 32 * MiB
     shared_chunk_bytes: int = 5 * MiB
 
@@ -47,15 +51,19 @@ def tune(pinned_limit: int, copy_threads: int | None, simulated: bool) -> Tuning
     cpus = usable_cpus()
     # The ring takes at most a quarter of the limit. The simulator's is small to open quickly.
     per_direction = min(4 * MiB if simulated else 32 * MiB, pinned_limit // 8)
+    # Eight slots of 4 MiB uploaded at 44 GB/s, sixteen at 39, and six of 1 MiB at 18.
     slot_bytes = max(4 * KiB, 1 << (per_direction // 8).bit_length() - 1)
     # Polling the simulator takes the GIL, so spinning on it would only slow the loop.
     spins = not simulated and cpus > 1
+    # On four cores, a fourth copy thread made the loop 3 to 5 ms late.
     threads = copy_threads or max(1, min(14, cpus * 7 // 8))
     return Tuning(
         copy_threads=threads,
         download_threads=min(threads, 8),
         thread_bytes=min(3 * MiB // 2, slot_bytes),
         landings=16 if pinned_limit >= GiB else 0,
+        # Streaming stores hold an upload to 31 GB/s, but three threads reach 20 with them and 14
+        # without.
         caches_slots=threads >= 10,
         slots=per_direction // slot_bytes,
         slot_bytes=slot_bytes,

@@ -1,4 +1,7 @@
-"""Backs the device pool with pages, which can move to wherever a new array needs them."""
+"""Backs the device pool with pages, which can move to wherever a new array needs them.
+
+Mapping waits for no kernel, and copies span mappings at full speed, so live arrays never move.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field

@@ -139,6 +139,14 @@ class PinnedPool:
             raise
         return array
 
+    async def spare_array(self, layout: Layout) -> NDArray[Any] | None:
+        """For what can do without: it waits for no room, and leaves half of the pool to others."""
+        with suppress(OutOfMemoryError):
+            if self.may_lend(layout.block_bytes) and (found := self._take(layout)):
+                await found[1]
+                return found[0]
+        return None
+
     def may_lend(self, size: int) -> bool:
         self.collect()
         return not self._wait_queue.waiting and self.in_use + size <= self.most_lent

@@ -1,1 +1,1 @@
-"""Hands operations to the engine, and their results to those who await them."""
+"""Works out what each operation must follow, submits it, and wakes those who await it."""

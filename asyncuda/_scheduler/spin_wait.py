@@ -1,4 +1,7 @@
-"""Keeps the loop awake while a completion is near, at the price of a core."""
+"""Keeps the loop awake while a completion is near, at the price of a core.
+
+A loop that sleeps through a copy loses up to 300 µs to waking and to cold caches.
+"""
 
 from collections.abc import Callable, Generator
 from typing import Any

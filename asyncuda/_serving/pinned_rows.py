@@ -25,12 +25,13 @@ class PinnedRows:
     async def for_samples(
         cls, layouts: list[Layout], most_rows: int, pool: PinnedPool, fd: WakeupFd
     ) -> "PinnedRows | None":
-        """`layouts` are those of a batch of one. None if they are too small to gain, or too big."""
+        """`layouts` are those of a batch of one. None if they are small, or there is no room."""
         size = sum(each.block_bytes for each in layouts)
         rows = min(_BATCHES * most_rows, min(_MOST_BYTES, pool.limit // 16) // max(size, 1))
         if size < _SMALLEST or not rows:
             return None
-        return cls(await pool.new_array(new_layout((rows, size), np.uint8)), layouts, fd)
+        memory = await pool.spare_array(new_layout((rows, size), np.uint8))
+        return None if memory is None else cls(memory, layouts, fd)
 
     def take(self) -> "Lease[Any] | None":
         """Its item has the bytes of each of a sample's arrays, until the lease is dropped."""

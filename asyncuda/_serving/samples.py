@@ -167,7 +167,7 @@ class Samples:
         parts = parts.copy()
         for at in self.arrays:
             dtype = self.fields[at].dtype
-            values = dice.permutation(np.frombuffer(parts[at], dtype))
+            values = dice.permutation(np.frombuffer(parts[at], dtype).copy())
             if values.size and (dtype.kind in "fc" or "float" in dtype.name):
                 # Scaling keeps signs, which a logarithm may need. Zeros can only be added to.
                 noise = dice.uniform(0.5, 1, values.size)

@@ -50,7 +50,8 @@ def stack(
     if out is None and convert is None:
         check_holds_arrays(tree, f"{STACK}: sample 0")
     call = _Stack(transfers, pad, padding, convert if out is None else None)
-    found = call.check(tree, out)
+    # The task's earlier work may yet fill the samples, which only the engine can wait for.
+    found = call.check(tree, out, may_read=transfers.scheduler.is_host_settled(lane))
     hosts = [values for _, values, _, _ in found if type(values) is np.ndarray]
     is_stacked = len(hosts) == len(found) and out is None and padding == TIGHT
     if is_stacked and (
@@ -86,7 +87,7 @@ class _Stack:
         return self._new_builder()
 
     def check(
-        self, tree: SampleTree, out: object
+        self, tree: SampleTree, out: object, *, may_read: bool
     ) -> list[tuple[Column, Samples | NDArray[Any], object, object]]:
         """Each column of arrays, with its pad and its `out`. The rest stay in the tree as lists."""
         columns, found = tree.columns(), []
@@ -104,8 +105,8 @@ class _Stack:
             elif out is not None and given is None:
                 raise TypeError(f"{STACK}: out{column.path} is None; pass an array there.")
             else:
-                is_small = type(values) is Samples and pad is None and given is None
-                found.append((column, _joined(values) if is_small else values, pad, given))
+                may_join = may_read and type(values) is Samples and pad is None and given is None
+                found.append((column, _joined(values) if may_join else values, pad, given))
         return found
 
     def _check_pad_keys(self, columns: list[Column]) -> None:

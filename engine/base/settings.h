@@ -1,4 +1,4 @@
-// What Python hands the engine when it is made. _resources/tuning.py explains the numbers.
+// What Python hands the engine when it is made. _engine/tuning.py explains the numbers.
 #pragma once
 
 #include <cstdint>

@@ -120,7 +120,8 @@ PyObject* flatten(PyObject*, PyObject* const* args, Py_ssize_t count) {
     return PyTuple_Pack(6, flat.signature.bytes().get(), flat.addresses.get(), flat.owners.get(),
                         outline.get(), flat.form.bytes().get(), flat.kinds.get());
   });
-  if (result || !(PyErr_ExceptionMatches(PyExc_TypeError) || PyErr_ExceptionMatches(PyExc_ValueError)))
+  if (result ||
+      !(PyErr_ExceptionMatches(PyExc_TypeError) || PyErr_ExceptionMatches(PyExc_ValueError)))
     return result;
   PyErr_Clear();
   Py_RETURN_NONE;

@@ -1,4 +1,5 @@
 // A CUDA stream whose progress is followed by recording events and querying them.
+// Host callbacks would take the GIL, and never run after a fault.
 #pragma once
 
 #include <cstdint>

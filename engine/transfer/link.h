@@ -1,7 +1,8 @@
 // One direction of the PCIe link, with its half of the staging ring.
 //
 // CUDA serves copies first come, first served. So only a couple of chunks are ever with the
-// driver, and this class picks whose goes next.
+// driver, and this class picks whose goes next. A copy that is queued behind a long kernel stalls
+// other streams' copies, so none is issued before it can run.
 #pragma once
 
 #include <deque>

@@ -1,5 +1,6 @@
 // Sends a small upload on a kernel stream instead of the link's, while nothing else is in flight.
 // Its task's kernel can then follow it on that stream, with no round trip through the host.
+// With a kernel of 20 to 50 µs, this saves a small trip 2 µs, and early_read.h 6 to 8.
 #pragma once
 
 #include <cstring>

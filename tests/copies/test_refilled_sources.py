@@ -83,3 +83,14 @@ async def test_a_download_into_other_bytes_delays_no_read(gpu, kernels):
         op = gpu.upload(both[8:])
         both[8:] = 1
     assert not (await gpu.download(await op)).any()
+
+
+@pytest.mark.parametrize("filler", ["download", "run"])
+async def test_small_samples_are_stacked_only_once_earlier_work_has_filled_them(
+    gpu, kernels, filler
+):
+    a, x = np.zeros(4, "f4"), gpu.zeros(4, "f4")
+    async with kernels.held(x, x, 7):
+        gpu.download(x, out=a) if filler == "download" else gpu.run(lambda _: a.fill(7), x)
+        batch = gpu.stack([a, a])
+    assert (await gpu.download(await batch) == 7).all()

@@ -497,3 +497,12 @@ async def test_a_dropped_batcher_answers_what_was_asked_and_then_frees_its_model
     del answer
     await until(lambda: gc.collect() >= 0 and is_alive() is None)
     await until_empty(gpu)
+
+
+async def test_entering_never_waits_for_room_that_it_can_do_without(device):
+    async with asyncuda.open(device, pinned_limit=64 << 20) as gpu:
+        held, sample = await gpu.pinned(45 << 20, "u1"), {"x": noise(65536), "none": noise(0)}
+        entry = gpu.batcher(lambda batch: batch["x"] * 2, sample, max_batch=4, convert=to_torch)
+        async with asyncio.timeout(60), entry as predict:
+            assert_same(await predict(sample), 2 * sample["x"])
+        del held

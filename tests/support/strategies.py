@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from hypothesis import strategies as st
 
+from asyncuda._arrays.array import view_of
 from asyncuda._arrays.layout import view_layout
 
 from .data import random_bytes
@@ -50,7 +51,7 @@ def device_view(x, scrambling):
     shape, strides = (
         tuple(each[at] for at in scrambling.order) for each in (view.shape, view.strides)
     )
-    return view._view(view_layout(view.dtype, shape, strides, 0, 0, False), 0)
+    return view_of(view, view_layout(view.dtype, shape, strides, 0, 0, False), 0)
 
 
 @st.composite
