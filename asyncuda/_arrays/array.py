@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike
 
 from .._errors import of_another_device
 from .._scheduler.block import Access, Block
-from .._scheduler.dependencies import READ, Streams
 from .._scheduler.exports import Exports
+from .._scheduler.lane import READ, Streams
 from .._scheduler.region import Region
 from . import views
 from .dlpack import CUDA, format_of, stream_handle

@@ -17,7 +17,7 @@ from .._errors import ClosedError
 from .._kernels.kernel import Kernel
 from .._loop.shared import PrivateLoop, SharedLoop
 from .._models.graph import Graph
-from .._pipelines.pipeline import PipelineBlock
+from .._pipelines.pipeline import PREFETCH_DEPTH, PipelineBlock
 from .._scheduler.op import Op
 from .._serving.batcher import Batcher
 from .._serving.entry import BatcherEntry
@@ -280,7 +280,7 @@ class BlockingDevice(_Face):
         self,
         source: Iterable[object] | AsyncIterable[object],
         *,
-        depth: int = 2,
+        depth: int = PREFETCH_DEPTH,
         row_align: int | None = None,
         row_axis: int = -1,
         convert: Convert | None = None,

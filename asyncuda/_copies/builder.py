@@ -25,7 +25,7 @@ from .._interop.new_tensors import NewTensors
 from .._interop.streams import TorchMark
 from .._memory.device_pool import DevicePool
 from .._scheduler.block import Block
-from .._scheduler.dependencies import OVERWRITE, READ
+from .._scheduler.lane import OVERWRITE, READ
 from .._scheduler.region import Region
 from .._scheduler.region_index import RegionIndex
 from .._scheduler.scheduler import Scheduler

@@ -23,7 +23,7 @@ from .._interop.streams import TorchMark
 from .._memory.device_pool import DevicePool
 from .._memory.pageable import SLOW_TO_FREE
 from .._scheduler.block import Access
-from .._scheduler.dependencies import OVERWRITE, READ, Lane
+from .._scheduler.lane import OVERWRITE, READ, Lane
 from .._scheduler.op import BORROWING, NO_HOOKS, Hooks, Operation
 from .._scheduler.scheduler import Scheduler
 from .._structures.kinds import kind_of

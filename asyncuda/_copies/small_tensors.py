@@ -18,7 +18,7 @@ from .._engine.steps import DOWNLOAD, UPLOAD, Step, stream_fence
 from .._engine.tuning import LANDING_BYTES
 from .._interop.foreign import Foreign
 from .._interop.new_tensors import NewTensors
-from .._scheduler.dependencies import READ, Lane
+from .._scheduler.lane import READ, Lane
 from .._scheduler.op import BORROWING, NO_HOOKS, Hooks, Operation
 from .._scheduler.scheduler import Scheduler
 from .._turns.stream import CurrentStreams

@@ -26,7 +26,7 @@ from .._errors import ChangedError, cuda_error
 from .._interop import cupy
 from .._interop.foreign import Foreign, Loan
 from .._scheduler.block import Access, Block
-from .._scheduler.dependencies import READ, Lane
+from .._scheduler.lane import READ, Lane
 from .._scheduler.op import BORROWING, INTERNAL, Hooks, Operation
 from .._scheduler.region import Region
 from .._scheduler.scheduler import Scheduler

@@ -23,7 +23,7 @@ from .._engine.steps import (
 from .._memory.device_pool import DevicePool
 from .._memory.pinned_pool import PinnedPool
 from .._scheduler.block import Access
-from .._scheduler.dependencies import OVERWRITE, READ
+from .._scheduler.lane import OVERWRITE, READ
 from .._scheduler.op import KERNEL
 from .._scheduler.scheduler import Scheduler
 from .row_index import Index, Rows

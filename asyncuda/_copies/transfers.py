@@ -18,7 +18,7 @@ from .._interop.tables import columns_of, is_table
 from .._memory.device_pool import DevicePool
 from .._memory.pageable import SLOW_TO_FREE
 from .._memory.pinned_pool import PinnedPool
-from .._scheduler.dependencies import OVERWRITE, READ, Lane
+from .._scheduler.lane import OVERWRITE, READ, Lane
 from .._scheduler.op import BORROWING, Hooks, Operation
 from .._scheduler.scheduler import Scheduler
 from .._structures.tree import Tree, checked_skip, name_the_leaf

@@ -36,7 +36,7 @@ from .._models.capture import Capturer
 from .._models.graph import Graph
 from .._models.run import run
 from .._models.services import Services
-from .._pipelines.pipeline import pipeline
+from .._pipelines.pipeline import PREFETCH_DEPTH, pipeline
 from .._pipelines.refills import with_cuda_tensors_cloned
 from .._scheduler.op import DEVICE_ONLY, Op
 from .._scheduler.scheduler import Scheduler
@@ -430,7 +430,7 @@ class Device:
         self,
         source: Iterable[object] | AsyncIterable[object],
         *,
-        depth: int = 2,
+        depth: int = PREFETCH_DEPTH,
         row_align: int | None = None,
         row_axis: int = -1,
         convert: Convert | None = None,

@@ -38,6 +38,7 @@ class Tuning:
     # The end of an upload, which is not left in the cores' own caches. From there, the link read
     # 16 MiB at 18 GB/s, and from the shared cache at 30.
     tail_bytes: int = 64 * MiB
+    # For pinned memory; a staged chunk is one slot at most.
     # Each chunk costs 4 to 8 µs of the link, which a second stream does not hide.
     lone_chunk_bytes: int = 32 * MiB
     shared_chunk_bytes: int = 5 * MiB

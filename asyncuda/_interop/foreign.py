@@ -20,14 +20,14 @@ from .._arrays.layout import (
 from .._cuda.resources import Resources
 from .._engine.steps import Step, stream_fence
 from .._errors import NotOnHostError, of_another_device
-from .._scheduler.access_log import AccessLog
 from .._scheduler.block import Access, Block
-from .._scheduler.dependencies import READ, Dependencies
 from .._scheduler.export_rule import Record
 from .._scheduler.failure import Failure
+from .._scheduler.lane import READ, Dependencies
 from .._scheduler.op import Operation
 from .._scheduler.region import Region, Scattered
 from .._scheduler.scheduler import Scheduler
+from .._scheduler.slice_dependencies import AccessLog
 from .._scheduler.standing_reads import StandingReads
 from .._util import brief
 from . import cupy, pytorch

@@ -14,7 +14,7 @@ from .._arrays import dlpack, dtypes
 from .._arrays.array import DeviceArray, capsule_of, owner_of
 from .._arrays.layout import Layout, strided_layout
 from .._engine.steps import Step, event_fence, stream_fence
-from .._scheduler.dependencies import Streams
+from .._scheduler.lane import Streams
 from .._util import brief, per_class
 from .private_calls import stream_getter
 

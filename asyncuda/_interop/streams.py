@@ -7,7 +7,7 @@ from cuda.bindings import driver as cuda
 
 from .._arrays.dlpack import stream_handle
 from .._engine.steps import Step, event_fence, stream_fence
-from .._scheduler.dependencies import Streams
+from .._scheduler.lane import Streams
 from .._scheduler.scheduler import Scheduler
 from . import cupy, pytorch
 

@@ -11,7 +11,7 @@ from .._arrays.array import DeviceArray, Owner, access_to, layout_of, ptr_of
 from .._interop.foreign import Foreign
 from .._interop.streams import TorchMark
 from .._scheduler.block import Access
-from .._scheduler.dependencies import READ, UPDATE
+from .._scheduler.lane import READ, UPDATE
 from .._util import brief, whole_number
 from .signature import Parameter
 

@@ -8,7 +8,7 @@ import numpy as np
 from .._arrays.array import DeviceArray, layout_of, ptr_of
 from .._cuda.backend import Backend
 from .._scheduler.block import Access
-from .._scheduler.dependencies import READ
+from .._scheduler.lane import READ
 from .._scheduler.region import array_at
 
 

@@ -11,9 +11,9 @@ from .._cuda.resources import Resources
 from .._engine.steps import ZERO, copy_step, stream_fence, zeros
 from .._errors import OutOfMemoryError
 from .._scheduler.block import Block
-from .._scheduler.dependencies import OVERWRITE, Lane, Streams
 from .._scheduler.export_rule import SETTLED
 from .._scheduler.failure import Failure
+from .._scheduler.lane import OVERWRITE, Lane, Streams
 from .._scheduler.op import DEVICE_ONLY, INTERNAL
 from .._scheduler.scheduler import Scheduler
 from .._util import KiB, MiB, round_up

@@ -10,8 +10,8 @@ from functools import partial
 from .._cuda.address_space import AddressSpace
 from .._engine.steps import map_step, release_step
 from .._scheduler.block import Block
-from .._scheduler.dependencies import Lane
 from .._scheduler.failure import Failure
+from .._scheduler.lane import Lane
 from .._scheduler.scheduler import Scheduler
 from .._util import round_up
 from .free_ranges import FreeRanges

@@ -15,8 +15,8 @@ from .._cuda.driver import ALREADY_REGISTERED
 from .._cuda.resources import Resources
 from .._engine import Lease
 from .._errors import ClosedError, CudaError, DeviceLostError
-from .._scheduler.dependencies import Lane
 from .._scheduler.failure import Failure
+from .._scheduler.lane import Lane
 from .._scheduler.op import BORROWING, RUNNING, Operation
 from .._scheduler.scheduler import Scheduler
 from .pinned_pool import PinnedPool

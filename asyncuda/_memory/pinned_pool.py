@@ -17,8 +17,8 @@ from .._cuda.host_pages import Mapping
 from .._cuda.resources import Resources
 from .._engine.steps import pin_step, unpin_step
 from .._errors import OutOfMemoryError
-from .._scheduler.dependencies import Lane
 from .._scheduler.failure import Failure
+from .._scheduler.lane import Lane
 from .._scheduler.memory_usage import MemoryUsage
 from .._scheduler.op import OnDone, Operation
 from .._scheduler.region import array_at

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from .._engine.steps import pin_step, unpin_step
-from .._scheduler.dependencies import Lane
 from .._scheduler.failure import Failure
+from .._scheduler.lane import Lane
 from .._scheduler.memory_usage import MemoryUsage
 from .._scheduler.op import INTERNAL, Hooks, OnDone, Operation
 from .._scheduler.scheduler import Scheduler

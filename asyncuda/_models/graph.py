@@ -14,7 +14,7 @@ from .._engine import address
 from .._errors import ChangedError
 from .._interop.streams import TorchMark
 from .._scheduler.block import Access
-from .._scheduler.dependencies import OVERWRITE, READ, UPDATE, Lane
+from .._scheduler.lane import OVERWRITE, READ, UPDATE, Lane
 from .._scheduler.op import BORROWING, KERNEL, Op, Operation
 from .._turns.stream import CurrentStreams
 from .._turns.turns import Job, Turns
@@ -24,7 +24,7 @@ from .held import Held
 from .outputs import Outputs
 from .run import name_of
 from .services import Services
-from .watch import Watch
+from .staleness import Watch
 
 Copy = Callable[[int, int, int, int], None]
 

@@ -3,8 +3,8 @@
 from .._arrays.array import DeviceArray, block_for_parts, block_of, is_freed, owner_of, region_of
 from .._cuda.teardown import clean_up
 from .._scheduler.block import Access, Block
-from .._scheduler.dependencies import OVERWRITE, READ, UPDATE, Dependencies, Lane, Streams
 from .._scheduler.exports import Permit
+from .._scheduler.lane import OVERWRITE, READ, UPDATE, Dependencies, Lane, Streams
 from .._scheduler.op import INTERNAL
 from .._scheduler.region import Region
 from .._scheduler.standing_reads import StandingReads

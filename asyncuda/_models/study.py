@@ -18,8 +18,8 @@ from .._structures.state import are_equal
 from .._turns.reach import MISSING, Executed, Place, Reach, is_plain
 from .._util import MiB, brief
 from .outputs import CAPTURE, Outputs
+from .staleness import Watch, host_bytes
 from .touches import Span, Touches, span_of
-from .watch import Watch, host_bytes
 
 _CAPTURE_UNSUPPORTED = 900
 _MOST_COMPARED = MiB

@@ -14,7 +14,7 @@ from .._interop.host_arrays import is_host_array
 from .._interop.pytorch import is_tensor_type
 from .._interop.streams import TorchMark
 from .._scheduler.block import Access
-from .._scheduler.dependencies import READ, UPDATE
+from .._scheduler.lane import READ, UPDATE
 from .._structures.kinds import kind_of
 from .._structures.tree import Tree, name_the_leaf
 from .._util import brief

@@ -25,6 +25,7 @@ from .._util import brief, whole_number
 from .refills import arrays_in, sample_of
 from .sources import END, Source, open_source
 
+PREFETCH_DEPTH = 2
 _GRACE = 0.02  # Seconds that prefetch holds a result back, so that a next upload is under way.
 _RECHECK = 0.02  # Seconds between looks at an item that waits for memory.
 _MOST_WATCHED = 16  # Items whose memory a new one is compared with, as for a ring of buffers.

@@ -6,12 +6,12 @@ an access log, until the next write to all of it.
 
 from collections.abc import Callable
 
-from .access_log import AccessLog
-from .dependencies import FEWEST_TO_PRUNE, READ, Dependencies, Lane, Streams
 from .export_rule import Record, all_awaited
 from .failure import Failure
+from .lane import FEWEST_TO_PRUNE, READ, Dependencies, Lane, Streams
 from .memory_usage import MemoryUsage
 from .region import Region
+from .slice_dependencies import AccessLog
 from .standing_reads import StandingReads
 
 _MOST_WAITS = 64

@@ -4,7 +4,7 @@ import sys
 from operator import attrgetter
 from typing import NamedTuple
 
-from .dependencies import Lane
+from .lane import Lane
 from .region import Region
 from .region_index import RegionIndex
 

@@ -10,7 +10,7 @@ from .._engine import Exporter, WakeupFd
 from .._errors import ClosedError
 from .block import Access, Block, ExportState
 from .byte_set import ByteSet
-from .dependencies import Dependencies, Lane, Streams
+from .lane import Dependencies, Lane, Streams
 from .region import Region
 from .region_index import RegionIndex
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from .._loop.backends import Loop, Waiter, wake
 from .._loop.wakeups import Wakeups
 from .block import Access
-from .dependencies import Lane
 from .failure import Failure
+from .lane import Lane
 from .spin_wait import SpinWait
 
 _T_co = TypeVar("_T_co", covariant=True)

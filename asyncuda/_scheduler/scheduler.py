@@ -21,12 +21,12 @@ from .._errors import (
 )
 from .._loop.wakeups import Wakeups
 from .block import Access, Block
-from .dependencies import READ, Dependencies, Lane, Streams
 from .error_log import ErrorLog
 from .export_rule import Record
 from .exports import Exports
 from .failure import Failure
 from .guard import Guard
+from .lane import READ, Dependencies, Lane, Streams
 from .memory_usage import MemoryUsage
 from .op import DEVICE_ONLY, INTERNAL, KERNEL, KINDS, NO_HOOKS, RUNNING, Hooks, OnDone, Operation
 from .region import Region

@@ -6,7 +6,7 @@ are recorded once, on a stand-in, and whoever writes one of the arrays looks the
 
 from typing import Protocol
 
-from .dependencies import Dependencies
+from .lane import Dependencies
 from .region import Region
 from .region_index import RegionIndex
 

@@ -15,8 +15,8 @@ from weakref import ref
 from .._errors import AbortedError, ChangedError, ClosedError, QueueFullError
 from .._loop.backends import Waiter, wake
 from .._loop.worker import Worker
-from .._scheduler.dependencies import Lane
 from .._scheduler.failure import Failure
+from .._scheduler.lane import Lane
 from .._scheduler.op import DEVICE_ONLY, INTERNAL, NO_HOOKS, Op, Operation, settle_all
 from .._scheduler.scheduler import Scheduler
 from .batches import Model, Slot

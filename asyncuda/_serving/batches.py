@@ -18,8 +18,8 @@ from .._models.graph import Call, Captured, Copy
 from .._models.run import Caller, Run
 from .._models.services import Services
 from .._scheduler.block import Access
-from .._scheduler.dependencies import OVERWRITE, Lane
 from .._scheduler.exports import Permit
+from .._scheduler.lane import OVERWRITE, Lane
 from .._scheduler.op import KERNEL, RUNNING, Operation
 from .._turns.stream import CurrentStreams
 from .._util import KiB

@@ -101,9 +101,10 @@ class SampleTree(Tree):
     def _columns_in(
         self, node: Node, samples: list[Any], keys: tuple[Any, ...]
     ) -> Iterator[Column]:
-        rows = [[*each.values()] for each in samples if type(each) is dict and [*each] == node.keys]
-        for number, sample in enumerate(samples) if len(rows) < len(samples) else ():
-            del rows[number:]
+        are_dicts = node.cls is dict and set(map(type, samples)) == {dict}
+        are_alike = are_dicts and list(map(list, samples)).count(list(node.keys)) == len(samples)
+        rows: list[Any] = list(map(dict.values, samples)) if are_alike else []
+        for number, sample in () if are_alike else enumerate(samples):
             what = f"{self._name}: sample {number}"
             try:
                 if type(sample) is not node.cls and is_list_of_scalars(sample):

@@ -29,8 +29,8 @@ from .._scheduler.op import Operation
 from .._structures.left_behind import looks_like_data
 from .._structures.tree import name_the_leaf
 from .._util import KiB, brief
-from .columns import STACK, Samples, sample_name, stackable
 from .sample_tree import Column, SampleTree
+from .sample_values import STACK, Samples, sample_name, stackable
 
 _MOST_JOINED = 64
 _MOST_FILL_SENT = 256 * KiB  # For one sample. With more, the device fills the batch itself.

@@ -11,7 +11,7 @@ from .._arrays.dlpack import LEGACY_STREAM, stream_handle
 from .._cuda.backend import Backend
 from .._interop import cupy, pytorch
 from .._interop.streams import stream_in
-from .._scheduler.dependencies import Streams
+from .._scheduler.lane import Streams
 from .._util import brief
 
 _thread = threading.local()

@@ -17,8 +17,8 @@ from .._engine import Engine
 from .._engine.steps import BY_LOOP, Step, turn_step
 from .._errors import AbortedError, CudaError
 from .._scheduler.block import Access
-from .._scheduler.dependencies import Lane, Streams
 from .._scheduler.failure import copy_of
+from .._scheduler.lane import Lane, Streams
 from .._scheduler.op import RUNNING, Hooks, Operation
 from .._scheduler.scheduler import Scheduler
 from .stream import CurrentStreams

@@ -1,4 +1,4 @@
-"""What a new operation must follow.
+"""A task's lane, and the record in which a new operation gathers what it must follow.
 
 Operations appear as ids, so that a block keeps no result alive. The engine ignores the ids of
 those that are over.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from .sample_tree import Column, is_list_of_scalars
 
 STACK = "gpu.stack()"
 _PYTHON_NUMBERS = {bool, int, float, complex}
+_dtype, _shape = attrgetter("dtype"), attrgetter("shape")
 
 
 class Samples(NamedTuple):
@@ -39,11 +41,14 @@ def stackable(column: Column, pad: object, out: Layout | None) -> Samples | NDAr
     """
     if column.is_skipped:
         return None
-    examples = {type(value): value for value in column.values}
-    if len(examples) == 1 and np.ndarray in examples:
+    types = set(map(type, column.values))
+    if types == {np.ndarray}:
         return _checked(column, _of_arrays(column.values))
+    if types <= _PYTHON_NUMBERS:
+        return _numbers(column, types, out)
+    examples = {type(value): value for value in column.values}
     if any(map(sample_numbers.is_number, examples.values())):
-        return _numbers(column, set(examples), out)
+        return _numbers(column, types, out)
     has_arrays = any(map(is_host_array, examples.values()))
     if any(kind_of(cls) and not is_host_array(value) for cls, value in examples.items()):
         lists = _lists(column, has_arrays, pad, out)
@@ -154,8 +159,6 @@ def _agreed_dtype(column: Column, dtypes: dict[int, np.dtype[Any]]) -> np.dtype[
 
 
 def _host_arrays(column: Column) -> list[NDArray[Any]]:
-    if set(map(type, column.values)) == {np.ndarray}:
-        return column.values
     return _each(column, _host_array if column.place else partial(as_host_array, what="it"))
 
 
@@ -179,13 +182,12 @@ _Found = tuple[Sequence[np.dtype[Any]], Samples]
 
 
 def _of_arrays(arrays: list[NDArray[Any]]) -> _Found:
-    dtypes = [each.dtype for each in arrays]
-    addresses: list[int] | None = None
+    dtypes, addresses = list(map(_dtype, arrays)), [0]
     if all(each.isnative and each.names is None and not each.hasobject for each in set(dtypes)):
         addresses = list(map(flat_address, arrays))
-        addresses = addresses if all(addresses) else None
+    shapes = list(map(_shape, arrays))
     return dtypes, Samples(
-        dtypes[0], [each.shape for each in arrays], addresses, arrays, lambda: arrays
+        dtypes[0], shapes, addresses if all(addresses) else None, arrays, arrays.copy
     )
 
 
@@ -218,4 +220,4 @@ def _checked(column: Column, found: _Found) -> Samples:
             f"{sample_name(column, number)} has shape {shapes[number]}, but sample 0 has shape "
             f"{shapes[0]}; give them the same number of axes."
         )
-    return samples._replace(dtype=dtype)
+    return samples if dtype is samples.dtype else samples._replace(dtype=dtype)

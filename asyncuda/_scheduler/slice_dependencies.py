@@ -1,9 +1,9 @@
-"""Reads and writes of parts of a block, byte for byte."""
+"""What an access to a part of a block must follow, by a log of its reads and writes."""
 
 from .byte_set import ByteSet
-from .dependencies import FEWEST_TO_PRUNE, READ, Dependencies, Lane
 from .export_rule import Record
 from .failure import Failure
+from .lane import FEWEST_TO_PRUNE, READ, Dependencies, Lane
 from .region import Region
 from .region_index import RegionIndex
 
