@@ -26,8 +26,8 @@ async def main(calls):
             back = await gpu.download(await gpu.copy(await gpu.upload([a, a.T])))
             assert np.array_equal((await gpu.download(batch["x"]))[1], back[1].T)
             if (number + 1) % (calls // 25) == 0:
-                sizes.append(round(resident(), 1))
-    print(f"MiB after each fifth of {calls:,} calls: {sizes}")
+                sizes.append(resident())
+                print(f"{sizes[-1]:.1f} MiB after {5 * (number + 1):,} calls", flush=True)
     assert sizes[-1] - sizes[0] <= _MOST_GROWTH
 
 
