@@ -1,6 +1,7 @@
 """Resident memory over calls whose shapes never repeat: python -m support.new_shapes 1000000"""
 
 import asyncio
+import math
 import sys
 from pathlib import Path
 
@@ -17,11 +18,13 @@ def resident():
 
 
 async def main(calls):
-    data, sizes = np.arange(128**2, dtype="i2"), []
+    data, sizes = np.arange(60**3).astype("u1"), []
     async with asyncuda.open() as gpu:
         for number in range(calls // 5):
-            shape = (1,) * (number // 128**2) + (1 + number % 128, 1 + number // 128 % 128)
-            a = data[: np.prod(shape)].reshape(shape)
+            # A prime step visits every shape once, with big and small ones mixed throughout.
+            code = number * 100_003 % 60**3
+            shape = (1 + code % 60, 1 + code // 60 % 60, 1 + code // 3600)
+            a = data[: math.prod(shape)].reshape(shape)
             batch = await gpu.stack([{"x": a}, {"x": a}], convert=asyncuda.to_torch)
             back = await gpu.download(await gpu.copy(await gpu.upload([a, a.T])))
             assert np.array_equal((await gpu.download(batch["x"]))[1], back[1].T)
