@@ -210,11 +210,17 @@ async def test_an_answer_is_the_same_in_any_company_and_after_any_batch(gpu):
 
 
 async def test_a_rare_length_waits_no_longer_than_the_flood_around_it(gpu):
+    async def client(number):
+        await predict(noise(8 if number == 17 else 2))
+        answered.append(number)
+
+    answered = []
     async with gpu.batcher(twice, noise(3), max_batch=4, **RAGGED) as predict:
         async with held_still(gpu):
-            ops = [predict(noise(8 if number == 17 else 2)) for number in range(200)]
-        await ops[17]
-        assert sum(op.done() for op in ops) <= 17 + 3 * 4
+            clients = asyncio.gather(*map(client, range(200)))
+            await until(lambda: predict.statistics().requests == 200)
+        await clients
+    assert answered.index(17) <= 17 + 3 * 4
 
 
 @both_ways
