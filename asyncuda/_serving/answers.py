@@ -1,9 +1,10 @@
 """Splits what `fn` gives for a batch into an answer for each request."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._cuda.backend import Backend
 from .._interop.host_arrays import as_host_array, is_host_array
@@ -17,60 +18,60 @@ from .samples import BATCHER
 _MOST_SHARED = 64 * KiB
 
 
-class Result(NamedTuple):
-    """What one call of `fn` gave, with its arrays on the host."""
+class Result:
+    """What one call of `fn` gave, taken apart. The lists at the paths in `whole` stay whole."""
 
-    tree: SampleTree
-    leaves: list[Any]
-    paths: list[str]
+    def __init__(self, value: object, whole: Collection[str] = ()) -> None:
+        self.tree = SampleTree([value], is_array, BATCHER, (), whole)
+        columns = self.tree.columns()
+        self.leaves = [column.values[0] for column in columns]
+        self.paths = [column.path for column in columns]
+        self.list_lengths = self.tree.list_lengths()
+        for path, leaf in zip(self.paths, self.leaves, strict=True):
+            if type(leaf) is list:
+                self.list_lengths[path] = len(leaf)
+        self.tree.plan_rebuilding(lambda *_: None)
+
+    def with_whole(self, lists: Collection[str]) -> "Result":
+        is_so = all(path in self.paths for path in lists)
+        return self if is_so else Result(self.tree.rebuild(self.leaves), lists)
 
 
-def bring_down(result: object, backend: Backend, stream: int) -> Result:
-    """For a run thread, since it blocks."""
-    tree = SampleTree([result], is_array, BATCHER, ())
-    leaves, paths = list[Any](), list[str]()
-    for column in tree.columns():
-        [leaf] = column.values
+def bring_down(value: object, backend: Backend, stream: int) -> Result:
+    """Its arrays become NumPy's. This is for a run thread, since it blocks."""
+    result = Result(value)
+    for at, leaf in enumerate(result.leaves):
         if is_host_array(leaf):
-            leaf = as_host_array(leaf, "the result").copy()
+            result.leaves[at] = as_host_array(leaf, "the result").copy()
         elif is_array(leaf):
-            if backend.is_simulated:
-                backend.driver.synchronize(stream)
-            layout, start, owner = (on_host if backend.is_simulated else on_device)(leaf)
-            leaf = np.empty(layout.shape, layout.dtype)
-            if layout.nbytes:
-                leaf = (
-                    backend.read(start, layout.nbytes, stream)
-                    .view(layout.dtype)
-                    .reshape(layout.shape)
-                )
-            del owner
+            result.leaves[at] = _read(leaf, backend, stream)
         elif looks_like_data(leaf):
             raise TypeError(
-                f"{BATCHER}: the result{column.path} is a {type(leaf).__name__}, whose arrays "
+                f"{BATCHER}: the result{result.paths[at]} is a {type(leaf).__name__}, whose arrays "
                 "cannot be split between requests; leave it out, or return them in a dict."
             )
-        leaves.append(leaf)
-        paths.append(column.path)
-    tree.plan_rebuilding(lambda *_: None)
-    return Result(tree, leaves, paths)
+    return result
+
+
+def _read(array: object, backend: Backend, stream: int) -> NDArray[Any]:
+    if backend.is_simulated:
+        backend.driver.synchronize(stream)
+    layout, start, _owner = (on_host if backend.is_simulated else on_device)(array)
+    if not layout.nbytes:
+        return np.empty(layout.shape, layout.dtype)
+    return backend.read(start, layout.nbytes, stream).view(layout.dtype).reshape(layout.shape)
 
 
 class Answers:
     """It learns the result's form from calls that differ in their rows, and in their length."""
 
-    def __init__(self, one: Result) -> None:
-        self._one = one
+    def __init__(self, one: Result, row_lists: list[str]) -> None:
+        """`row_lists` are the paths of lists with an item for each row, such as decoded texts."""
+        self._one, self.row_lists = one, row_lists
         self.arrays = [at for at, leaf in enumerate(one.leaves) if isinstance(leaf, np.ndarray)]
-        # Those with an item for each row: the arrays, and lists such as decoded texts.
-        self._split = [
-            at
-            for at, leaf in enumerate(one.leaves)
-            if at in self.arrays or (type(leaf) is list and len(leaf) == 1)
-        ]
+        self._lists = [at for at, path in enumerate(one.paths) if path in row_lists]
         self.cut_axes: dict[int, list[int]] = {}
         self._is_lone = one.paths == [""]
-        self.check_rows(one, 1)
 
     def check_rows(self, result: Result, rows: int) -> None:
         if result.paths != self._one.paths:
@@ -82,11 +83,8 @@ class Answers:
             if at in self.arrays:
                 shape = getattr(leaf, "shape", ())
                 fits, found = shape[:1] == (rows,), f"has shape {shape}"
-            elif at in self._split:
-                fits, found = (
-                    type(leaf) is list and len(leaf) == rows,
-                    "is a list of another length",
-                )
+            elif at in self._lists:
+                fits, found = type(leaf) is list and len(leaf) == rows, f"is {brief(leaf)}"
             else:
                 fits, found = are_equal(leaf, first), f"is a {type(leaf).__name__} that varies"
             if not fits:
@@ -97,12 +95,8 @@ class Answers:
 
     def learn_axes(self, other: Result, lengths: tuple[int, int]) -> None:
         """`lengths` are those of the first call and of this one. Only those may change an axis."""
-        for at in set(self._split).difference(self.arrays):
-            rows = self._one.leaves[at][0], other.leaves[at][0]
-            if (
-                lengths[0] != lengths[1]
-                and tuple(type(r) is list and len(r) for r in rows) == lengths
-            ):
+        for at in self._lists if lengths[0] != lengths[1] else ():
+            if (_length(self._one.leaves[at][0]), _length(other.leaves[at][0])) == lengths:
                 self.cut_axes[at] = [0]
         for at in self.arrays:
             one, its = self._one.leaves[at].shape, other.leaves[at].shape
@@ -125,11 +119,11 @@ class Answers:
         given, count = dict(zip(places, values, strict=True)), len(lengths)
         columns = []
         for at, first in enumerate(self._one.leaves):
-            value, copies_rows = given.get(at), must_copy and at in self.arrays
+            value, copies_rows = given.get(at, first), must_copy and at in self.arrays
             # A row keeps what it is a view of alive, so only small ones share one copy.
-            if copies_rows and value is not None and value[:count].nbytes <= _MOST_SHARED:
+            if copies_rows and value[:count].nbytes <= _MOST_SHARED:
                 value, copies_rows = value[:count].copy(), False
-            if at not in self._split or value is None:
+            if at not in self.arrays and at not in self._lists:
                 column = [first] * count
             elif axes := self.cut_axes.get(at):
                 column = [
@@ -154,6 +148,10 @@ class Answers:
 
 
 _copy = np.ndarray.copy
+
+
+def _length(item: Any) -> int:
+    return len(item) if type(item) is list or getattr(item, "shape", None) else -1
 
 
 def _cut(row: Any, axes: list[int], length: int) -> Any:

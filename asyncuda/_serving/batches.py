@@ -166,6 +166,7 @@ class Model:
             given = arrays if self.convert is None else list(map(self.convert, arrays))
             made = self.fn(self.samples.batch(given, samples))
             result = bring_down(made, self.services.resources.backend, self.streams.main)
+            result = result.with_whole(self.answers.row_lists)
             self.answers.check_rows(result, len(samples))
             return result.leaves
 

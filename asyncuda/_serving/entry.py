@@ -84,6 +84,11 @@ class BatcherEntry:
 
     async def _open(self) -> Batcher:
         answers, graphs = await self._try_it(), dict[tuple[int, int], Captured]()
+        if self._captures and answers.row_lists:
+            raise ValueError(
+                f"{BATCHER}: the result{answers.row_lists[0]} is a list with an item for each row, "
+                "which a graph cannot fill; return arrays, or pass capture=False."
+            )
         if answers.cut_axes:
             self._samples.need_one_length()
             self._samples.read(self._given, BATCHER)

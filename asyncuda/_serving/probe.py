@@ -9,6 +9,7 @@ import numpy as np
 
 from .._cuda.backend import Backend
 from .._models.study import Study, differs
+from .._structures.kinds import items_of, kind_of
 from .._structures.state import are_equal
 from .._turns.stream import current_stream
 from .answers import Answers, Result, bring_down
@@ -81,13 +82,15 @@ class Probe:
                 except Exception as error:
                     if trial != "unpadded":  # It may take only the lengths that were named.
                         is_changed = True
-                        _add_advice(error, study)
+                        _add_advice(error, study, batch)
                         raise
                 is_changed |= study is not first and study.restore()
         finally:
             if (study is not first and study.undo()) or is_changed:
                 first.undo()
-        answers, usual = Answers(results["alone"]), self.trials["alone"].length
+        row_lists = self._row_lists(results)
+        results = {trial: result.with_whole(row_lists) for trial, result in results.items()}
+        answers, usual = Answers(results["alone"], row_lists), self.trials["alone"].length
         for trial, result in results.items():
             answers.check_rows(result, len(self.trials[trial].samples))
             if trial in ("equals", "padded", "unpadded"):
@@ -95,6 +98,20 @@ class Probe:
         if self._checks:
             self._check(answers, results, first)
         return answers
+
+    def _row_lists(self, results: dict[str, Result]) -> list[str]:
+        """The paths of the outermost lists that had as many items as each batch had rows."""
+        found, one = list[str](), results["alone"]
+        for path in one.list_lengths:
+            if not path.startswith(tuple(found)) and all(
+                result.list_lengths.get(path) == len(self.trials[trial].samples)
+                for trial, result in results.items()
+            ):
+                found.append(path)
+        if "equals" in results:
+            return found
+        # Where every batch has one row, `[features]` is taken for a batch's array in a list.
+        return [path for path in found if f"{path}[0]" not in one.paths]
 
     def _check(self, answers: Answers, results: dict[str, Result], study: Study) -> None:
         mixes = "it mixes the rows of a batch, as a mean or a softmax over the first axis does"
@@ -131,16 +148,31 @@ class Probe:
 
 
 def _differs(one: Any, other: Any, share: float) -> bool:
-    """For one value of an answer: an array, or what `tolist()` or a decoder has made of one."""
+    """For one value of an answer: an array, or whatever a list has for its row."""
     with suppress(ValueError):  # Ragged lists are no array.
         a, b = np.asarray(one), np.asarray(other)
-        if a.shape == b.shape:
-            return differs(a, b, share) if a.dtype.kind not in "OUS" else bool((a != b).any())
-    return not are_equal(one, other)
+        if a.dtype.kind not in "OUS" and b.dtype.kind not in "OUS":
+            return a.shape != b.shape or differs(a, b, share)
+    if (kind := kind_of(type(one))) is None or type(other) is not type(one):
+        return not (are_equal(one, other) or np.array_equal(one, other))
+    (keys, items), (other_keys, others) = items_of(one, kind), items_of(other, kind)
+    return keys != other_keys or any(map(partial(_differs, share=share), items, others))
 
 
-def _add_advice(error: Exception, study: Study) -> None:
+def _add_advice(error: Exception, study: Study, batch: object) -> None:
     if "DeviceArray" in str(error):
         error.add_note(f"To give fn tensors, pass convert=asyncuda.to_torch to {BATCHER}.")
     elif "training" in str(error) and study.is_training():
         error.add_note("The model is in training mode; call model.eval() first.")
+    else:
+        given = Result(batch)
+        shapes = [
+            f"batch{path} has shape {tuple(leaf.shape)}"
+            for path, leaf in zip(given.paths, given.leaves, strict=True)
+            if hasattr(leaf, "shape")
+        ]
+        error.add_note(
+            f"{BATCHER} called fn(batch), where {', '.join(shapes)}. It adds the first axis, so "
+            "give it samples without one. For a model that takes keywords, pass "
+            "`lambda batch: model(**batch)`."
+        )

@@ -12,9 +12,8 @@ Request = tuple[Operation[Any], Parts, int, float]  # With its length, and the t
 
 class Waiting:
     def __init__(self, shapes: Shapes) -> None:
-        self.buckets: list[dict[int, Request]] = [
-            {} for _ in shapes.lengths
-        ]  # By id, oldest first.
+        # Each holds its requests by id, oldest first.
+        self.buckets: list[dict[int, Request]] = [{} for _ in shapes.lengths]
         self.count = 0
         self._most_rows = shapes.most_rows
 

@@ -32,15 +32,21 @@ class SampleTree(Tree):
     """
 
     def __init__(
-        self, samples: list[Any], is_array: Callable[[Any], bool], name: str, skip: Collection[Any]
+        self,
+        samples: list[Any],
+        is_array: Callable[[Any], bool],
+        name: str,
+        skip: Collection[Any],
+        whole: Collection[str] = (),
     ) -> None:
-        self.lists: dict[
-            int, list[Any]
-        ] = {}  # By position, the leaves that `rebuild` is not given.
+        """The containers at the paths in `whole` are leaves too."""
+        # By position, the leaves that `rebuild` is not given.
+        self.lists: dict[int, list[Any]] = {}
+        self._whole = whole
         self._samples = samples
         self._name = name
         self._differing: dict[Node, list[tuple[Setter, list[Any]]]] = {}
-        first = None if is_list_of_scalars(samples[0]) else samples[0]
+        first = None if "" in whole or is_list_of_scalars(samples[0]) else samples[0]
         super().__init__(first, np.ndarray, is_array, f"{name}: sample 0", skip)
 
     def _skipped_in(self, node: Node) -> Collection[int]:
@@ -58,6 +64,7 @@ class SampleTree(Tree):
                 kind is None
                 or position in skipped
                 or is_list_of_scalars(item)
+                or (self._whole and node.path_to(position) in self._whole)
                 or (kind is not Kind.CUSTOM and self._is_array(item))
             ):
                 holes[position] = len(self.leaves)
@@ -65,6 +72,10 @@ class SampleTree(Tree):
             else:
                 holes[position] = self._walk(item, kind, node.path_to(position), ancestors)
         return Values([None] * len(items), holes)
+
+    def list_lengths(self) -> dict[str, int]:
+        """By path, for the plain lists that are not leaves."""
+        return {node.path: len(node.keys) for node, *_ in self._walked if node.cls is list}
 
     def columns(self) -> list[Column]:
         """In the order of `leaves`."""
