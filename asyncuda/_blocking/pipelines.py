@@ -110,9 +110,9 @@ class _Holder:
 
 class BlockingPipeline(AbstractContextManager[Iterator[Any]]):
     def __init__(self, loop: SharedLoop, block: PipelineBlock, threads: ItemThreads | None) -> None:
-        wakeups = block.line._scheduler.wakeups
+        wakeups = block.line.wakeups
         self._loop = loop
-        self._name = block._name
+        self._name = block.line.name
         self._threads = threads
         self._holder = _Holder(block, loop, threads)
         self.results = Results(loop, wakeups, block.line, self._name)

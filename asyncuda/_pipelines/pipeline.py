@@ -69,11 +69,11 @@ class Pipeline:
         self.source = source
         self.state: Any = None  # The source's, as of the last item that was delivered.
         self.is_over = False  # Its end, or an error, has been delivered, or its block was left.
-        self._scheduler = scheduler
+        self._scheduler, self.wakeups = scheduler, scheduler.wakeups
         self._fn = partial(_upload, fn, source) if uploads else fn
         self._uploads = uploads
         self._asked = 0  # How many items have been asked for.
-        self._name = name
+        self.name = name
         self._label = getattr(fn, "__name__", name)
         self._eager = uploads
         self._depth = depth
@@ -161,7 +161,7 @@ class Pipeline:
                 self._check_not_refilled(before, item)
             return value
         except anyio.get_cancelled_exc_class():
-            self._fail_source(item, AbortedError(f"{self._name}: the source was cancelled."))
+            self._fail_source(item, AbortedError(f"{self.name}: the source was cancelled."))
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             self._fail_source(item, error)
         finally:
@@ -175,7 +175,7 @@ class Pipeline:
                 and sample_of(array) != sample
             ):
                 error = ChangedError(
-                    f"{self._name}: the source refilled the memory of item {old.number} while that "
+                    f"{self.name}: the source refilled the memory of item {old.number} while that "
                     "was being worked on. Have it yield a copy, or use gpu.prefetch(), which waits."
                 )
                 if old not in self._items:
@@ -208,19 +208,19 @@ class Pipeline:
                 item.result = self._fn(holder.pop())
                 if not inspect.isawaitable(item.result):
                     raise TypeError(
-                        f"{self._name}: fn must be async, or return an awaitable, but it "
+                        f"{self.name}: fn must be async, or return an awaitable, but it "
                         f"returned {type(item.result).__name__}."
                     )
                 item.result = await item.result
         except StopAsyncIteration as error:  # Raised as itself, it would end the results quietly.
-            failure = RuntimeError(f"{self._name}: fn raised StopAsyncIteration.")
+            failure = RuntimeError(f"{self.name}: fn raised StopAsyncIteration.")
             failure.__cause__ = error
             self._fail(item, failure)
         except Exception as error:
             self._fail(item, error)
         except anyio.get_cancelled_exc_class():
             # Not raised again: the task group would take it for its own, and end the user's block.
-            self._fail(item, AbortedError(f"{self._name}: item {item.number} was cancelled."))
+            self._fail(item, AbortedError(f"{self.name}: item {item.number} was cancelled."))
         finally:
             item.done, item.arrays = True, []
             self.notify()
@@ -261,7 +261,7 @@ class Pipeline:
     def check_not_over(self) -> None:
         if self.is_over:
             raise RuntimeError(
-                f"{self._name}: a block gives one pass over its source, and this one is over; "
+                f"{self.name}: a block gives one pass over its source, and this one is over; "
                 "enter a new block for each epoch, and keep the loop inside it."
             )
 
@@ -350,7 +350,7 @@ class Pipeline:
         if held + request.size <= request.pool.limit and held < live:
             return None
         return OutOfMemoryError(
-            f"{self._name}: item {oldest.number} waits for {request.size:,} bytes, but the "
+            f"{self.name}: item {oldest.number} waits for {request.size:,} bytes, but the "
             f"pipeline's items hold {held:,} of the {request.pool.limit:,} allowed, and cannot let "
             f"go before it is done. Lower depth from {self._depth}, or raise the limit."
         )
@@ -408,24 +408,23 @@ def pipeline(
     upstream = source.line if isinstance(source, Relay) else source
     if isinstance(upstream, Pipeline) and upstream._scheduler is scheduler:
         line.upstream = upstream
-    return PipelineBlock(line, name, handle)
+    return PipelineBlock(line, handle)
 
 
 class PipelineBlock(AbstractAsyncContextManager[AsyncIterator[Any]]):
     """Says what to do when it is iterated without being entered."""
 
-    def __init__(self, line: Pipeline, name: str, handle: object) -> None:
+    def __init__(self, line: Pipeline, handle: object) -> None:
         self.line = line
         self._handle = handle  # Keeps the device open.
         self._running: AbstractAsyncContextManager[AsyncIterator[Any]] | None = None
-        self._name = name
 
     def __len__(self) -> int:
         return len(self.line)
 
     async def __aenter__(self) -> AsyncIterator[Any]:
         if self._running is not None:
-            raise RuntimeError(f"This block was already entered; call {self._name} again.")
+            raise RuntimeError(f"This block was already entered; call {self.line.name} again.")
         self._running = _running(self.line)
         return await self._running.__aenter__()
 
@@ -435,8 +434,8 @@ class PipelineBlock(AbstractAsyncContextManager[AsyncIterator[Any]]):
 
     def __aiter__(self) -> NoReturn:
         raise TypeError(
-            f"{self._name} runs tasks, which need a block to end with; write "
-            f"`async with {self._name[:-1]}...) as results:` and iterate over results."
+            f"{self.line.name} runs tasks, which need a block to end with; write "
+            f"`async with {self.line.name[:-1]}...) as results:` and iterate over results."
         )
 
 

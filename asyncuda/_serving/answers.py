@@ -1,6 +1,8 @@
 """Splits what `fn` gives for a batch into an answer for each request."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,13 @@ from .._models.outputs import is_array, on_device, on_host
 from .._stack.sample_tree import SampleTree
 from .._structures.left_behind import looks_like_data
 from .._structures.state import are_equal
+from .._structures.tree import PLAIN
 from .._util import KiB, brief
 from .samples import BATCHER
 
 _MOST_SHARED = 64 * KiB
+# The axes of a row that follow the length. For a container, those of its items, by key.
+Cuts = list[int] | dict[Any, Any]
 
 
 class Result:
@@ -45,11 +50,6 @@ def bring_down(value: object, backend: Backend, stream: int) -> Result:
             result.leaves[at] = as_host_array(leaf, "the result").copy()
         elif is_array(leaf):
             result.leaves[at] = _read(leaf, backend, stream)
-        elif looks_like_data(leaf):
-            raise TypeError(
-                f"{BATCHER}: the result{result.paths[at]} is a {type(leaf).__name__}, whose arrays "
-                "cannot be split between requests; leave it out, or return them in a dict."
-            )
     return result
 
 
@@ -70,8 +70,16 @@ class Answers:
         self._one, self.row_lists = one, row_lists
         self.arrays = [at for at, leaf in enumerate(one.leaves) if isinstance(leaf, np.ndarray)]
         self._lists = [at for at, path in enumerate(one.paths) if path in row_lists]
-        self.cut_axes: dict[int, list[int]] = {}
+        self.cut_axes: dict[int, Cuts] = {}
+        self.has_fixed_shapes = False  # Once set, no other axis of an array may vary.
         self._is_lone = one.paths == [""]
+        for at, leaf in enumerate(one.leaves):
+            if at not in self.arrays and at not in self._lists and looks_like_data(leaf):
+                raise TypeError(
+                    f"{BATCHER}: the result{one.paths[at]} is a {type(leaf).__name__}, whose "
+                    "arrays cannot be split between requests; leave it out, or return them in a "
+                    "dict."
+                )
 
     def check_rows(self, result: Result, rows: int) -> None:
         if result.paths != self._one.paths:
@@ -92,24 +100,33 @@ class Answers:
                     f"{BATCHER}: for a batch of {rows}, the result{result.paths[at]} {found}, so "
                     "it cannot be split between requests; its first axis must be the batch's."
                 )
+            if self.has_fixed_shapes and at in self.arrays:
+                self._varying_axes(result, at, partial(_is_cut, self.cut_axes.get(at, [])))
 
     def learn_axes(self, other: Result, lengths: tuple[int, int]) -> None:
         """`lengths` are those of the first call and of this one. Only those may change an axis."""
         for at in self._lists if lengths[0] != lengths[1] else ():
-            if (_length(self._one.leaves[at][0]), _length(other.leaves[at][0])) == lengths:
-                self.cut_axes[at] = [0]
+            if cuts := _cuts_in(self._one.leaves[at][0], other.leaves[at][0], lengths):
+                self.cut_axes[at] = cuts
         for at in self.arrays:
-            one, its = self._one.leaves[at].shape, other.leaves[at].shape
-            pairs = list(zip(one[1:], its[1:], strict=False))
-            axes = [axis for axis, pair in enumerate(pairs) if pair[0] != pair[1]]
-            if len(one) != len(its) or any(pairs[axis] != lengths for axis in axes):
-                raise ValueError(
-                    f"{BATCHER}: the result{other.paths[at]} has shape {one} for one batch and "
-                    f"{its} for another, so a request's own part of it is unknown. Past the first, "
-                    "an axis must stay the same or be as long as the input."
-                )
-            if axes:
+            if axes := self._varying_axes(other, at, lambda _, pair: pair == lengths):
                 self.cut_axes[at] = axes
+
+    def _varying_axes(
+        self, other: Result, at: int, may_vary: Callable[[int, tuple[int, int]], bool]
+    ) -> list[int]:
+        """Those of a row. `may_vary` is given an axis, and its two sizes."""
+        one, its = self._one.leaves[at].shape, other.leaves[at].shape
+        pairs = list(zip(one[1:], its[1:], strict=False))
+        axes = [axis for axis, pair in enumerate(pairs) if pair[0] != pair[1]]
+        if len(one) != len(its) or not all(may_vary(axis, pairs[axis]) for axis in axes):
+            raise ValueError(
+                f"{BATCHER}: the result{other.paths[at]} has shape {one} for one batch and {its} "
+                "for another, so a request's own part of it is unknown. Past the first, an axis "
+                "must stay the same or be as long as the input. Otherwise return a list with each "
+                "row's own part, and pass capture=False."
+            )
+        return axes
 
     def columns(
         self, values: list[Any], lengths: Sequence[int], *, must_copy: bool
@@ -124,7 +141,8 @@ class Answers:
             if copies_rows and value[:count].nbytes <= _MOST_SHARED:
                 value, copies_rows = value[:count].copy(), False
             if at not in self.arrays and at not in self._lists:
-                column = [first] * count
+                is_mutable = type(first) in (list, set, bytearray)
+                column = [deepcopy(first) if is_mutable else first for _ in lengths]
             elif axes := self.cut_axes.get(at):
                 column = [
                     _cut(row, axes, length) for row, length in zip(value, lengths, strict=False)
@@ -137,7 +155,7 @@ class Answers:
         return columns
 
     def split(self, values: list[Any], lengths: Sequence[int], *, must_copy: bool) -> list[Any]:
-        if self._is_lone and not self.cut_axes and type(values[0]) is np.ndarray:
+        if self._is_lone and self.arrays and not self.cut_axes:
             rows = values[0][: len(lengths)]
             if must_copy and rows.ndim > 1 and rows.nbytes <= _MOST_SHARED:  # The usual answer.
                 return [*rows.copy()]
@@ -150,11 +168,30 @@ class Answers:
 _copy = np.ndarray.copy
 
 
-def _length(item: Any) -> int:
-    return len(item) if type(item) is list or getattr(item, "shape", None) else -1
+def _is_cut(cuts: Cuts, axis: int, _: object) -> bool:
+    return axis in cuts
 
 
-def _cut(row: Any, axes: list[int], length: int) -> Any:
-    if axes == [0]:
+def _cuts_in(one: Any, other: Any, lengths: tuple[int, int]) -> Cuts:
+    """For what a list has for one row, in batches of those two lengths."""
+    if type(one) is not type(other):
+        return []
+    if type(one) is np.ndarray:
+        pairs = zip(one.shape, other.shape, strict=False)
+        return [axis for axis, pair in enumerate(pairs) if pair == lengths]
+    if type(one) is list and (len(one), len(other)) == lengths:
+        return [0]
+    if type(one) not in PLAIN or len(one) != len(other):
+        return []
+    keys = one.keys() & other.keys() if type(one) is dict else range(len(one))
+    return {key: cuts for key in keys if (cuts := _cuts_in(one[key], other[key], lengths))}
+
+
+def _cut(row: Any, cuts: Cuts, length: int) -> Any:
+    if cuts == [0]:
         return row[:length]
-    return row[tuple(slice(length if axis in axes else None) for axis in range(row.ndim))]
+    if isinstance(cuts, list):
+        return row[tuple(slice(length if axis in cuts else None) for axis in range(row.ndim))]
+    items = row.items() if type(row) is dict else enumerate(row)
+    new = {key: _cut(each, cuts[key], length) if key in cuts else each for key, each in items}
+    return new if type(row) is dict else type(row)(new.values())

@@ -27,6 +27,7 @@ from .pinned_rows import PinnedRows
 from .probe import Probe
 from .samples import BATCHER, Samples
 from .shapes import Shapes
+from .trials import Example
 
 _T = TypeVar("_T")
 _IN_FLIGHT = 2  # One batch is computed, and the next is queued behind it.
@@ -61,8 +62,8 @@ class BatcherEntry:
         self._given = example
         self._samples = Samples(example, pad, shapes.longest, takes_others=not capture)
         self._convert = convert or (to_torch if self._samples.has_tensors else None)
-        self._example, length = self._samples.read(example, BATCHER)
-        self._probe = Probe(self._samples, shapes, self._example, length, checks=check)
+        self._example = Example(self._samples, *self._samples.read(example, BATCHER))
+        self._probe = Probe(self._example.trials(shapes, checks=check), checks=check)
         self._caller, self._context = Caller(has_gradients=False), contextvars.copy_context()
         self._streams = CurrentStreams.of_this_thread(services.resources.backend)
 
@@ -83,6 +84,18 @@ class BatcherEntry:
             await self._batcher._close(withdraws=error is not None)
 
     async def _open(self) -> Batcher:
+        try:
+            return await self._set_up()
+        except Exception as error:
+            shortest = min(self._shapes.lengths[0], self._probe.trials["alone"].own_length)
+            if self._example.length > shortest:
+                error.add_note(
+                    f"{BATCHER} cuts the example, of length {self._example.length}, for shorter "
+                    f"batches. If fn cannot take that, give one shorter than {shortest}."
+                )
+            raise
+
+    async def _set_up(self) -> Batcher:
         answers, graphs = await self._try_it(), dict[tuple[int, int], Captured]()
         if self._captures and answers.row_lists:
             raise ValueError(
@@ -93,7 +106,7 @@ class BatcherEntry:
             self._samples.need_one_length()
             self._samples.read(self._given, BATCHER)
         for rows, length in self._shapes.biggest_first() if self._captures else ():
-            example = [self._samples.cut(self._example, length)]
+            example = [self._example.cut(length)]
             batch = self._samples.batch(self._samples.on_host(example, rows, length), example)
             start = partial(
                 self._capturer.capture, self._fn, (batch,), None, 1, (), (), self._convert

@@ -1,69 +1,32 @@
 """Tries `fn` at entry, to learn its result's form and to check that it may be batched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .._cuda.backend import Backend
+from .._interop.pytorch import is_tensor_type
 from .._models.study import Study, differs
-from .._structures.kinds import items_of, kind_of
-from .._structures.state import are_equal
+from .._structures.kinds import SCALARS, items_of, kind_of
 from .._turns.stream import current_stream
 from .answers import Answers, Result, bring_down
-from .samples import BATCHER, Parts, Samples
-from .shapes import Shapes
+from .samples import BATCHER
+from .trials import Trial
 
-_NEIGHBOURS = 3
 # The share of an answer's norm that rounding may account for, by the coarsest dtype in the model.
 # At one shape the same kernels run. At another, they sum in another order.
 _AT_ONE_SHAPE = {"bfloat16": 1e-2, "float16": 2e-3, "": 1e-4}
 _AT_ANOTHER_LENGTH = {"bfloat16": 5e-2, "float16": 1e-2, "": 2e-3}
 _AT_ANOTHER_SIZE = {"bfloat16": 1e-1, "float16": 3e-2, "": 1e-2}
-
-
-class Trial(NamedTuple):
-    samples: list[Parts]
-    length: int
+_MOST_DEPTH = 6  # Objects may refer to each other in a circle.
 
 
 class Probe:
-    def __init__(
-        self, samples: Samples, shapes: Shapes, example: Parts, length: int, *, checks: bool
-    ) -> None:
-        lengths = shapes.lengths
-        # Two lengths are needed, so the example is cut to fit below the longest.
-        short = lengths[min(shapes.bucket_of(length), len(lengths) - 2)]
-        if len(lengths) == 1:
-            short = length if length < lengths[0] else (length + 1) // 2
-        self._length, self._checks = min(length, short), checks
-        example = samples.cut(example, self._length)
-        usual = lengths[0] if len(lengths) == 1 else short
-        rows = min(1 + _NEIGHBOURS, shapes.most_rows[shapes.bucket_of(usual)])
-        self.trials = {"alone": Trial([example], usual)}
-        if rows > 1:
-            self.trials["equals"] = Trial([example] * rows, usual)
-        if rows > 1 and checks:
-            dice = np.random.default_rng(0)
-            others = [samples.shuffled(example, dice) for _ in range(8 * rows)]
-            others = [
-                each for each in others if any(each[at] != example[at] for at in samples.arrays)
-            ]
-            # Shuffling cannot change single numbers, so samples of nothing else go unchecked.
-            if not others and samples.has_axes():
-                raise ValueError(
-                    f"{BATCHER}: shuffling the example's values changes nothing, so it cannot show "
-                    "whether one request affects another. Pass a realistic one, such as a real "
-                    "sentence's tokens, or check=False."
-                )
-            if others:
-                self.trials["others"] = Trial([*(others * rows)[: rows - 1], example], usual)
-        if usual != shapes.longest:
-            self.trials["padded"] = Trial([example], shapes.longest)
-        if 0 < self._length < usual:  # A maximum or an LSTM is upset by any padding alike.
-            self.trials["unpadded"] = Trial([example], self._length)
+    def __init__(self, trials: dict[str, Trial], *, checks: bool) -> None:
+        self.trials, self._checks = trials, checks
 
     def run(self, fn: Callable[[Any], Any], name: str, backend: Backend, *batches: Any) -> Answers:
         """On a run thread, with a batch for each of `trials`.
@@ -74,63 +37,87 @@ class Probe:
         study = first = Study(fn, name, backend, stream, [])
         is_changed = True
         try:
-            for trial, batch in zip(self.trials, batches, strict=True):
+            for (trial, planned), batch in zip(self.trials.items(), batches, strict=True):
+                if self._is_needless(trial, results):
+                    continue
                 if results and study is first:
                     study, is_changed = Study(fn, name, backend, stream, []), False
                 try:
                     results[trial] = bring_down(study.call(partial(fn, batch)), backend, stream)
                 except Exception as error:
-                    if trial != "unpadded":  # It may take only the lengths that were named.
+                    if not planned.may_fail:
                         is_changed = True
-                        _add_advice(error, study, batch)
+                        error.add_note(_advice(error, study, batch))
                         raise
                 is_changed |= study is not first and study.restore()
         finally:
             if (study is not first and study.undo()) or is_changed:
                 first.undo()
-        row_lists = self._row_lists(results)
-        results = {trial: result.with_whole(row_lists) for trial, result in results.items()}
-        answers, usual = Answers(results["alone"], row_lists), self.trials["alone"].length
-        for trial, result in results.items():
-            answers.check_rows(result, len(self.trials[trial].samples))
-            if trial in ("equals", "padded", "unpadded"):
-                answers.learn_axes(result, (usual, self.trials[trial].length))
+        answers = self._learn(results)
         if self._checks:
             self._check(answers, results, first)
         return answers
 
+    def _is_needless(self, trial: str, results: dict[str, Result]) -> bool:
+        """With `max_batch=1`, two rows serve only to tell what a list of one item stands for."""
+        is_extra = trial == "equals" and self.trials[trial].may_fail
+        return is_extra and 1 not in results["alone"].list_lengths.values()
+
+    def _learn(self, results: dict[str, Result]) -> Answers:
+        """It leaves in `results` those that can be compared."""
+        row_lists, usual = self._row_lists(results), self.trials["alone"].length
+        has_company = not self.trials["equals"].may_fail
+        if not has_company:
+            results.pop("equals", None)
+        results |= {trial: result.with_whole(row_lists) for trial, result in results.items()}
+        answers = Answers(results["alone"], row_lists)
+        for trial, result in list(results.items()):
+            try:
+                answers.check_rows(result, len(self.trials[trial].samples))
+            except ValueError:
+                if not trial.startswith("short"):  # It may lack what the result is about.
+                    raise
+                del results[trial]
+            if trial in ("equals", "padded", "unpadded"):
+                answers.learn_axes(result, (usual, self.trials[trial].length))
+        answers.has_fixed_shapes = self._checks and has_company
+        if "others" in results:
+            answers.check_rows(results["others"], len(self.trials["others"].samples))
+        return answers
+
     def _row_lists(self, results: dict[str, Result]) -> list[str]:
         """The paths of the outermost lists that had as many items as each batch had rows."""
-        found, one = list[str](), results["alone"]
-        for path in one.list_lengths:
-            if not path.startswith(tuple(found)) and all(
-                result.list_lengths.get(path) == len(self.trials[trial].samples)
-                for trial, result in results.items()
+        found: list[str] = []
+        for path in results["alone"].list_lengths:
+            if not any(path.startswith(f"{outer}[") for outer in found) and all(
+                results[trial].list_lengths.get(path) == len(self.trials[trial].samples)
+                for trial in results.keys() & {"alone", "equals"}
             ):
                 found.append(path)
-        if "equals" in results:
-            return found
-        # Where every batch has one row, `[features]` is taken for a batch's array in a list.
-        return [path for path in found if f"{path}[0]" not in one.paths]
+        return found
 
     def _check(self, answers: Answers, results: dict[str, Result], study: Study) -> None:
         mixes = "it mixes the rows of a batch, as a mean or a softmax over the first axis does"
+        draws = "it draws random numbers"
         if study.is_training():
-            mixes = "the model is in training mode; call model.eval()"
+            mixes = draws = "the model is in training mode; call model.eval()"
         mask = (
-            "a mask is missing, or it reads past a sample's end, as `[:, -1]` does; add an array "
-            "of ones to each sample, pad that with 0, and use it"
+            "a mask is missing, or it reads past a sample's end, as `[:, -1]` and `generate` do; "
+            "add an array of ones to each sample, pad that with 0, and use it"
         )
         coarsest = next(each for each in _AT_ONE_SHAPE if not each or each in study.dtypes())
         for one, other, shares, what, cause in (
+            ("alone", "again", _AT_ONE_SHAPE, "chance", draws),
             ("equals", "others", _AT_ONE_SHAPE, "the other rows of its batch", mixes),
             ("alone", "equals", _AT_ANOTHER_SIZE, "the size of its batch", mixes),
             ("alone", "padded", _AT_ANOTHER_LENGTH, "how far it is padded", mask),
             ("alone", "unpadded", _AT_ANOTHER_LENGTH, "whether it is padded", mask),
+            # A fragment's scores lie near zero, where rounding counts for more.
+            ("short", "short, unpadded", _AT_ANOTHER_SIZE, "whether it is padded", mask),
         ):
             if one not in results or other not in results:
                 continue
-            first, second = (self._examples_answer(answers, results, each) for each in (one, other))
+            first, second = (self._last_answer(answers, results, each) for each in (one, other))
             for at in range(len(first)):
                 if _differs(first[at], second[at], shares[coarsest]):
                     raise ValueError(
@@ -138,41 +125,46 @@ class Probe:
                         f"{what}. Most likely {cause}. If it is meant to vary, pass check=False."
                     )
 
-    def _examples_answer(
-        self, answers: Answers, results: dict[str, Result], trial: str
-    ) -> list[Any]:
-        lengths = [self._length] * len(self.trials[trial].samples)
+    def _last_answer(self, answers: Answers, results: dict[str, Result], trial: str) -> list[Any]:
+        lengths = [self.trials[trial].own_length] * len(self.trials[trial].samples)
         return [
             each[-1] for each in answers.columns(results[trial].leaves, lengths, must_copy=True)
         ]
 
 
-def _differs(one: Any, other: Any, share: float) -> bool:
+def _differs(one: Any, other: Any, share: float, depth: int = _MOST_DEPTH) -> bool:
     """For one value of an answer: an array, or whatever a list has for its row."""
-    with suppress(ValueError):  # Ragged lists are no array.
+    if one is other or not depth:
+        return False
+    if is_tensor_type(type(one)) and is_tensor_type(type(other)):  # Inside an object.
+        one, other = one.tolist(), other.tolist()
+    with suppress(TypeError, ValueError):  # Ragged lists are no array.
         a, b = np.asarray(one), np.asarray(other)
         if a.dtype.kind not in "OUS" and b.dtype.kind not in "OUS":
             return a.shape != b.shape or differs(a, b, share)
-    if (kind := kind_of(type(one))) is None or type(other) is not type(one):
-        return not (are_equal(one, other) or np.array_equal(one, other))
-    (keys, items), (other_keys, others) = items_of(one, kind), items_of(other, kind)
-    return keys != other_keys or any(map(partial(_differs, share=share), items, others))
+    if type(one) is not type(other) or type(one) in SCALARS or isinstance(one, set | frozenset):
+        return bool(np.any(one != other))
+    if kind := kind_of(type(one)):
+        (keys, items), (other_keys, others) = items_of(one, kind), items_of(other, kind)
+        compare = partial(_differs, share=share, depth=depth - 1)
+        return keys != other_keys or any(map(compare, items, others))
+    return _differs(getattr(one, "__dict__", None), getattr(other, "__dict__", None), share, depth)
 
 
-def _add_advice(error: Exception, study: Study, batch: object) -> None:
+def _advice(error: Exception, study: Study, batch: object) -> str:
     if "DeviceArray" in str(error):
-        error.add_note(f"To give fn tensors, pass convert=asyncuda.to_torch to {BATCHER}.")
-    elif "training" in str(error) and study.is_training():
-        error.add_note("The model is in training mode; call model.eval() first.")
-    else:
-        given = Result(batch)
-        shapes = [
-            f"batch{path} has shape {tuple(leaf.shape)}"
-            for path, leaf in zip(given.paths, given.leaves, strict=True)
-            if hasattr(leaf, "shape")
-        ]
-        error.add_note(
-            f"{BATCHER} called fn(batch), where {', '.join(shapes)}. It adds the first axis, so "
-            "give it samples without one. For a model that takes keywords, pass "
-            "`lambda batch: model(**batch)`."
-        )
+        return f"To give fn tensors, pass convert=asyncuda.to_torch to {BATCHER}."
+    if "training" in str(error) and study.is_training():
+        return "The model is in training mode; call model.eval() first."
+    given = Result(batch)
+    found = [
+        f"batch{path} is {leaf.dtype} of shape {tuple(leaf.shape)}"
+        if hasattr(leaf, "shape")
+        else f"batch{path} is a {type(leaf).__name__}"
+        for path, leaf in zip(given.paths, given.leaves, strict=True)
+    ]
+    keywords = " To pass keywords, write `lambda batch: model(**batch)`."
+    return (
+        f"{BATCHER} called fn(batch), where {', '.join(found)}. A batch has the example's dtypes, "
+        f"and one axis more.{keywords * isinstance(batch, Mapping)}"
+    )

@@ -48,9 +48,13 @@ class Samples:
         self.has_tensors = any(is_cpu_tensor(column.values[0]) for column in columns)
         self.fields = [_field(column, pad, takes_others) for column in columns]
         self.arrays = [at for at, field in enumerate(self.fields) if field.dtype is not None]
-        if not self.arrays or (longest and all(field.fill is None for field in self.fields)):
-            lacks = "an array whose first axis pad= applies to" if self.arrays else "an array"
-            raise ValueError(f"{BATCHER}: the example must have {lacks}, but is {brief(example)}.")
+        if longest and all(field.fill is None for field in self.fields):
+            raise ValueError(
+                f"{BATCHER}: the example must have an array whose first axis pad= applies to, but "
+                f"is {brief(example)}."
+            )
+        if not self.fields:
+            raise ValueError(f"{BATCHER}: the example must hold a value, but is {brief(example)}.")
         self._longest, self._must_agree = longest, not isinstance(pad, Mapping)
         self._way_out = ", or name the arrays that vary in a dict for pad="
         is_flat = type(example) is dict and len(example) == len(columns) == len(keys)
@@ -156,25 +160,6 @@ class Samples:
             leaves[at] = array
         return self._tree.rebuild(leaves)
 
-    def cut(self, parts: Parts, length: int) -> Parts:
-        return [
-            part if field.fill is None else part[: length * len(field.fill)]
-            for part, field in zip(parts, self.fields, strict=True)
-        ]
-
-    def shuffled(self, parts: Parts, dice: np.random.Generator) -> Parts:
-        """Another sample of the same values, since a made-up id could lose the device."""
-        parts = parts.copy()
-        for at in self.arrays:
-            dtype = self.fields[at].dtype
-            values = dice.permutation(np.frombuffer(parts[at], dtype).copy())
-            if values.size and (dtype.kind in "fc" or "float" in dtype.name):
-                # Scaling keeps signs, which a logarithm may need. Zeros can only be added to.
-                noise = dice.uniform(0.5, 1, values.size)
-                values = (values * noise if values.any() else noise).astype(dtype)
-            parts[at] = values.tobytes()
-        return parts
-
 
 def _field(column: Column, pad: object, takes_others: bool) -> Field:
     [value] = column.values
@@ -199,7 +184,7 @@ def _field(column: Column, pad: object, takes_others: bool) -> Field:
         raise
 
 
-def _as_array(value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _as_array(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Python's own numbers take the example's dtype, if it holds them. Arrays are never cast."""
     if is_host_array(value):
         array = as_host_array(value, "it")
@@ -209,11 +194,14 @@ def _as_array(value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
                 "it with astype()."
             )
         return array.astype(dtype, copy=False)
-    if sample_numbers.is_number(value):
-        return sample_numbers.converted(sample_numbers.list_as_array([value]), dtype).reshape(())
-    if not is_list_of_scalars(value):
+    is_number = sample_numbers.is_number(value)
+    if not (is_number or is_list_of_scalars(value)):
         raise TypeError(f"it is a {type(value).__name__}, where the example has a host array.")
-    return sample_numbers.converted(sample_numbers.list_as_array(value), dtype)
+    array = sample_numbers.list_as_array([value] if is_number else value)
+    try:
+        return sample_numbers.converted(array, dtype).reshape(() if is_number else array.shape)
+    except ValueError as error:
+        raise ValueError(f"{error} Give the example a dtype that can, as 1.0 for 1.") from None
 
 
 def _wrong_shape(shape: tuple[int, ...], wanted: tuple[object, ...]) -> ValueError:

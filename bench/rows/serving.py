@@ -142,6 +142,11 @@ async def _compare(row: Row, name: str, model: Served, servers: dict[str, Serve]
                 Figure(f"{case}, {label}", who, found[who][field] * 1e3, "ms")
                 for who in (OURS, "expert")
             ]
+        if clients == _CLIENTS[-1]:
+            row.figures += [
+                Figure(f"{case}, the loop's lateness", who, found[who].late, "ms")
+                for who in (OURS, "expert")
+            ]
         row.at_least(f"{case}, times the expert", ours.rate / expert.rate, target)
         row.at_most(f"{case}, p99 over the expert's", ours.p99 / expert.p99, 1.5)
         row.at_most(f"{case}, ms that the loop is late at p99", ours.late, 2)

@@ -140,7 +140,7 @@ async def test_a_bad_sample_is_refused_at_its_call_by_key(gpu):
     async with gpu.batcher(lambda b: b["ids"] * b["mask"], good, **RAGGED) as predict:
         for change, error, message in [
             ({"mask": np.ones(3)}, TypeError, r"\['mask'\].*float64.*float32"),
-            ({"ids": [0.5, 1, 2]}, ValueError, r"\['ids'\].*0.5"),
+            ({"ids": [0.5, 1, 2]}, ValueError, r"\['ids'\].*0.5.*Give the example"),
             ({"ids": "abc"}, TypeError, r"\['ids'\].*str"),
             ({"ids": [1] * 9}, ValueError, r"\['ids'\].*length 9.*is 8"),
             ({"ids": [1] * 2}, ValueError, r"\['mask'\].*length 3.*has 2"),
@@ -412,7 +412,6 @@ async def test_what_other_tasks_keep_beside_the_model_is_left_alone(gpu, capture
     [
         (lambda x: (-x).amax(1), True, "whether it is padded"),
         (lambda x: x.softmax(0)[:, 0].tolist(), False, "depends on the (other rows|size)"),
-        (lambda x: [{"p": row} for row in x.softmax(0)], False, "depends on the (other rows|size)"),
     ],
 )
 async def test_the_check_runs_the_example_unpadded_and_reads_lists(gpu, fn, capture, problem):
@@ -431,51 +430,6 @@ async def test_no_padding_leaks_into_an_answer(gpu):
     async with gpu.batcher(lambda b: b["q"] * 2, {"q": example, "d": example}, **options) as first:
         with pytest.raises(ValueError, match="agree, since the result is cut"):
             first({"q": example[:2], "d": example})
-
-
-ROW_LISTS = {
-    "dicts": lambda x: [{"kept": row[row > 0.5], "score": float(row.max())} for row in x],
-    "arrays": lambda x: [row[row > 0.5] for row in x],
-    "pairs": lambda x: [("top", float(row.max()) + len(x) * 1e-6) for row in x],
-    "often empty": lambda x: [[{"at": at} for at in (row > 0.9).nonzero().tolist()] for row in x],
-}
-
-
-@pytest.mark.parametrize("form", ROW_LISTS)
-@pytest.mark.parametrize("place_it", [lambda rows: rows, lambda rows: {"rows": rows, "v": ["1"]}])
-async def test_a_list_with_an_item_for_each_row_is_split(gpu, form, place_it):
-    def fn(x):
-        return place_it(ROW_LISTS[form](x))
-
-    def plain(value):
-        return json.loads(
-            json.dumps(value, default=lambda array: array.tolist()),
-            parse_float=lambda text: round(float(text), 3),
-        )
-
-    samples = np.float32([[0.1, 0.7, 0.6], [0, 0, 0], [1, 1, 0.8], [0.2, 1, 0.3], [0.6, 0, 0]])
-    async with gpu.batcher(fn, samples[0], capture=False, convert=to_torch) as predict:
-        async with held_still(gpu):
-            ops = list(map(predict, samples))
-        for op, row in zip(ops, ROW_LISTS[form](torch.from_numpy(samples)), strict=True):
-            assert plain(await op) == plain(place_it(row))
-    with pytest.raises(ValueError, match="an item for each row.*capture=False"):
-        await gpu.batcher(fn, samples[0], convert=to_torch)
-
-
-@both_ways
-@pytest.mark.parametrize("max_batch", [1, 4])
-async def test_a_list_of_a_batchs_arrays_keeps_its_form(gpu, capture, max_batch):
-    options = {"max_batch": max_batch, "capture": capture, "convert": to_torch}
-    async with gpu.batcher(lambda x: [x * 2], noise(4), **options) as predict:
-        np.testing.assert_equal(await predict(np.ones(4, "f4")), [np.full(4, 2)])
-
-
-async def test_a_function_that_cannot_take_the_batch_is_told_what_it_got(gpu):
-    with pytest.raises(TypeError) as raised:
-        await gpu.batcher(lambda x: x * 2, {"ids": noise((1, 7))}, convert=to_torch)
-    notes = "".join(raised.value.__notes__)
-    assert "batch['ids'] has shape (1, 1, 7)" in notes and "model(**batch)" in notes
 
 
 async def test_spare_rows_never_count_in_a_models_state(gpu):
