@@ -21,7 +21,7 @@ from .._engine import address
 from .._errors import BufferOverflowError
 from .._interop.foreign import Foreign, Loan
 from .._interop.host_arrays import as_host_array, check_writable, is_cpu_tensor, may_hide_fields
-from .._interop.new_tensors import NewTensors
+from .._interop.new_tensors import NewTensors, check_needs_no_gradient
 from .._interop.streams import TorchMark
 from .._memory.device_pool import DevicePool
 from .._scheduler.block import Block
@@ -79,6 +79,8 @@ class CopyBuilder:
 
     def upload(self, src: object, out: object) -> DeviceArray:
         host = as_host_array(src, "the source")
+        if self.tensors:
+            check_needs_no_gradient(src)
         keeps_strides = is_cpu_tensor(src) and self._index is None and self._padding[0] is None
         strides = host.strides if keeps_strides and not host.flags.c_contiguous else None
         target = self.device_target(out, host.shape, host.dtype, strides)

@@ -300,7 +300,7 @@ class _Live(tuple[Any, object]):
 
 def _cpu_tensor(leaf: Any) -> tuple[Layout, int, object] | None:
     is_one = pytorch.is_tensor_type(type(leaf)) and leaf.is_cpu and not kind_of(type(leaf))
-    return pytorch.describe(leaf) if is_one else None
+    return pytorch.describe(leaf) if is_one and leaf.grad_fn is None else None
 
 
 def _overlap(addresses: list[int], sizes: list[int]) -> bool:

@@ -38,7 +38,7 @@ class Result:
                     done.append(arrays[at] if at in self._kept else convert(arrays[at]))
             except Exception as error:
                 if place := tree.place_of(len(done)):
-                    name_the_leaf(error, f"{self._name}: convert", place, may_skip=False)
+                    name_the_leaf(error, f"{self._name}: convert", place, may_skip=True)
                 raise
             arrays = done
         return tree.rebuild(arrays)

@@ -25,6 +25,16 @@ def makes_tensors(convert: object) -> bool:
     return torch is not None and (convert is pytorch.to_torch or convert is torch.from_dlpack)
 
 
+def check_needs_no_gradient(source: Any) -> None:
+    """For a source that is to become a tensor. A parameter passes, as when weights are loaded."""
+    is_computed = pytorch.is_tensor_type(type(source)) and source.grad_fn is not None
+    if is_computed and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(
+            "the tensor was computed with gradients, and none would flow back through this copy; "
+            "pass tensor.detach(), or move it by its own .to()."
+        )
+
+
 class _Shape(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # In items.

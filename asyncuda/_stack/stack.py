@@ -25,6 +25,7 @@ from .._engine import address
 from .._engine.steps import APART, packed_segments, zeros
 from .._errors import BufferOverflowError
 from .._interop.host_arrays import is_host_array
+from .._interop.new_tensors import check_needs_no_gradient, makes_tensors
 from .._scheduler.op import Operation
 from .._structures.left_behind import looks_like_data
 from .._structures.tree import name_the_leaf
@@ -70,6 +71,14 @@ def stack(
     return op
 
 
+def _check_needs_no_gradient(column: Column) -> None:
+    try:
+        check_needs_no_gradient(column.values[0])
+    except ValueError as error:
+        name_the_leaf(error, f"{STACK}: sample 0", column.place, may_skip=False)
+        raise
+
+
 class _Stack:
     """One call."""
 
@@ -79,7 +88,7 @@ class _Stack:
         self._new_builder = partial(transfers.new_builder, None, padding, convert)
         self._foreign, self._planner = transfers.foreign, transfers.planner
         self._warnings = transfers.planned.warnings
-        self._pad = pad
+        self._pad, self._makes_tensors = pad, makes_tensors(convert)
         self.assignments: list[Callable[[], None]] = []  # To `out`, once nothing is refused.
 
     @cached_property
@@ -105,6 +114,8 @@ class _Stack:
             elif out is not None and given is None:
                 raise TypeError(f"{STACK}: out{column.path} is None; pass an array there.")
             else:
+                if self._makes_tensors:
+                    _check_needs_no_gradient(column)
                 may_join = may_read and type(values) is Samples and pad is None and given is None
                 found.append((column, _joined(values) if may_join else values, pad, given))
         return found

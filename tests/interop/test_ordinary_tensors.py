@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
+from functools import partial
 
 import numpy as np
 import pytest
@@ -309,3 +310,15 @@ async def test_a_source_may_refill_a_cuda_tensor_in_any_container(gpu, where):
     async with gpu.prefetch(batches(), convert=to_torch) as items:
         seen = [(each["there"], each["here"]) async for each in items]
     assert [(a[0].item(), b[0].item()) for a, b in seen] == [(n, n) for n in range(6)]
+
+
+@pytest.mark.parametrize("call", ["upload", "stack"])
+async def test_a_tensor_is_never_cut_off_from_its_gradients_in_silence(gpu, call):
+    weight = torch.ones(3, requires_grad=True)
+    move = partial(getattr(gpu, call), convert=to_torch)
+    with pytest.raises(ValueError, match=r"\['x'\].*gradients.*detach"):
+        move([{"x": weight * 2}])
+    sources = [weight * 2]
+    with torch.no_grad():
+        assert (await move(sources))[0].tolist() == [2, 2, 2]
+    assert (await move([weight]))[0].tolist() == [1, 1, 1]
