@@ -444,7 +444,8 @@ class Device:
         skipped = checked_skip(skip, "gpu.prefetch()")
 
         def upload(item: object) -> Op[Any]:
-            if is_cuda_tensor(item):  # accelerate's loaders have moved it already.
+            # A collate function may give None for a bad batch, and accelerate moves its own.
+            if item is None or is_cuda_tensor(item):
                 return self._scheduler.submit(
                     self._scheduler.enter(), name, DEVICE_ONLY, (), (), result=item
                 )

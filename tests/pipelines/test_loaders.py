@@ -189,6 +189,12 @@ def test_state_is_as_of_the_last_item_that_was_delivered(blocking):
     assert (loader.state_dict(), source.epoch) == ({"position": 0}, 4)
 
 
+def test_a_batch_that_was_collated_to_none_stays_none(blocking):
+    source = DataLoader(range(3), collate_fn=lambda rows: torch.tensor(rows) if rows[0] else None)
+    batches = blocking.prefetch(source, convert=to_torch)
+    assert [batch and batch.tolist() for batch in batches] == [None, [1], [2]]
+
+
 def test_threads_and_memory_stay_flat_over_a_thousand_epochs(blocking):
     loader = blocking.prefetch(DataLoader(torch.arange(3.0)), convert=to_torch)
     threads = threading.active_count()
