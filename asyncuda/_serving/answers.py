@@ -1,8 +1,7 @@
 """Splits what `fn` gives for a batch into an answer for each request."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from copy import deepcopy
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,10 @@ from .._models.outputs import is_array, on_device, on_host
 from .._stack.sample_tree import SampleTree
 from .._structures.left_behind import looks_like_data
 from .._structures.state import are_equal
-from .._structures.tree import PLAIN
 from .._util import KiB, brief
 from .samples import BATCHER
 
 _MOST_SHARED = 64 * KiB
-# The axes of a row that follow the length. For a container, those of its items, by key.
-Cuts = list[int] | dict[Any, Any]
 
 
 class Result:
@@ -70,7 +66,7 @@ class Answers:
         self._one, self.row_lists = one, row_lists
         self.arrays = [at for at, leaf in enumerate(one.leaves) if isinstance(leaf, np.ndarray)]
         self._lists = [at for at, path in enumerate(one.paths) if path in row_lists]
-        self.cut_axes: dict[int, Cuts] = {}
+        self.cut_axes: dict[int, list[int]] = {}
         self.has_fixed_shapes = False  # Once set, no other axis of an array may vary.
         self._is_lone = one.paths == [""]
         for at, leaf in enumerate(one.leaves):
@@ -101,25 +97,26 @@ class Answers:
                     "it cannot be split between requests; its first axis must be the batch's."
                 )
             if self.has_fixed_shapes and at in self.arrays:
-                self._varying_axes(result, at, partial(_is_cut, self.cut_axes.get(at, [])))
+                self._varying_axes(result, at, None)
 
     def learn_axes(self, other: Result, lengths: tuple[int, int]) -> None:
         """`lengths` are those of the first call and of this one. Only those may change an axis."""
         for at in self._lists if lengths[0] != lengths[1] else ():
-            if cuts := _cuts_in(self._one.leaves[at][0], other.leaves[at][0], lengths):
-                self.cut_axes[at] = cuts
+            shapes = (_shape_of(each.leaves[at][0]) for each in (self._one, other))
+            pairs = enumerate(zip(*shapes, strict=False))
+            if axes := [axis for axis, pair in pairs if pair == lengths]:
+                self.cut_axes[at] = axes
         for at in self.arrays:
-            if axes := self._varying_axes(other, at, lambda _, pair: pair == lengths):
+            if axes := self._varying_axes(other, at, lengths):
                 self.cut_axes[at] = axes
 
-    def _varying_axes(
-        self, other: Result, at: int, may_vary: Callable[[int, tuple[int, int]], bool]
-    ) -> list[int]:
-        """Those of a row. `may_vary` is given an axis, and its two sizes."""
+    def _varying_axes(self, other: Result, at: int, lengths: tuple[int, int] | None) -> list[int]:
+        """Those of a row. Each must have those two sizes, or with None, be known to be cut."""
         one, its = self._one.leaves[at].shape, other.leaves[at].shape
         pairs = list(zip(one[1:], its[1:], strict=False))
         axes = [axis for axis, pair in enumerate(pairs) if pair[0] != pair[1]]
-        if len(one) != len(its) or not all(may_vary(axis, pairs[axis]) for axis in axes):
+        known = () if lengths else self.cut_axes.get(at, ())
+        if len(one) != len(its) or any(pairs[a] != lengths and a not in known for a in axes):
             raise ValueError(
                 f"{BATCHER}: the result{other.paths[at]} has shape {one} for one batch and {its} "
                 "for another, so a request's own part of it is unknown. Past the first, an axis "
@@ -168,30 +165,12 @@ class Answers:
 _copy = np.ndarray.copy
 
 
-def _is_cut(cuts: Cuts, axis: int, _: object) -> bool:
-    return axis in cuts
+def _shape_of(item: Any) -> tuple[int, ...]:
+    """Of what a list has for one row."""
+    return (len(item),) if type(item) is list else item.shape if type(item) is np.ndarray else ()
 
 
-def _cuts_in(one: Any, other: Any, lengths: tuple[int, int]) -> Cuts:
-    """For what a list has for one row, in batches of those two lengths."""
-    if type(one) is not type(other):
-        return []
-    if type(one) is np.ndarray:
-        pairs = zip(one.shape, other.shape, strict=False)
-        return [axis for axis, pair in enumerate(pairs) if pair == lengths]
-    if type(one) is list and (len(one), len(other)) == lengths:
-        return [0]
-    if type(one) not in PLAIN or len(one) != len(other):
-        return []
-    keys = one.keys() & other.keys() if type(one) is dict else range(len(one))
-    return {key: cuts for key in keys if (cuts := _cuts_in(one[key], other[key], lengths))}
-
-
-def _cut(row: Any, cuts: Cuts, length: int) -> Any:
-    if cuts == [0]:
-        return row[:length]
-    if isinstance(cuts, list):
-        return row[tuple(slice(length if axis in cuts else None) for axis in range(row.ndim))]
-    items = row.items() if type(row) is dict else enumerate(row)
-    new = {key: _cut(each, cuts[key], length) if key in cuts else each for key, each in items}
-    return new if type(row) is dict else type(row)(new.values())
+def _cut(row: Any, axes: list[int], length: int) -> Any:
+    if type(row) is np.ndarray and axes != [0]:
+        return row[tuple(slice(length if axis in axes else None) for axis in range(row.ndim))]
+    return row[:length] if _shape_of(row) else row  # A list may have None for a row.

@@ -62,8 +62,7 @@ class BatcherEntry:
         self._given = example
         self._samples = Samples(example, pad, shapes.longest, takes_others=not capture)
         self._convert = convert or (to_torch if self._samples.has_tensors else None)
-        self._example = Example(self._samples, *self._samples.read(example, BATCHER))
-        self._probe = Probe(self._example.trials(shapes, checks=check), checks=check)
+        self._example = Example(self._samples, shapes, *self._samples.read(example, BATCHER))
         self._caller, self._context = Caller(has_gradients=False), contextvars.copy_context()
         self._streams = CurrentStreams.of_this_thread(services.resources.backend)
 
@@ -87,7 +86,7 @@ class BatcherEntry:
         try:
             return await self._set_up()
         except Exception as error:
-            shortest = min(self._shapes.lengths[0], self._probe.trials["alone"].own_length)
+            shortest = min(self._shapes.lengths[0], self._example.tried_length)
             if self._example.length > shortest:
                 error.add_note(
                     f"{BATCHER} cuts the example, of length {self._example.length}, for shorter "
@@ -142,12 +141,17 @@ class BatcherEntry:
 
     async def _try_it(self) -> Answers:
         services, samples, batches = self._services, self._samples, []
-        for trial in self._probe.trials.values():
+        # Varying a big image takes a good part of a second.
+        probe = await services.scheduler.wakeups.run(
+            services.resources.driver_thread.submit,
+            partial(Probe, self._example, checks=self._checks),
+        )
+        for trial in probe.trials.values():
             on_host = samples.on_host(trial.samples, len(trial.samples), trial.length)
             arrays = await services.transfers.upload(on_host)
             batches.append(samples.batch(arrays, trial.samples))
-        probe = partial(self._probe.run, self._fn, name_of(self._fn), services.resources.backend)
-        start = partial(run, services, probe, tuple(batches), None, (), (), self._convert, None)
+        call = partial(probe.run, self._fn, name_of(self._fn), services.resources.backend)
+        start = partial(run, services, call, tuple(batches), None, (), (), self._convert, None)
         answers: Answers = await self._as_at_the_call(start)
         return answers
 

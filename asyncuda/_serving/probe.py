@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._cuda.backend import Backend
 from .._interop.pytorch import is_tensor_type
@@ -14,19 +15,21 @@ from .._structures.kinds import SCALARS, items_of, kind_of
 from .._turns.stream import current_stream
 from .answers import Answers, Result, bring_down
 from .samples import BATCHER
-from .trials import Trial
+from .trials import Example
 
 # The share of an answer's norm that rounding may account for, by the coarsest dtype in the model.
 # At one shape the same kernels run. At another, they sum in another order.
 _AT_ONE_SHAPE = {"bfloat16": 1e-2, "float16": 2e-3, "": 1e-4}
 _AT_ANOTHER_LENGTH = {"bfloat16": 5e-2, "float16": 1e-2, "": 2e-3}
 _AT_ANOTHER_SIZE = {"bfloat16": 1e-1, "float16": 3e-2, "": 1e-2}
+_UNLIKELY = 1e-5  # Below this, float16 has few digits left.
 _MOST_DEPTH = 6  # Objects may refer to each other in a circle.
 
 
 class Probe:
-    def __init__(self, trials: dict[str, Trial], *, checks: bool) -> None:
-        self.trials, self._checks = trials, checks
+    def __init__(self, example: Example, *, checks: bool) -> None:
+        self.trials, self._checks = example.trials(checks=checks), checks
+        self._length = example.tried_length
 
     def run(self, fn: Callable[[Any], Any], name: str, backend: Backend, *batches: Any) -> Answers:
         """On a run thread, with a batch for each of `trials`.
@@ -47,7 +50,7 @@ class Probe:
                 except Exception as error:
                     if not planned.may_fail:
                         is_changed = True
-                        error.add_note(_advice(error, study, batch))
+                        error.add_note(_advice(error, trial, study, batch))
                         raise
                 is_changed |= study is not first and study.restore()
         finally:
@@ -71,18 +74,14 @@ class Probe:
             results.pop("equals", None)
         results |= {trial: result.with_whole(row_lists) for trial, result in results.items()}
         answers = Answers(results["alone"], row_lists)
-        for trial, result in list(results.items()):
-            try:
-                answers.check_rows(result, len(self.trials[trial].samples))
-            except ValueError:
-                if not trial.startswith("short"):  # It may lack what the result is about.
-                    raise
-                del results[trial]
+        for trial, result in results.items():
+            answers.check_rows(result, len(self.trials[trial].samples))
             if trial in ("equals", "padded", "unpadded"):
                 answers.learn_axes(result, (usual, self.trials[trial].length))
-        answers.has_fixed_shapes = self._checks and has_company
-        if "others" in results:
-            answers.check_rows(results["others"], len(self.trials["others"].samples))
+        if self._checks and has_company:
+            answers.has_fixed_shapes = True
+            for trial, result in results.items():
+                answers.check_rows(result, len(self.trials[trial].samples))
         return answers
 
     def _row_lists(self, results: dict[str, Result]) -> list[str]:
@@ -94,7 +93,13 @@ class Probe:
                 for trial in results.keys() & {"alone", "equals"}
             ):
                 found.append(path)
-        return found
+        if "equals" in results:
+            return found
+        # The function takes only one row, so `[features]` is read as a batch's array in a list.
+        one = results["alone"]
+        pairs = zip(one.paths, one.leaves, strict=True)
+        batches = {path for path, leaf in pairs if getattr(leaf, "shape", ())[:1] == (1,)}
+        return [path for path in found if f"{path}[0]" not in batches]
 
     def _check(self, answers: Answers, results: dict[str, Result], study: Study) -> None:
         mixes = "it mixes the rows of a batch, as a mean or a softmax over the first axis does"
@@ -105,6 +110,9 @@ class Probe:
             "a mask is missing, or it reads past a sample's end, as `[:, -1]` and `generate` do; "
             "add an array of ones to each sample, pad that with 0, and use it"
         )
+        pads = "it pads them to one length, and then lacks a mask, or returns the padding"
+        if answers.row_lists:
+            mask += ", and cut each row's item to that length"
         coarsest = next(each for each in _AT_ONE_SHAPE if not each or each in study.dtypes())
         for one, other, shares, what, cause in (
             ("alone", "again", _AT_ONE_SHAPE, "chance", draws),
@@ -112,8 +120,7 @@ class Probe:
             ("alone", "equals", _AT_ANOTHER_SIZE, "the size of its batch", mixes),
             ("alone", "padded", _AT_ANOTHER_LENGTH, "how far it is padded", mask),
             ("alone", "unpadded", _AT_ANOTHER_LENGTH, "whether it is padded", mask),
-            # A fragment's scores lie near zero, where rounding counts for more.
-            ("short", "short, unpadded", _AT_ANOTHER_SIZE, "whether it is padded", mask),
+            ("half", "half, beside the whole", _AT_ANOTHER_SIZE, "the texts beside it", pads),
         ):
             if one not in results or other not in results:
                 continue
@@ -126,7 +133,7 @@ class Probe:
                     )
 
     def _last_answer(self, answers: Answers, results: dict[str, Result], trial: str) -> list[Any]:
-        lengths = [self.trials[trial].own_length] * len(self.trials[trial].samples)
+        lengths = [self._length] * len(self.trials[trial].samples)
         return [
             each[-1] for each in answers.columns(results[trial].leaves, lengths, must_copy=True)
         ]
@@ -138,10 +145,9 @@ def _differs(one: Any, other: Any, share: float, depth: int = _MOST_DEPTH) -> bo
         return False
     if is_tensor_type(type(one)) and is_tensor_type(type(other)):  # Inside an object.
         one, other = one.tolist(), other.tolist()
-    with suppress(TypeError, ValueError):  # Ragged lists are no array.
-        a, b = np.asarray(one), np.asarray(other)
-        if a.dtype.kind not in "OUS" and b.dtype.kind not in "OUS":
-            return a.shape != b.shape or differs(a, b, share)
+    a, b = _as_numbers(one), _as_numbers(other)
+    if a is not None and b is not None:
+        return a.shape != b.shape or differs(a, b, share) or _odds_differ(a, b, share)
     if type(one) is not type(other) or type(one) in SCALARS or isinstance(one, set | frozenset):
         return bool(np.any(one != other))
     if kind := kind_of(type(one)):
@@ -151,7 +157,30 @@ def _differs(one: Any, other: Any, share: float, depth: int = _MOST_DEPTH) -> bo
     return _differs(getattr(one, "__dict__", None), getattr(other, "__dict__", None), share, depth)
 
 
-def _advice(error: Exception, study: Study, batch: object) -> str:
+def _as_numbers(value: object) -> NDArray[Any] | None:
+    with suppress(Exception):  # Ragged lists are no array, and an object may refuse in any way.
+        array = np.asarray(value)
+        return None if array.dtype.kind in "OUS" else array
+    return None
+
+
+def _odds_differ(one: NDArray[Any], other: NDArray[Any], share: float) -> bool:
+    """A sure softmax hardly moves, so probabilities are compared by their logarithms too."""
+    if not (one.size and one.ndim and one.shape[-1] > 1 and "float" in one.dtype.name):
+        return False
+    both = np.array([one, other], np.float64)
+    if (both < 0).any() or not np.allclose(both.sum(-1), 1, atol=1e-2):
+        return False
+    first, second = np.log(both + _UNLIKELY)
+    return differs(first, second, share)
+
+
+def _advice(error: Exception, trial: str, study: Study, batch: object) -> str:
+    if trial == "others":
+        return (
+            f"fn took the example, but not the other rows that {BATCHER} made from it for its "
+            "check. If fn is right to refuse those, pass check=False."
+        )
     if "DeviceArray" in str(error):
         return f"To give fn tensors, pass convert=asyncuda.to_torch to {BATCHER}."
     if "training" in str(error) and study.is_training():

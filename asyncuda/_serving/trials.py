@@ -1,7 +1,6 @@
 """The batches that a batcher tries at its entry, all made from the one example.
 
-An index that is out of range would lose the device, so an integer here is never greater than the
-example's greatest in the same column.
+An index that is out of range would lose the device, so they stay near to the example.
 """
 
 from typing import Any, NamedTuple
@@ -13,20 +12,25 @@ from .samples import BATCHER, Parts, Samples
 from .shapes import Shapes
 
 _NEIGHBOURS = 3
-_SHORT = 2  # Padding weighs most on a short sample, even where the example's answer is a sure one.
+_MOST_TRIES = 32  # A shuffle of few values often changes nothing.
 
 
 class Trial(NamedTuple):
     samples: list[Parts]  # The last is the one whose answer is looked at.
     length: int  # That of the batch.
-    own_length: int
     may_fail: bool = False  # If no request would ever give `fn` a batch like it.
 
 
 class Example:
-    def __init__(self, samples: Samples, parts: Parts, length: int) -> None:
+    def __init__(self, samples: Samples, shapes: Shapes, parts: Parts, length: int) -> None:
+        self._samples, self._longest, self._parts = samples, shapes.longest, parts
+        # It is tried where a batch has several rows, and so that there are two lengths to compare.
+        roomy = sum(rows > 1 for rows in shapes.most_rows) or len(shapes.lengths)
+        bucket = max(0, min(shapes.bucket_of(length), len(shapes.lengths) - 2, roomy - 1))
+        self._usual, self._most_rows = shapes.lengths[bucket], shapes.most_rows[bucket]
+        tried = min(length, self._usual)
         self.length = length
-        self._samples, self._parts = samples, parts
+        self.tried_length = (tried + 1) // 2 if tried == shapes.longest else tried
 
     def cut(self, length: int) -> Parts:
         """Its integers may be the length, or positions, so those come down with it."""
@@ -42,36 +46,31 @@ class Example:
                 parts[at] = values.tobytes()
         return parts
 
-    def trials(self, shapes: Shapes, *, checks: bool) -> dict[str, Trial]:
-        lengths, most_rows = shapes.lengths, shapes.most_rows
-        # It is cut to where a batch has several rows, and so that there are two lengths to compare.
-        roomy = sum(rows > 1 for rows in most_rows) or len(lengths)
-        bucket = max(0, min(shapes.bucket_of(self.length), len(lengths) - 2, roomy - 1))
-        usual, rows = lengths[bucket], min(1 + _NEIGHBOURS, most_rows[bucket])
-        own = min(self.length, usual)
-        if own == shapes.longest:
-            own = (own + 1) // 2
+    def trials(self, *, checks: bool) -> dict[str, Trial]:
+        usual, own, rows = self._usual, self.tried_length, min(1 + _NEIGHBOURS, self._most_rows)
         example = self.cut(own)
         trials = {
-            "alone": Trial([example], usual, own),
-            "equals": Trial([example] * max(rows, 2), usual, own, may_fail=rows == 1),
+            "alone": Trial([example], usual),
+            "equals": Trial([example] * max(rows, 2), usual, may_fail=rows == 1),
         }
         if checks and rows == 1:
             trials["again"] = trials["alone"]
-        elif checks and (others := self._others(example, 8 * rows)):
-            trials["others"] = Trial([*(others * rows)[: rows - 1], example], usual, own)
-        if usual != shapes.longest:
-            trials["padded"] = Trial([example], shapes.longest, own)
+        elif checks and (others := self._others(example, rows - 1)):
+            trials["others"] = Trial([*(others * rows)[: rows - 1], example], usual)
+        elif checks and str in map(type, example):
+            # The function tokenizes for itself, and may pad the shorter text to the longer.
+            half = [each[: (len(each) + 1) // 2] if type(each) is str else each for each in example]
+            trials["half"] = Trial([half], usual, may_fail=True)
+            trials["half, beside the whole"] = Trial([example, half], usual, may_fail=True)
+        if usual != self._longest:
+            trials["padded"] = Trial([example], self._longest)
         if 0 < own < usual:  # A maximum or an LSTM is upset by any padding alike.
-            trials["unpadded"] = Trial([example], own, own, may_fail=True)
-        if checks and own > _SHORT:
-            trials["short"] = Trial([self.cut(_SHORT)], usual, _SHORT, may_fail=True)
-            trials["short, unpadded"] = trials["short"]._replace(length=_SHORT)
+            trials["unpadded"] = Trial([example], own, may_fail=True)
         return trials
 
-    def _others(self, example: Parts, tries: int) -> list[Parts]:
+    def _others(self, example: Parts, count: int) -> list[Parts]:
         samples, dice, others = self._samples, np.random.default_rng(0), []
-        for _ in range(tries):
+        for _ in range(_MOST_TRIES):
             parts = example.copy()
             for at in samples.arrays:
                 _, dtype, shape, fill = samples.fields[at]
@@ -82,24 +81,36 @@ class Example:
                     parts[at] = _varied(steps, dice, is_sequence=is_sequence).tobytes()
             if any(parts[at] != example[at] for at in samples.arrays):
                 others.append(parts)
-        # Shuffling cannot change single numbers, so samples of nothing else go unchecked.
+            if len(others) == count:
+                break
+        # Samples of nothing but single numbers may go unchecked.
         if not others and samples.has_axes():
             raise ValueError(
-                f"{BATCHER}: shuffling the example's values changes nothing, so it cannot show "
-                "whether one request affects another. Pass a realistic one, such as a real "
-                "sentence's tokens, or check=False."
+                f"{BATCHER}: the example's values are all alike, so it cannot show whether one "
+                "request affects another. Pass a realistic one, such as a real sentence's tokens, "
+                "or check=False."
             )
         return others
 
 
 def _varied(values: NDArray[Any], dice: np.random.Generator, *, is_sequence: bool) -> NDArray[Any]:
-    """A sequence's steps are of one kind. Other places may be columns, with ids of their own."""
+    """A sequence's steps are of one kind, so they are shuffled.
+
+    Other places may be columns, each with ids of its own that count from 0 or 1, so values only
+    shrink there. Small ids and the most common one may be special tokens, and are left alone.
+    """
+    noise = dice.uniform(0.5, 1, values.shape)
     values = dice.permutation(values) if is_sequence else values
     if values.dtype.kind in "fc" or "float" in values.dtype.name:
-        # Scaling keeps signs, which a logarithm may need. Zeros can only be added to.
-        noise = dice.uniform(0.5, 1, values.shape)
-        return np.asarray(values * noise if values.any() else noise).astype(values.dtype)
+        scaled = np.where(values >= 1, np.maximum(values * noise, 1), values * noise)
+        return np.asarray(scaled if (scaled != values).any() else noise).astype(values.dtype)
     if is_sequence or values.dtype.kind not in "biu":
         return values
-    mixed = dice.permutation(values.ravel()).reshape(values.shape)
-    return np.where((mixed >= 0) & (mixed < values), mixed, values)
+    distinct, counts = np.unique(values, return_counts=True)
+    is_free = (values > 1) & (values >= distinct[len(distinct) // 2])
+    if counts.max() > 1:
+        is_free &= values != distinct[counts.argmax()]
+    if not is_free.any():  # Flags, or a board's cells.
+        return dice.permutation(values.ravel())
+    shrunk = np.minimum(np.maximum(values * noise, 1).astype(values.dtype), values)
+    return np.where(is_free, shrunk, values)

@@ -76,13 +76,21 @@ async def test_one_lists_name_may_begin_anothers(gpu):
     assert await answers_of(gpu, fn, samples, capture=False) == [("a", 0), ("a", 1)]
 
 
-async def test_what_follows_the_length_is_cut_inside_a_rows_item(gpu):
+async def test_a_rows_item_is_cut_if_it_follows_the_length_and_may_be_missing(gpu):
     def fn(x):
-        return [{"tags": row.tolist(), "pairs": (row[:, None] * row, "text")} for row in x]
+        return [row[:, None] * row if row[0] else None for row in x]
 
-    samples = [np.float32([1, 2, 3]), np.float32([5])]
+    samples = [np.float32([1, 2, 3]), np.float32([5]), np.float32([0, 1])]
     answers = await answers_of(gpu, fn, samples, capture=False, **RAGGED)
     assert plain(answers) == plain([fn(each[None])[0] for each in samples])
+    with pytest.raises(ValueError, match="cut each row's item"):
+        await answers_of(gpu, lambda x: [{"x": at} for at in x], samples, capture=False, **RAGGED)
+
+
+@both_ways
+async def test_a_function_may_take_only_one_row(gpu, capture):
+    fn, samples = lambda x: [x.view(1, 2) * 2], [np.float32([3, 1])]
+    assert plain(await answers_of(gpu, fn, samples, max_batch=1, capture=capture)) == [[[6, 2]]]
 
 
 @both_ways
@@ -107,14 +115,37 @@ async def test_samples_may_be_text_alone(gpu):
     assert await answers_of(gpu, lengths, ["one", "and two", ""], capture=False) == [3, 7, 0]
 
 
-async def test_padding_that_the_function_adds_never_reaches_an_answer(gpu):
-    def tokenize(texts):
+@pytest.mark.parametrize(
+    ("finish", "problem"),
+    [
+        (lambda ids: ids, "each row's own part"),
+        (lambda ids: ids.tolist(), "the texts beside it.*returns the padding"),
+        (lambda ids: ids.float().mean(1), "the texts beside it.*lacks a mask"),
+    ],
+)
+async def test_padding_that_the_function_adds_is_found_at_the_entry(gpu, finish, problem):
+    def fn(texts):
         rows = [torch.tensor([*text.encode()]) for text in texts]
-        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        return finish(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True))
 
-    async with gpu.batcher(tokenize, "one", capture=False) as predict:
-        with pytest.raises(ValueError, match=r"\(1, 3\) for one batch.*each row's own part"):
-            await predict("and two")
+    with pytest.raises(ValueError, match=problem):
+        await answers_of(gpu, fn, ["An example."], capture=False)
+
+
+@pytest.mark.parametrize("board", [[-1, 0, 1], [1, 2, 2], [True, False, True]])
+async def test_a_sample_of_a_few_small_values_can_be_checked(gpu, board):
+    assert plain(await answers_of(gpu, lambda x: x.flip(1), [board])) == [board[::-1]]
+    with pytest.raises(ValueError, match="the other rows"):
+        await answers_of(gpu, lambda x: x.float() - x.float().mean(0), [board])
+
+
+async def test_special_tokens_keep_their_count_in_the_checks_rows(gpu):
+    def fn(ids):
+        assert (ids == 2).sum() == len(ids) and (ids == 32000).sum() == 3 * len(ids)
+        return ids.sum(1)
+
+    sample = [0, 32000, 32000, 32000, 713, 16, 1296, 2]
+    assert await answers_of(gpu, fn, [sample], capture=False) == [sum(sample)]
 
 
 @both_ways
@@ -124,10 +155,12 @@ async def test_the_check_never_puts_one_columns_id_in_another(gpu, capture, dtyp
     users, items = torch.arange(1000, device=where), torch.arange(20, device=where)
 
     def fn(x):
-        return users[x[:, 0].long()] + items[x[:, 1].long()]
+        ids = x.long()
+        months = items.index_select(0, ids[:, 2] - 1)  # These count from 1.
+        return users[ids[:, 0]] + items[ids[:, 1]] + months
 
-    samples = np.array([[700, 3], [5, 19]], dtype)
-    assert await answers_of(gpu, fn, samples, capture=capture) == [703, 24]
+    samples = np.array([[700, 0, 1], [5, 19, 12]], dtype)
+    assert await answers_of(gpu, fn, samples, capture=capture) == [700, 35]
 
 
 @both_ways
@@ -148,7 +181,7 @@ async def test_lengths_and_positions_stay_inside_an_example_that_is_cut(gpu, cap
 @pytest.mark.parametrize(
     ("fn", "options", "problem"),
     [
-        (lambda x: x.amax(1), RAGGED, "whether it is padded"),
+        (lambda x: (x[:, :2] * (x.mean(1)[:, None] + 8)).softmax(1), RAGGED, "is padded"),
         (lambda x: [{"p": row} for row in x.softmax(0)], {}, "the (other rows|size)"),
         (lambda x: x - x.mean(0), RAGGED | {"lengths": (2, 4, 8), "max_tokens": 8}, "other rows"),
         (lambda x: torch.dropout(x.repeat(1, 20), 0.5, True), {"max_batch": 1}, "chance"),
