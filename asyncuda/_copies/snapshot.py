@@ -210,7 +210,7 @@ class Snapshot(Job):
             first = turns.submit(
                 Lane(), DOWNLOAD_NAME, INTERNAL, self, reads, followed=streams, at_once=True
             )
-            hooks = Hooks(make=self.result)
+            hooks = Hooks(make=self.result, waits_for=[first])
             return scheduler.submit(
                 lane,
                 DOWNLOAD_NAME,

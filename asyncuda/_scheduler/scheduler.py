@@ -412,8 +412,11 @@ class Scheduler:
         if any(block.map_failure is earlier for block, _, _ in op.accesses):
             self.errors.add(earlier)
             return earlier
-        if any(each.failure is earlier for each in op.hooks.waits_for):
-            return earlier
+        for each in op.hooks.waits_for:
+            if each.failure is earlier:
+                if each.kind == INTERNAL:  # Its error can be seen only through this operation.
+                    self.errors.add(earlier)
+                return earlier
         return earlier.spread_to(op.name)
 
     def _lose_device(self, code: int, call: str) -> Failure:

@@ -6,7 +6,18 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import Gate, GiB, MiB, assert_same, in_task, noise, until, until_empty
+from support import (
+    Gate,
+    GiB,
+    Kernels,
+    MiB,
+    assert_same,
+    in_task,
+    noise,
+    only_simulated,
+    until,
+    until_empty,
+)
 
 import asyncuda
 from asyncuda import to_torch
@@ -242,6 +253,23 @@ async def test_a_state_that_is_all_on_the_cpu_is_taken_as_of_the_call_too(gpu):
     op = gpu.download({"average": average, "ours": gpu.zeros(2, "f4")}, convert=to_torch)
     average += 1
     assert (await op)["average"].tolist() == [0] * 4
+
+
+@only_simulated
+@pytest.mark.parametrize("is_awaited", [True, False])
+async def test_a_snapshot_that_fails_ahead_of_other_copies_gives_its_own_error(sim, is_awaited):
+    gpu = await asyncuda.open(sim)
+    kernels, x = await Kernels.load(gpu), gpu.zeros(8, "f4")
+    await gpu.wait(x)
+    _, release = await asyncio.create_task(kernels.start_held(x, x, 1))
+    earlier = gpu.download(x)
+    sim.fail_next("copy")
+    op = gpu.download(torch.ones(8))
+    release()
+    await earlier
+    with pytest.raises(asyncuda.CudaError, match="a copy on the caller's stream"):
+        await (op if is_awaited else gpu.aclose())
+    await gpu.aclose()
 
 
 async def test_small_tensors_count_and_fail_as_other_copies_do(gpu, device):
