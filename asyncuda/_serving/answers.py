@@ -1,6 +1,6 @@
 """Splits what `fn` gives for a batch into an answer for each request."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -67,7 +67,7 @@ class Answers:
         self.arrays = [at for at, leaf in enumerate(one.leaves) if isinstance(leaf, np.ndarray)]
         self._lists = [at for at, path in enumerate(one.paths) if path in row_lists]
         self.cut_axes: dict[int, list[int]] = {}
-        self.has_fixed_shapes = False  # Once set, no other axis of an array may vary.
+        self._has_fixed_shapes = False
         self._is_lone = one.paths == [""]
         for at, leaf in enumerate(one.leaves):
             if at not in self.arrays and at not in self._lists and looks_like_data(leaf):
@@ -86,18 +86,26 @@ class Answers:
         for at, (leaf, first) in enumerate(zip(result.leaves, self._one.leaves, strict=True)):
             if at in self.arrays:
                 shape = getattr(leaf, "shape", ())
-                fits, found = shape[:1] == (rows,), f"has shape {shape}"
+                if shape[:1] != (rows,):
+                    raise _cannot_split(result, at, rows, f"has shape {shape}")
+                if self._has_fixed_shapes:
+                    self._check_shape(result, at)
             elif at in self._lists:
-                fits, found = type(leaf) is list and len(leaf) == rows, f"is {brief(leaf)}"
-            else:
-                fits, found = are_equal(leaf, first), f"is a {type(leaf).__name__} that varies"
-            if not fits:
-                raise ValueError(
-                    f"{BATCHER}: for a batch of {rows}, the result{result.paths[at]} {found}, so "
-                    "it cannot be split between requests; its first axis must be the batch's."
-                )
-            if self.has_fixed_shapes and at in self.arrays:
-                self._varying_axes(result, at, None)
+                if type(leaf) is not list or len(leaf) != rows:
+                    raise _cannot_split(result, at, rows, f"is {brief(leaf)}")
+            elif not are_equal(leaf, first):
+                raise _cannot_split(result, at, rows, f"is a {type(leaf).__name__} that varies")
+
+    def fix_shapes(self, results: Iterable[Result]) -> None:
+        """In these results and all later ones, only the axes that are cut may vary."""
+        self._has_fixed_shapes = True
+        for result in results:
+            for at in self.arrays:
+                self._check_shape(result, at)
+
+    def _check_shape(self, result: Result, at: int) -> None:
+        if self._varying_axes(result, at).keys() - self.cut_axes.get(at, ()):
+            raise self._unknown_part(result, at)
 
     def learn_axes(self, other: Result, lengths: tuple[int, int]) -> None:
         """`lengths` are those of the first call and of this one. Only those may change an axis."""
@@ -107,23 +115,27 @@ class Answers:
             if axes := [axis for axis, pair in pairs if pair == lengths]:
                 self.cut_axes[at] = axes
         for at in self.arrays:
-            if axes := self._varying_axes(other, at, lengths):
-                self.cut_axes[at] = axes
+            if varying := self._varying_axes(other, at):
+                if any(sizes != lengths for sizes in varying.values()):
+                    raise self._unknown_part(other, at)
+                self.cut_axes[at] = list(varying)
 
-    def _varying_axes(self, other: Result, at: int, lengths: tuple[int, int] | None) -> list[int]:
-        """Those of a row. Each must have those two sizes, or with None, be known to be cut."""
+    def _varying_axes(self, other: Result, at: int) -> dict[int, tuple[int, int]]:
+        """Those of a row, each with its size in the first call and in this one."""
         one, its = self._one.leaves[at].shape, other.leaves[at].shape
-        pairs = list(zip(one[1:], its[1:], strict=False))
-        axes = [axis for axis, pair in enumerate(pairs) if pair[0] != pair[1]]
-        known = () if lengths else self.cut_axes.get(at, ())
-        if len(one) != len(its) or any(pairs[a] != lengths and a not in known for a in axes):
-            raise ValueError(
-                f"{BATCHER}: the result{other.paths[at]} has shape {one} for one batch and {its} "
-                "for another, so a request's own part of it is unknown. Past the first, an axis "
-                "must stay the same or be as long as the input. Otherwise return a list with each "
-                "row's own part, and pass capture=False."
-            )
-        return axes
+        if len(one) != len(its):
+            raise self._unknown_part(other, at)
+        pairs = enumerate(zip(one[1:], its[1:], strict=True))
+        return {axis: sizes for axis, sizes in pairs if sizes[0] != sizes[1]}
+
+    def _unknown_part(self, other: Result, at: int) -> ValueError:
+        one, its = self._one.leaves[at].shape, other.leaves[at].shape
+        return ValueError(
+            f"{BATCHER}: the result{other.paths[at]} has shape {one} for one batch and {its} for "
+            "another, so a request's own part of it is unknown. Past the first, an axis must stay "
+            "the same or be as long as the input. Otherwise return a list with each row's own "
+            "part, and pass capture=False."
+        )
 
     def columns(
         self, values: list[Any], lengths: Sequence[int], *, must_copy: bool
@@ -139,7 +151,7 @@ class Answers:
                 value, copies_rows = value[:count].copy(), False
             if at not in self.arrays and at not in self._lists:
                 is_mutable = type(first) in (list, set, bytearray)
-                column = [deepcopy(first) if is_mutable else first for _ in lengths]
+                column = [deepcopy(first) for _ in lengths] if is_mutable else [first] * count
             elif axes := self.cut_axes.get(at):
                 column = [
                     _cut(row, axes, length) for row, length in zip(value, lengths, strict=False)
@@ -163,6 +175,13 @@ class Answers:
 
 
 _copy = np.ndarray.copy
+
+
+def _cannot_split(result: Result, at: int, rows: int, found: str) -> ValueError:
+    return ValueError(
+        f"{BATCHER}: for a batch of {rows}, the result{result.paths[at]} {found}, so it cannot be "
+        "split between requests; its first axis must be the batch's."
+    )
 
 
 def _shape_of(item: Any) -> tuple[int, ...]:

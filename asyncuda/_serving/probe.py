@@ -79,9 +79,7 @@ class Probe:
             if trial in ("equals", "padded", "unpadded"):
                 answers.learn_axes(result, (usual, self.trials[trial].length))
         if self._checks and has_company:
-            answers.has_fixed_shapes = True
-            for trial, result in results.items():
-                answers.check_rows(result, len(self.trials[trial].samples))
+            answers.fix_shapes(results.values())
         return answers
 
     def _row_lists(self, results: dict[str, Result]) -> list[str]:

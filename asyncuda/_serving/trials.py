@@ -39,8 +39,9 @@ class Example:
             _, dtype, _, fill = self._samples.fields[at]
             if fill is not None:
                 parts[at] = parts[at][: length * len(fill)]
-            values = np.frombuffer(parts[at], dtype).copy()
+            values = np.frombuffer(parts[at], dtype)
             if dtype.kind in "iu" and values.max(initial=0) >= max(length, 2):  # It is no mask.
+                values = values.copy()
                 values[(length <= values) & (values < self.length)] = length - 1
                 values[values == self.length] = length
                 parts[at] = values.tobytes()
