@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from .._arrays.layout import Layout, checked_dtype
 from .._engine import flat_address
 from .._interop.host_arrays import as_host_array, is_host_array
+from .._interop.new_tensors import check_needs_no_gradient
 from .._interop.pytorch import describe, is_tensor_type
 from .._structures.kinds import kind_of
 from .._structures.tree import name_the_leaf
@@ -19,6 +20,7 @@ from . import sample_numbers
 from .sample_tree import Column, is_list_of_scalars
 
 STACK = "gpu.stack()"
+_T = TypeVar("_T")
 _PYTHON_NUMBERS = {bool, int, float, complex}
 _dtype, _shape = attrgetter("dtype"), attrgetter("shape")
 
@@ -56,6 +58,11 @@ def stackable(column: Column, pad: object, out: Layout | None) -> Samples | NDAr
     if column.place is not None and not has_arrays:
         return None
     return _checked(column, _of_tensors(column) or _of_arrays(_host_arrays(column)))
+
+
+def check_need_no_gradients(column: Column) -> None:
+    if any(map(is_tensor_type, set(map(type, column.values)))):
+        _each(column, check_needs_no_gradient, may_skip=False)
 
 
 def sample_name(column: Column, number: int) -> str:
@@ -168,14 +175,14 @@ def _host_array(value: object) -> NDArray[Any]:
     return as_host_array(value, "it")
 
 
-def _each(column: Column, function: Callable[[Any], NDArray[Any]]) -> list[NDArray[Any]]:
-    arrays: list[NDArray[Any]] = []
+def _each(column: Column, function: Callable[[Any], _T], *, may_skip: bool = True) -> list[_T]:
+    results: list[_T] = []
     try:
-        arrays.extend(map(function, column.values))
+        results.extend(map(function, column.values))
     except (TypeError, ValueError, OverflowError) as error:
-        name_the_leaf(error, f"{STACK}: sample {len(arrays)}", column.place, may_skip=True)
+        name_the_leaf(error, f"{STACK}: sample {len(results)}", column.place, may_skip=may_skip)
         raise
-    return arrays
+    return results
 
 
 _Found = tuple[Sequence[np.dtype[Any]], Samples]

@@ -25,13 +25,13 @@ from .._engine import address
 from .._engine.steps import APART, packed_segments, zeros
 from .._errors import BufferOverflowError
 from .._interop.host_arrays import is_host_array
-from .._interop.new_tensors import check_needs_no_gradient, makes_tensors
+from .._interop.new_tensors import makes_tensors
 from .._scheduler.op import Operation
 from .._structures.left_behind import looks_like_data
 from .._structures.tree import name_the_leaf
 from .._util import KiB, brief
 from .sample_tree import Column, SampleTree
-from .sample_values import STACK, Samples, sample_name, stackable
+from .sample_values import STACK, Samples, check_need_no_gradients, sample_name, stackable
 
 _MOST_JOINED = 64
 _MOST_FILL_SENT = 256 * KiB  # For one sample. With more, the device fills the batch itself.
@@ -71,14 +71,6 @@ def stack(
     return op
 
 
-def _check_needs_no_gradient(column: Column) -> None:
-    try:
-        check_needs_no_gradient(column.values[0])
-    except ValueError as error:
-        name_the_leaf(error, f"{STACK}: sample 0", column.place, may_skip=False)
-        raise
-
-
 class _Stack:
     """One call."""
 
@@ -115,7 +107,7 @@ class _Stack:
                 raise TypeError(f"{STACK}: out{column.path} is None; pass an array there.")
             else:
                 if self._makes_tensors:
-                    _check_needs_no_gradient(column)
+                    check_need_no_gradients(column)
                 may_join = may_read and type(values) is Samples and pad is None and given is None
                 found.append((column, _joined(values) if may_join else values, pad, given))
         return found

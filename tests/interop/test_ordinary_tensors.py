@@ -346,6 +346,8 @@ async def test_a_tensor_is_never_cut_off_from_its_gradients_in_silence(gpu, call
     move = partial(getattr(gpu, call), convert=to_torch)
     with pytest.raises(ValueError, match=r"\['x'\].*gradients.*detach"):
         move([{"x": weight * 2}])
+    with pytest.raises(ValueError, match=r"1.*\['x'\].*gradients.*detach"):
+        move([{"x": torch.ones(3)}, {"x": weight * 2}])
     sources = [weight * 2]
     with torch.no_grad():
         assert (await move(sources))[0].tolist() == [2, 2, 2]
