@@ -51,10 +51,14 @@ class Results:
         if layout.nbytes < SMALLEST_LENT and layout.dtype.names is None:
             return np.empty(layout.shape, layout.dtype)
         layout = array_layout(layout.dtype, layout.shape)  # Records get a dtype of their own.
+        if layout.nbytes >= SMALLEST_LENT and self._is_shared():
+            return self._pageable.new(layout, self._pinned.most_lent)
+        return self.new_private(layout)
+
+    def new_private(self, layout: Layout) -> NDArray[Any]:
+        """For an array that no other library will see, such as our copy of an index."""
         if layout.nbytes < SMALLEST_LENT:
             return np.empty(layout.shape, layout.dtype)
-        if self._is_shared():
-            return self._pageable.new(layout, self._pinned.most_lent)
         if not self._pinned.may_lend(layout.block_bytes):
             return self._pageable.new(layout, 0)
         lent = self._pinned.lend(layout)

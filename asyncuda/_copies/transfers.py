@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._arrays.array import DeviceArray, access_to, layout_of, ptr_of
 from .._arrays.layout import Layout
@@ -18,8 +19,9 @@ from .._interop.tables import columns_of, is_table
 from .._memory.device_pool import DevicePool
 from .._memory.pageable import SLOW_TO_FREE
 from .._memory.pinned_pool import PinnedPool
+from .._scheduler.block import Access
 from .._scheduler.lane import OVERWRITE, READ, Lane
-from .._scheduler.op import BORROWING, Hooks, Operation
+from .._scheduler.op import BORROWING, NO_HOOKS, Hooks, Operation
 from .._scheduler.scheduler import Scheduler
 from .._structures.tree import Tree, checked_skip, name_the_leaf
 from .._turns.turns import Turns
@@ -32,7 +34,7 @@ from .planned import PlannedCopies
 from .result import Convert, Result
 from .row_index import Index
 from .snapshot import Snapshot
-from .steps import StepPlanner
+from .steps import CopySteps, StepPlanner
 
 _UP, _DOWN = Direction.UP.value, Direction.DOWN.value
 Planned = Callable[[Lane, str, Any, Any, Any, Any, Tree | None], Operation[Any] | None]
@@ -55,7 +57,8 @@ class Transfers:
         self._resources, self._turns, self._pool = resources, turns, pool
         self._new_snapshot = partial(Snapshot, scheduler, resources, foreign)
 
-    # One array to or from one of ours is its own plan. Looking one up adds a fifth to a trip.
+    # One array to or from one of ours is its own plan. Looking one up adds a fifth to a trip,
+    # and planning a padded one afresh took an eighth off the link's speed at 64 MiB.
 
     def upload(
         self,
@@ -66,28 +69,29 @@ class Transfers:
         convert: Convert | None = None,
         skip: Any = (),
     ) -> Operation[Any]:
-        scheduler, is_ours = self.scheduler, type(out) is DeviceArray
-        lane = scheduler.enter(is_ours and layout_of(out).nbytes < SMALLEST_LENT)
-        if is_ours and index is convert is None and padding == TIGHT and skip == ():
-            layout = layout_of(out)
-            if layout.nbytes < SLOW_TO_FREE and (address := _address_if_like(src, layout)):
-                access = access_to(out, scheduler, _UP, OVERWRITE)
-                steps = (flat_copy_step(UPLOAD, ptr_of(out), address, layout.nbytes),)
-                return scheduler.submit(
-                    lane, _UP, BORROWING, steps, (access,), result=out, keep=src
-                )
+        scheduler, layout = self.scheduler, layout_of(out) if type(out) is DeviceArray else None
+        lane = scheduler.enter(layout is not None and layout.nbytes < SMALLEST_LENT)
+        is_plain = index is convert is None and padding == TIGHT and skip == ()
+        if layout is not None and is_plain and (address := _address_if_like(src, layout)):
+            access = access_to(out, scheduler, _UP, OVERWRITE)
+            if not layout.is_flat or layout.nbytes >= SLOW_TO_FREE:
+                return self._submit_one(lane, access, out, src, up=True)
+            steps = (flat_copy_step(UPLOAD, ptr_of(out), address, layout.nbytes),)
+            return scheduler.submit(lane, _UP, BORROWING, steps, (access,), result=out, keep=src)
         return self._start(lane, _UP, self.planned.upload, src, out, padding, index, convert, skip)
 
     def download(
         self, src: Any, out: Any, index: object, convert: Convert | None, skip: Any
     ) -> Operation[Any]:
-        scheduler, is_ours = self.scheduler, type(src) is DeviceArray
-        lane = scheduler.enter(is_ours and layout_of(src).nbytes < SMALLEST_LENT)
-        if is_ours and index is convert is None and skip == () and layout_of(src).is_flat:
-            access, layout = access_to(src, scheduler, _DOWN, READ), layout_of(src)
+        scheduler, layout = self.scheduler, layout_of(src) if type(src) is DeviceArray else None
+        lane = scheduler.enter(layout is not None and layout.nbytes < SMALLEST_LENT)
+        if layout is not None and index is convert is None and skip == ():
+            access = access_to(src, scheduler, _DOWN, READ)
             host = self.results.new(layout) if out is None else out
             address = flat_address(host) if out is None else _address_if_like(out, layout)
             if address and (out is None or (out.flags.writeable and layout.dtype.names is None)):
+                if not layout.is_flat:
+                    return self._submit_one(lane, access, src, host, up=False)
                 steps = (flat_copy_step(DOWNLOAD, ptr_of(src), address, layout.nbytes),)
                 return scheduler.submit(lane, _DOWN, BORROWING, steps, (access,), result=host)
         return self._start(
@@ -99,6 +103,24 @@ class Transfers:
     ) -> Operation[Any]:
         lane, name = self.scheduler.enter(), Direction.WITHIN.value
         return self._start(lane, name, self.planned.copy, src, out, padding, index, None, skip)
+
+    def _submit_one(
+        self, lane: Lane, access: Access, device: DeviceArray, host: NDArray[Any], *, up: bool
+    ) -> Operation[Any]:
+        built, name = CopySteps(), _UP if up else _DOWN
+        self.planner.across(built, device, host, up=up)
+        is_big = up and host.nbytes >= SLOW_TO_FREE
+        release = releaser([host], self._resources.driver_thread) if is_big else None
+        return self.scheduler.submit(
+            lane,
+            name,
+            BORROWING,
+            built.in_order(),
+            [access, *built.accesses],
+            result=device if up else host,
+            keep=host,
+            hooks=Hooks(None, release) if release else NO_HOOKS,
+        )
 
     def _start(
         self,
@@ -130,7 +152,7 @@ class Transfers:
             outs, others = (None, []) if out is None else tree.counterparts(out, f"{name}: out")
             if not others and (op := planned(lane, name, tree.leaves, out, outs, convert, tree)):
                 return op
-        rows = None if index is None else Index(index, name, self.results.new)
+        rows = None if index is None else Index(index, name, self.results.new_private)
         builder = self.new_builder(rows, padding, convert if usual is np.ndarray else None)
         nested = NestedCopy(
             Direction(name),
@@ -199,9 +221,9 @@ class Transfers:
 
 
 def _address_if_like(host: Any, layout: Layout) -> int:
-    """0 unless both are contiguous, and have the same shape and dtype."""
+    """0 unless it is contiguous, and has that shape and dtype."""
     is_like = type(host) is np.ndarray and host.dtype is layout.dtype and host.shape == layout.shape
-    return flat_address(host) if is_like and layout.is_flat else 0
+    return flat_address(host) if is_like else 0
 
 
 def checked_options(name: str, skip: object, convert: object) -> Collection[Any]:
