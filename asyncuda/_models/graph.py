@@ -40,7 +40,9 @@ class Captured:
     watch: Watch
     held: Held
     lease: object  # Releases `held`.
+    calls: int = 0
     launches: int = 0
+    checked: tuple[int, int] = (0, 0)  # At the last check: `calls`, and the turns' `changes`.
 
 
 class Call(Job):
@@ -61,6 +63,7 @@ class Call(Job):
         self.keep: list[object] = []
         self.results: list[Any] = []
         self._captured: Any = captured
+        self._number = captured.calls = captured.calls + 1
         self._outputs, self._name = captured.outputs, name
         self._window: Window | None = None
         self._late: Exception | None = None
@@ -71,8 +74,9 @@ class Call(Job):
         """A batch has no caller, whose next line it would have to come before."""
         captured: Captured = self._captured
         turns = captured.services.turns
-        is_paused = captured.services.resources.backend.is_paused()
-        at_once = is_ready and turns.is_free(is_launch=True) and not is_paused
+        # Calls that overlap gain nothing by a launch now, and a crowd of them would hold the loop.
+        is_free = turns.is_free(is_launch=True) if self.is_in_line else turns.is_idle()
+        at_once = is_ready and is_free and not captured.services.resources.backend.is_paused()
         op = turns.submit(
             lane,
             self._name,
@@ -82,20 +86,27 @@ class Call(Job):
             followed=self.streams.all,
             at_once=at_once,
         )
+        # Nothing holds an update back while a call that overlaps others is on the GPU.
         is_settled = op.is_done or (self.has_returned and self.is_in_line)
-        if has_caller and captured.watch.versioned and not is_settled and self._window is None:
+        if has_caller and captured.watch.versioned and not is_settled:
             self._window = Window(captured.watch.versioned, turns, self)
         return op
 
     def perform(self, turns: Turns) -> None:
         captured: Captured = self._captured
         held, watch, resources = captured.held, captured.watch, captured.services.resources
-        self._check_window()
+        if self.is_in_line:
+            self._check_window()
+        # One check serves all the overlapping calls that were made before it. They come before any
+        # later change to the model, unless that is a turn's, or their windows notice it.
+        calls, changes = captured.checked
+        must_check = self.is_in_line or self._number > calls or turns.changes != changes
         # A graph that changes nothing is checked while the GPU works, and its answer then dropped.
         checks_first = held.writes_state or self.written or resources.backend.is_simulated
-        watch.check_addresses()
-        if checks_first:
-            watch.check_values()
+        if must_check:
+            watch.check_addresses()
+            if checks_first:
+                watch.check_values()
         recording = held.recordings[captured.launches % len(held.recordings)]
         captured.launches += 1
         if self.is_in_line:
@@ -120,13 +131,13 @@ class Call(Job):
             resources.driver.copy_within(target, ptr_of(x), x.nbytes, stream)
         if self.is_in_line:
             turns.join(self)
-        elif watch.versioned:  # Nothing holds an update back until a copy's launch is over.
-            self._window = Window(watch.versioned, turns, self)
-        if not checks_first:
-            watch.check_values()
+        if must_check:
+            if not checks_first:
+                watch.check_values()
+            captured.checked = captured.calls, turns.changes
 
     def note_wait(self) -> None:
-        if self._window is not None and not self.has_returned:
+        if self._window is not None and self.is_in_line:
             self._window.close()
 
     def _check_window(self) -> None:

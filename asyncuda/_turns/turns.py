@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from .._cuda.resources import Resources
 from .._engine import Engine
@@ -63,14 +63,13 @@ class Job:
         """The operation is over."""
 
 
-class Onlooker(Protocol):
-    def note_turn(self, job: Job) -> None: ...
-
-
 class Turns:
     def __init__(self, scheduler: Scheduler, resources: Resources) -> None:
         self.active: set[Job] = set()  # Those that have the turn now.
-        self.onlookers: set[Onlooker] = set()
+        # The next turn that may change anything fills this with its job, what that reaches, and
+        # the next such list. So whoever keeps it can later find all that came after.
+        self.next_change: list[Any] = []
+        self.changes = 0  # How many such turns there have been.
         self._scheduler = scheduler
         self._resources = resources
         self._driver = resources.driver
@@ -177,8 +176,8 @@ class Turns:
         driver, event = self._driver, 0
         try:
             self.active.add(job)
-            for onlooker in list(self.onlookers):
-                onlooker.note_turn(job)
+            if job.reaches is not None:
+                self._note_change(job)
             if job.is_launch:
                 self._launches.add(job)
             driver.push_context(self._resources.context)
@@ -201,6 +200,12 @@ class Turns:
             if job.on_return is not None:
                 job.on_return()
         return event, job.error is None
+
+    def _note_change(self, job: Job) -> None:
+        later: list[Any] = []
+        entry, self.next_change = self.next_change, later
+        entry += job, job.reaches, later
+        self.changes += 1
 
     def _new_event(self) -> int:
         try:

@@ -38,10 +38,9 @@ class Window:
 
     def __init__(self, tensors: list[Any], turns: Turns, own: Job) -> None:
         self._tensors = tensors
-        self._turns = turns
         self._own = own
         self._changed: Any = None
-        turns.onlookers.add(self)
+        self._later = turns.next_change
         self._suspects = [job.reaches for job in turns.active.copy() if job is not own]
         self._versions: list[int] | None = list(map(version_of, tensors))
         if tensors:
@@ -53,23 +52,22 @@ class Window:
             if _storage_address(tensor) in addresses:
                 self._changed = tensor
 
-    def note_turn(self, job: Job) -> None:
-        if job is not self._own:
-            self._suspects.append(job.reaches)
-
     def close(self) -> Any:
         """Returns a tensor that was changed outside any turn, or None."""
         before, self._versions = self._versions, None
         _open.discard(self)
         if before is not None and (now := list(map(version_of, self._tensors))) != before:
+            while self._later:
+                job, reaches, self._later = self._later
+                if job is not self._own:
+                    self._suspects.append(reaches)
             reached = Reach(self._suspects).arrays.values()
             theirs = {_storage_address(array) for array, _ in reached}
             for tensor, first, last in zip(self._tensors, before, now, strict=True):
                 if first != last and _storage_address(tensor) not in theirs:
                     self._changed = tensor
                     break
-        self._turns.onlookers.discard(self)
-        self._suspects = []
+        self._suspects, self._later = [], []
         return self._changed
 
 

@@ -361,3 +361,23 @@ async def test_a_copys_call_fails_rather_than_see_half_of_an_update(gpu):
     w.add_(1)
     with pytest.raises(RuntimeError, match="w was changed before the call had used it"):
         await op
+
+
+async def test_overlapping_calls_share_a_check_only_with_those_made_before_it(gpu):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout()).cuda().eval()
+    x, gate = noise((1, 8)), Gate()
+    with torch.no_grad():
+        graph = await gpu.capture(model, x, copies=2, convert=to_torch)
+        expected = model(torch.from_numpy(x).cuda()).cpu().numpy()
+    gpu.run(gate.wait)
+    before, _, after = [graph(x) for _ in range(3)], gpu.run(model.train), graph(x)
+    gate.open()
+    for op in before:
+        np.testing.assert_allclose(await gpu.download(await op), expected, rtol=1e-5)
+    with pytest.raises(RuntimeError, match="training went from False to True"):
+        await after
+    model.eval()
+    await graph(x)
+    model.train()
+    with pytest.raises(RuntimeError, match="training went from False to True"):
+        await graph(x)
