@@ -1,5 +1,6 @@
 """Uploads, downloads and copies on the device."""
 
+import sys
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from .._memory.pageable import SLOW_TO_FREE
 from .._memory.pinned_pool import PinnedPool
 from .._scheduler.block import Access
 from .._scheduler.lane import OVERWRITE, READ, Lane
-from .._scheduler.op import BORROWING, NO_HOOKS, Hooks, Operation
+from .._scheduler.op import BORROWING, NO_HOOKS, RUNNING, Hooks, Operation
 from .._scheduler.scheduler import Scheduler
 from .._structures.tree import Tree, checked_skip, name_the_leaf
 from .._turns.turns import Turns
@@ -78,7 +79,8 @@ class Transfers:
                 return self._submit_one(lane, access, out, src, up=True)
             steps = (flat_copy_step(UPLOAD, ptr_of(out), address, layout.nbytes),)
             return scheduler.submit(lane, _UP, BORROWING, steps, (access,), result=out, keep=src)
-        return self._start(lane, _UP, self.planned.upload, src, out, padding, index, convert, skip)
+        op = self._start(lane, _UP, self.planned.upload, src, out, padding, index, convert, skip)
+        return op if out is None else self.count_as_changed(op, out, skip)
 
     def download(
         self, src: Any, out: Any, index: object, convert: Convert | None, skip: Any
@@ -94,15 +96,15 @@ class Transfers:
                     return self._submit_one(lane, access, src, host, up=False)
                 steps = (flat_copy_step(DOWNLOAD, ptr_of(src), address, layout.nbytes),)
                 return scheduler.submit(lane, _DOWN, BORROWING, steps, (access,), result=host)
-        return self._start(
-            lane, _DOWN, self.planned.download, src, out, TIGHT, index, convert, skip
-        )
+        op = self._start(lane, _DOWN, self.planned.download, src, out, TIGHT, index, convert, skip)
+        return op if out is None else self.count_as_changed(op, out, skip)
 
     def copy(
         self, src: Any, out: Any, padding: Padding, index: object, skip: Any
     ) -> Operation[Any]:
         lane, name = self.scheduler.enter(), Direction.WITHIN.value
-        return self._start(lane, name, self.planned.copy, src, out, padding, index, None, skip)
+        op = self._start(lane, name, self.planned.copy, src, out, padding, index, None, skip)
+        return op if out is None else self.count_as_changed(op, out, skip)
 
     def _submit_one(
         self, lane: Lane, access: Access, device: DeviceArray, host: NDArray[Any], *, up: bool
@@ -166,6 +168,20 @@ class Transfers:
         op = self.submit_built(lane, name, builder, out, result, nested.snapshot)
         for assign in nested.assignments:
             assign()
+        return op
+
+    def count_as_changed(self, op: Operation[Any], out: object, skip: Any) -> Operation[Any]:
+        """As after `copy_`, autograd then refuses a `backward` that needs `out`'s old values.
+
+        It would also refuse one in a run that this copy waits for, so then it is not told.
+        """
+        torch = sys.modules.get("torch")
+        if torch and not self.scheduler.in_flight[RUNNING]:
+            usual, skip = (torch.Tensor, DeviceArray, np.ndarray), checked_skip(skip, op.name)
+            leaves = Tree(out, usual, torch.is_tensor, f"{op.name}: out", skip).leaves
+            if tensors := [each for each in leaves if isinstance(each, torch.Tensor)]:
+                self._turns.note_change(None, tensors)
+                torch.autograd.graph.increment_version(tensors)
         return op
 
     def new_builder(

@@ -68,7 +68,7 @@ def stack(
     op = transfers.submit_built(lane, STACK, call.builder, None, result)
     for assign in call.assignments:
         assign()
-    return op
+    return op if out is None else transfers.count_as_changed(op, out, skip)
 
 
 class _Stack:

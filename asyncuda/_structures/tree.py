@@ -56,6 +56,10 @@ class Node:
             for at, value in enumerate(self.values.kept)
         )
 
+    def leaves(self) -> Iterator[int]:
+        """The positions, among its tree's leaves, of those anywhere inside it."""
+        return (at for at, _ in _places(self))
+
     def path_to(self, position: int) -> str:
         if self.kind is Kind.DATACLASS or (self.kind is Kind.SEQUENCE and self.names):
             return f"{self.path}.{self.names[position]}"
@@ -108,7 +112,7 @@ class Tree:
     def __init__(
         self,
         value: object,
-        usual: type,
+        usual: type | tuple[type, ...],
         is_array: Callable[[Any], bool],
         what: str,
         skip: Collection[Any] = (),
@@ -118,7 +122,7 @@ class Tree:
         self.others: list[tuple[Place, Any]] = []  # The leaves that are neither arrays nor scalars.
         self.has_skipped = False
         self._what = what
-        self._usual = {usual}
+        self._usual = {*usual} if isinstance(usual, tuple) else {usual}
         self._is_array = is_array
         self._skip = skip
         self._walked: list[tuple[Node, Any, list[Any]]] = []
@@ -150,7 +154,7 @@ class Tree:
 
     def _values_of(self, node: Node, items: list[Any], ancestors: list[int]) -> Values:
         types, skipped = set(map(type, items)), self._skipped_in(node) if self._skip else ()
-        if types == self._usual and not skipped:
+        if types and types <= self._usual and not skipped:
             self.leaves += items
             return Values.of_arrays(len(self.leaves) - len(items), len(items))
         if types <= SCALARS:
@@ -188,6 +192,10 @@ class Tree:
                 child = self._walk(item, kind, node.path_to(position), ancestors)
                 holes[position], kept[position] = child, None
         return Values(kept, holes)
+
+    def containers(self) -> list[tuple[Node, Any, list[Any]]]:
+        """Each with its items. Ask before `plan_rebuilding`."""
+        return self._walked
 
     def is_bare(self) -> bool:
         """Whether it holds something, but nothing that could be an array."""
@@ -314,6 +322,10 @@ class Tree:
 
     def rebuild(self, arrays: list[Any]) -> Any:
         return self._root.make(arrays, {}) if self._root else arrays[0]
+
+    def rebuild_around(self, arrays: list[Any], made: Made) -> Any:
+        """The containers in `made` are used as they are, and the new ones are added to it."""
+        return self._root.make(arrays, made) if self._root else arrays[0]
 
 
 class Outline:

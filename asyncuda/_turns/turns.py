@@ -177,7 +177,7 @@ class Turns:
         try:
             self.active.add(job)
             if job.reaches is not None:
-                self._note_change(job)
+                self.note_change(job, job.reaches)
             if job.is_launch:
                 self._launches.add(job)
             driver.push_context(self._resources.context)
@@ -201,10 +201,11 @@ class Turns:
                 job.on_return()
         return event, job.error is None
 
-    def _note_change(self, job: Job) -> None:
+    def note_change(self, job: Job | None, reaches: object) -> None:
+        """For a change that keeps its order with the calls that wait."""
         later: list[Any] = []
         entry, self.next_change = self.next_change, later
-        entry += job, job.reaches, later
+        entry += job, reaches, later
         self.changes += 1
 
     def _new_event(self) -> int:

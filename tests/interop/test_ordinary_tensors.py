@@ -352,3 +352,41 @@ async def test_a_tensor_is_never_cut_off_from_its_gradients_in_silence(gpu, call
     with torch.no_grad():
         assert (await move(sources))[0].tolist() == [2, 2, 2]
     assert (await move([weight]))[0].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("call", ["upload", "download", "copy", "stack"])
+async def test_autograd_notices_that_out_was_overwritten(gpu, where, call):
+    out, source = {
+        "upload": (torch.zeros(1, 3, device=where), np.ones((1, 3), "f4")),
+        "download": (torch.zeros(1, 3), gpu.zeros((1, 3), "f4")),
+        "copy": (torch.zeros(1, 3, device=where), gpu.zeros((1, 3), "f4")),
+        "stack": (torch.zeros(1, 3, device=where), np.ones(3, "f4")),
+    }[call]
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    with pytest.raises(ValueError, match="must match"):
+        getattr(gpu, call)([{"x": source}] if call == "stack" else {"x": source}, out={"y": out})
+    loss.backward(retain_graph=True)
+    await getattr(gpu, call)([{"x": source}] if call == "stack" else {"x": source}, out={"x": out})
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+async def test_an_upload_behind_a_training_step_or_a_graph_does_not_fail_them(gpu, where):
+    x, gate = torch.ones(3, device=where), Gate()
+    weight = torch.ones_like(x, requires_grad=True)
+
+    def step(x):
+        loss = (weight * x).sum()
+        gate.wait()
+        loss.backward()
+
+    stepping = gpu.run(step, x)
+    await gate.until_reached()
+    uploading = gpu.upload(np.full(3, 2, "f4"), out=x)
+    gate.open()
+    await stepping, await uploading
+    assert weight.grad.tolist() == [1] * 3
+    graph = await gpu.capture(lambda big: x + 0, noise(MiB))
+    before = graph(noise(MiB))
+    await gpu.upload(np.full(3, 3, "f4"), out=x)
+    assert (await gpu.download(await before)).tolist() == [2] * 3
