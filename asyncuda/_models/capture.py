@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import compress, count
 from typing import Any
 
 from .._arrays.array import DeviceArray, ptr_of
@@ -17,6 +18,7 @@ from .._scheduler.op import RUNNING, Operation
 from .._turns.stream import CurrentStreams, current_stream, show_stream
 from .._turns.turns import Turns
 from .._util import whole_number
+from .arguments import Trial
 from .examples import Examples
 from .graph import Graph
 from .held import Held
@@ -50,7 +52,10 @@ class Capturer:
         reads: object,
         writes: object,
         convert: Convert | None,
+        *,
+        has_caller: bool = True,
     ) -> Operation[Graph]:
+        """A batch has no caller, who could miss a change to its containers."""
         services = self._services
         lane, backend = services.scheduler.enter(), services.resources.backend
         check_call(CAPTURE, fn, kwargs, convert)
@@ -67,6 +72,7 @@ class Capturer:
         buffers = [builder.copy_as(examples.layouts, given) for _ in range(copies)]
         accesses = builder.steps.accesses + uses.accesses
         job = _Capture(self, services, fn, streams, Permit(accesses), examples, buffers, uses)
+        job.has_caller = has_caller
         job.first = [*builder.mark.steps, *builder.steps.in_order()]
         return services.turns.submit(
             lane,
@@ -91,6 +97,7 @@ class Capturer:
 
 class _Capture(Run):
     taker = BY_RUN_ALONE
+    has_caller = True
 
     def __init__(
         self,
@@ -104,12 +111,13 @@ class _Capture(Run):
         uses: Uses,
     ) -> None:
         super().__init__(services, self._capture, streams, permit)
-        self.reaches = fn
+        self.reaches = fn, examples.objects
         self._capturer, self._services = capturer, services
         self._fn, self._name, self._called = fn, name_of(fn), fn
         if services.resources.backend.is_simulated:
             self._called = partial(_call_and_wait, fn, services.resources.driver)
         self._examples, self._buffers, self._uses = examples, buffers, uses
+        self._launches: list[object] = []
         self._held = held = capturer.new_held()
         wakeups = services.scheduler.wakeups
         self._lease = wakeups.wakeup_fd.lease(held.release, wakeups.calls, True)
@@ -130,20 +138,27 @@ class _Capture(Run):
     def _capture(self) -> None:
         backend, examples, inputs = self._resources.backend, self._examples, self._buffers[0]
         given = [*inputs, *self._uses.written()]
-        study = Study(self._fn, self._name, backend, self.streams.main, given)
+        roots = [(self._fn, self._name), *examples.objects]
+        study = Study(roots, backend, self.streams.main, given)
         arguments = examples.converted(inputs)  # Kept, so that the study sees what becomes of them.
         try:
-            study.observe(partial(self._called, *arguments[0], **arguments[1]))
+            study.observe(Trial(self._called, *arguments, study.refusal, self.has_caller).call)
             held, state = self._held, study.state
             held.written_inputs = [
                 examples.is_opaque(at) or study.may_write(ptr_of(x), x.nbytes)
                 for at, x in enumerate(inputs)
             ]
+            changed = [any(_lies_in(each.address, [x]) for each in state) for x in inputs]
+            held.changed_inputs = [*compress(count(), changed)]
             held.spans = [each for each in study.held() if not _lies_in(each.address, inputs)]
             held.state = {each.address for each in state if not _lies_in(each.address, inputs)}
             held.writes_state = bool(held.state or study.leftovers or self._uses.written())
             for each in self._buffers[: 1 if held.writes_state else None]:
-                held.recordings.append(self._record(study, each))
+                held.recordings.append(recording := self._record(study, each))
+                if backend.is_simulated or study.leftovers:
+                    # It then refers to the model, whose owner may hold the graph in a cycle.
+                    self._launches.append(recording.launch)
+                    recording.launch = weakref.proxy(recording.launch)
         except BaseException:
             study.forget()
             raise
@@ -187,8 +202,8 @@ class _Capture(Run):
 
     def result(self) -> Graph:
         self._services.scheduler.loop.in_turn(self._held.hold_spans)
-        parts = self._examples, self._outputs, self._watch, self._held, self._lease
-        return Graph(self._fn, self._services, *parts)
+        parts = self._examples, self._outputs, self._watch, self._held
+        return Graph(self._fn, self._services, *parts, (self._lease, self._launches))
 
     def release(self) -> None:
         super().release()

@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Mapping
 from concurrent.futures import Future
+from itertools import compress
 from operator import is_
 from typing import Any
 
 import numpy as np
 
-from .._arrays.array import DeviceArray, layout_of
+from .._arrays.array import DeviceArray, layout_of, region_of
 from .._arrays.layout import Layout, array_layout, dense_like, offsets_of
 from .._copies.builder import Array
 from .._copies.result import Convert
@@ -44,6 +45,8 @@ class Examples:
         self._count, self._has_kwargs = len(args), bool(kwargs)
         self._converts: list[Convert | None] = []
         self._are_opaque: list[bool] = []
+        self._need_gradients: list[bool] = []
+        self.objects: list[tuple[Any, str]] = []  # Such as a config or a model, with its path.
         self._trees = {
             "args": Tree(args, DeviceArray, self._is_array, f"{CAPTURE}: examples"),
             "kwargs": Tree(kwargs, DeviceArray, self._is_array, f"{CAPTURE}: kwargs"),
@@ -58,6 +61,7 @@ class Examples:
                         "would be frozen into the graph; pass arrays, or see "
                         "asyncuda.register_structure()."
                     )
+                self.objects.append((other, f"{what}{place.path}"))
             for leaf in tree.leaves:
                 array = self._view(leaf, len(self.layouts), CAPTURE, mark)
                 layout, is_tensor = (
@@ -68,6 +72,7 @@ class Examples:
                 self.layouts.append(dense_like(layout, array.strides) if is_tensor else layout)
                 own = sys.modules["cupy"].from_dlpack if cupy.is_array(leaf) else None
                 self._converts.append(convert or (to_torch if is_tensor else own))
+                self._need_gradients.append(is_tensor and leaf.requires_grad)
             tree.plan_rebuilding(lambda *_: None)
         self.offsets = offsets_of(self.layouts)
 
@@ -81,6 +86,9 @@ class Examples:
             self._name_the_leaf(error, f"{CAPTURE}: convert of", len(leaves))
             raise
         self._are_opaque = list(map(cupy.is_array, leaves))
+        for leaf in compress(leaves, self._need_gradients):
+            if is_tensor_type(type(leaf)):
+                leaf.requires_grad_()
         args, kwargs = self._trees.values()
         return args.rebuild(leaves[: self._positional]), kwargs.rebuild(leaves[self._positional :])
 
@@ -133,6 +141,17 @@ class Examples:
                 layouts = [each for each in found[5] if type(each) is Layout]
                 self._accepted_objects = found[3], dtypes, layouts
         return leaves
+
+    def check_is_apart(self, arrays: list[Array], position: int, name: str) -> None:
+        """The function gets a copy of each, so it would not see its own change in the other."""
+        regions = {at: region_of(x) for at, x in enumerate(arrays) if isinstance(x, DeviceArray)}
+        written = regions.pop(position, None)
+        for at, other in regions.items():
+            if written and written.overlaps(other):
+                raise ValueError(
+                    f"{name}: {self._path(position)} is changed in place, and shares memory with "
+                    f"{self._path(at)}; pass a copy of one, or use gpu.run()."
+                )
 
     def _ours(self, leaf: Any) -> tuple[Layout, int, object] | None:
         if type(leaf) is not DeviceArray:

@@ -39,7 +39,7 @@ class Captured:
     outputs: Outputs
     watch: Watch
     held: Held
-    lease: object  # Releases `held`.
+    keep: object  # Its lease releases `held`.
     calls: int = 0
     launches: int = 0
     checked: tuple[int, int] = (0, 0)  # At the last check: `calls`, and the turns' `changes`.
@@ -51,7 +51,8 @@ class Call(Job):
     is_launch = True
 
     def __init__(self, captured: Captured, name: str, streams: CurrentStreams) -> None:
-        super().__init__(streams, captured.fn if captured.held.writes_state else None)
+        reaches = captured.fn, captured.examples.objects
+        super().__init__(streams, reaches if captured.held.writes_state else None)
         self.likeness = id(captured)
         self.is_in_line = len(captured.held.recordings) == 1
         self.accesses: list[Access] = list(captured.held.accesses_of_a_call(self.streams.all))
@@ -187,6 +188,8 @@ class Graph:
         )
         mark = TorchMark(as_fence=True, callers=call.streams.all)
         arrays = captured.examples.arrays_in(args, kwargs, self._label, mark)
+        for position in captured.held.changed_inputs:
+            captured.examples.check_is_apart(arrays, position, self._label)
         uses_host = self._bind_inputs(call, captured, lane, arrays)
         for layout in captured.outputs.layouts:
             call.results.append(x := services.pool.new_array(layout))

@@ -23,7 +23,8 @@ class Held:
         self.spans: list[Span] = []
         self.state: set[int] = set()  # The addresses of the spans that a call writes.
         self.writes_state = False
-        self.written_inputs: list[bool] = []
+        self.written_inputs: list[bool] = []  # Whether each may be written.
+        self.changed_inputs: list[int] = []  # Those that surely are.
         self._scheduler, self._foreign = services.scheduler, services.foreign
         self._driver_thread = services.resources.driver_thread
         self._all_held = all_held

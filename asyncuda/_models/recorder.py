@@ -192,6 +192,7 @@ def _capturing_by_torch(
         with suppress(RuntimeError):  # CUDA's runtime reports the failure again at the next launch.
             filler.zero_()
         raise
+    recording.keep.append(graph)
     recording.launch = partial(pytorch.on_stream, resources.ordinal, graph.replay)
 
 

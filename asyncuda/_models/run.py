@@ -6,25 +6,22 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
-from .._arrays.array import DeviceArray, block_of, is_freed, layout_of, owner_of, stand_in
+from .._arrays.array import DeviceArray
 from .._copies.result import Convert
 from .._cuda.resources import Resources
 from .._engine.steps import BY_RUN
 from .._interop.foreign import check_not_op
 from .._interop.pytorch import Modes
-from .._scheduler.block import Block
 from .._scheduler.exports import Permit
 from .._scheduler.op import RUNNING, Operation
-from .._structures.tree import Tree, name_the_leaf
 from .._turns.stream import CurrentStreams, show_stream
 from .._turns.turns import Job, Turns
+from .arguments import RUN, Argument
 from .services import Services
 from .uses import Uses, check_call
 
 _T = TypeVar("_T")
-_RUN = "gpu.run()"
 _SHORT = 50e-6  # Seconds.
-Later = Callable[[], Any]  # Gives an argument, on the run thread.
 
 
 class Caller:
@@ -114,12 +111,12 @@ def run(
     stream: object,
 ) -> Operation[Any]:
     lane, backend = services.scheduler.enter(), services.resources.backend
-    check_call(_RUN, fn, kwargs, convert)
+    check_call(RUN, fn, kwargs, convert)
     if stream is None:
         streams = CurrentStreams.of_this_thread(backend)
     else:
         streams = CurrentStreams.of(stream, backend)
-    uses = Uses(services, _RUN, streams.all if stream is None else ())
+    uses = Uses(services, RUN, streams.all if stream is None else ())
     uses.declare(reads, writes)
     positional = [_prepare(uses, each, f"args[{at}]", convert) for at, each in enumerate(args)]
     named = {
@@ -141,54 +138,26 @@ def name_of(fn: object) -> str:
     return name if isinstance(name, str) else type(fn).__name__
 
 
-class _Kept:
-    """Keeps an argument's memory for `fn`, even if the array is freed before `fn` is called."""
-
-    def __init__(self, array: DeviceArray) -> None:
-        self.item: Block | None = block_of(array, _RUN)
-        self._hold = owner_of(array).exports.hold(self.item)
-
-    def end(self) -> None:
-        self.item = None
-
-
-def _prepare(uses: Uses, value: object, what: str, convert: Convert | None) -> Later:
-    """An argument is passed as it is, unless one of our arrays in it must be replaced."""
-    check_not_op(value, f"{_RUN}: {what}")
+def _prepare(uses: Uses, value: object, what: str, convert: Convert | None) -> object:
+    check_not_op(value, f"{RUN}: {what}")
     tree = uses.add_argument(value, what)
-    if tree is None:
-        return lambda: value
-    given = tree.leaves
-    tree.plan_rebuilding(lambda *_: None)
-    kept = [stand_in(x, layout_of(x), 0, _Kept(x)) if type(x) is DeviceArray else x for x in given]
-
-    def make() -> Any:
-        was_freed = any(type(x) is DeviceArray and is_freed(x) for x in given)
-        if convert is None and not was_freed:
-            return value
-        return converted(tree, kept, convert, f"{_RUN}: convert of {what}")
-
-    return make
+    return value if tree is None else Argument(value, tree, what, convert)
 
 
-def converted(tree: Tree, leaves: list[Any], convert: Convert | None, what: str) -> Any:
-    done: list[Any] = []
+def _call(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    afterwards: list[Callable[[], None]] = []
     try:
-        for leaf in leaves:
-            done.append(convert(leaf) if convert and type(leaf) is DeviceArray else leaf)
-    except Exception as error:
-        name_the_leaf(error, what, tree.place_of(len(done)), may_skip=False)
-        raise
-    return tree.rebuild(done)
-
-
-def _call(fn: Callable[..., Any], args: list[Later], kwargs: dict[str, Later]) -> Any:
-    try:
-        return fn(*[each() for each in args], **{key: each() for key, each in kwargs.items()})
+        result = fn(
+            *[x.make(afterwards) if type(x) is Argument else x for x in args],
+            **{key: x.make(afterwards) if type(x) is Argument else x for key, x in kwargs.items()},
+        )
     except (TypeError, AttributeError) as error:
         if DeviceArray.__name__ in str(error) and not hasattr(error, "__notes__"):
             error.add_note(
-                f"To give fn tensors, pass convert=asyncuda.to_torch to {_RUN}. Upload its "
+                f"To give fn tensors, pass convert=asyncuda.to_torch to {RUN}. Upload its "
                 "arguments again too: a failed call spoils those that are not in reads=."
             )
         raise
+    for call in afterwards:
+        call()
+    return result

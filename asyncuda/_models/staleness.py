@@ -10,8 +10,10 @@ import numpy as np
 
 from .._engine import first_changed
 from .._errors import ChangedError
+from .._structures.contents import MISSING
 from .._structures.state import are_equal
-from .._turns.reach import MISSING, Executed, Place, is_plain
+from .._turns.executed import Executed
+from .._turns.reach import Place, is_plain
 from .._util import brief
 
 _LARGEST_ON_HOST = 4096
@@ -31,6 +33,7 @@ class Watch:
         self,
         name: str,
         places: list[Place],
+        whole: list[Place],
         arrays: list[tuple[Any, str]],
         keys: dict[int, set[Any]],
         executed: Executed,
@@ -41,6 +44,7 @@ class Watch:
         self._is_simulated = is_simulated
         self._places = [place for place in places if place.value is not MISSING]
         self._flat = [field for place in self._places for field in place[:3]]
+        self._whole = [(place, place.holder.copy()) for place in whole]
         found = [(array, path, host_bytes(array, is_simulated)) for array, path in arrays]
         self._on_host = [each for each in found if each[2] is not None]
         self._paths, self._tensors, self._addresses = list[str](), list[Any](), list[int]()
@@ -81,6 +85,9 @@ class Watch:
             )
             path = self.path_of(self._matrices[at % len(self._matrices)])
             raise self._stale(f"{path} was given another shape or strides")
+        for place, items in self._whole:
+            if place.holder != items:
+                raise self._stale(f"an item of {place.path} has changed")
         for array, path, values in self._on_host:
             if host_bytes(array, self._is_simulated) != values:
                 raise self._stale(f"{path}, which is in host memory, has changed")
@@ -104,7 +111,7 @@ class Watch:
             raise self._stale(f"{place.path} has gained or lost an item")
         now = list(place.holder)
         for key in set(now) - known:
-            if self._executed.may_read(place.holder, key):
+            if self._executed.may_read(place.holder, place.path, key, was_empty=not known):
                 raise self._stale(f"{place.path} has gained {brief(key)}")
         return len(now)
 
@@ -114,7 +121,10 @@ class Watch:
         )
 
     def _stale(self, change: str) -> ChangedError:
+        advice = "A graph does follow tensors that are changed in place."
+        if change.endswith(".grad was replaced"):
+            advice = "To keep gradients in place, use zero_grad(set_to_none=False) everywhere."
         return ChangedError(
             f"graph({self._name}): {change} after the capture, so the graph would answer for the "
-            "old model; capture it again. A graph does follow tensors that are changed in place."
+            f"old model; capture it again. {advice}"
         )

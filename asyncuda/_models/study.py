@@ -4,7 +4,9 @@ A graph repeats only GPU work on fixed addresses. So whatever else a call change
 has to be found here. The calls leave no trace: `undo` puts back what they changed.
 """
 
+import pickle
 import sys
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,8 +16,10 @@ from numpy.typing import NDArray
 
 from .._cuda.backend import Backend
 from .._errors import CudaError
+from .._structures.contents import MISSING
 from .._structures.state import are_equal
-from .._turns.reach import MISSING, Executed, Place, Reach, is_plain
+from .._turns.executed import Executed
+from .._turns.reach import Place, Reach, is_plain
 from .._util import MiB, brief
 from .outputs import CAPTURE, Outputs
 from .staleness import Watch, host_bytes
@@ -27,15 +31,19 @@ _MOST_COMPARED = MiB
 
 class Study:
     def __init__(
-        self, fn: object, name: str, backend: Backend, stream: int, given: list[Any]
+        self, roots: list[tuple[Any, str]], backend: Backend, stream: int, given: list[Any]
     ) -> None:
-        """`given` are the arrays that stand for the arguments, and then those in `writes`."""
+        """`roots` are the function and then the objects among its arguments, each with its name.
+
+        `given` are the arrays that stand for the arguments, and then those in `writes`.
+        """
         self.state: list[Span] = []  # The memory that each call writes.
         self.leftovers: list[Place] = []  # Where each call leaves a new tensor, which none reads.
-        self._fn, self._name, self._backend = fn, name, backend
+        self._roots, self._name, self._backend = roots, roots[0][1], backend
         self._touches = Touches(backend, stream)
         self._executed = Executed(self._touches.tensors)
-        self._before = Reach(fn, name)
+        self._before = Reach(roots)
+        self._memories = _memories_of(self._before)
         self._given = self._spans(given)
         self._unwatched: set[int] = set()
         self._keeps_changes = False
@@ -56,11 +64,20 @@ class Study:
             made.pop(id(span.owner), None)
         for span in made.values():
             touches.save(span)
+        memories, drawn = _memories_of(first), self._numpys_draws(first)
+        self._executed.draws = ""  # A table may be filled at random, once.
         second = self.outputs.again(self.call(call), self._name, is_simulated=is_simulated)
+        if self._numpys_draws(first) != drawn:
+            self._executed.draws = "numpy.random"
         values_again = self._values(second)
         self.outputs.arrays, self._after = [], self._reach()
         del second
         changed = self._restore(self._after)
+        for _, _, path in _rebound(memories):
+            raise self.refusal(
+                f"it gives {path} other memory at every call, as `.data =` does. Update it in "
+                "place, as `.data.copy_(new)` does."
+            )
         for place in _changes(first, self._after):
             self._judge(place, first)
         sizes = {id(place.holder): place.value for place in first.sized}
@@ -102,7 +119,10 @@ class Study:
         for place in self.leftovers:
             keys.get(id(place.holder), set()).add(place.key)
         self._executed.tensors, is_simulated = (), self._backend.is_simulated
-        return Watch(self._name, places, list(arrays.values()), keys, self._executed, is_simulated)
+        whole = [place for place in after.whole if id(place.holder) not in self._unwatched]
+        return Watch(
+            self._name, places, whole, list(arrays.values()), keys, self._executed, is_simulated
+        )
 
     def forget(self) -> None:
         """The capture has failed."""
@@ -121,13 +141,16 @@ class Study:
             was = self._before.places.get((id(place.holder), place.key))
             place.write(MISSING if was is None else was.value)
             changed = True
+        for tensor, memory, _ in () if self._keeps_changes else _rebound(self._memories):
+            if (span := span_of(memory, self._backend)) and self._touches.has_met(span.owner):
+                tensor.data, changed = memory, True
         return changed
 
     def _is_its_doing(self, place: Place) -> bool:
         """Other tasks run meanwhile, and what they have stored must stay."""
         if place.key == "cell_contents" or place.key in self._executed.names:
             return True
-        spans = self._spans([each for each, _ in Reach(place.value).arrays.values()])
+        spans = self._spans([each for each, _ in Reach([(place.value, "")]).arrays.values()])
         return any(self._touches.has_met(span.owner) for span in spans)
 
     def restore(self) -> bool:
@@ -156,7 +179,7 @@ class Study:
                 sys.setprofile(profile)
 
     def _reach(self) -> Reach:
-        return Reach(self._fn, self._name, self._executed)
+        return Reach(self._roots, self._executed)
 
     def _spans(self, arrays: list[Any]) -> list[Span]:
         return list(filter(None, (span_of(each, self._backend) for each in arrays)))
@@ -190,26 +213,34 @@ class Study:
     def _check_repeats(self, first: list[NDArray[Any]], second: list[NDArray[Any]]) -> None:
         if self._touches.pins:
             raise self.refusal("it pins host memory, whose values a graph would not fill again.")
-        if self._executed.draws or any(map(differs, first, second)):
+        if draws := "cupy.random" if self._executed.uses_cupys_draws else self._executed.draws:
+            raise self.refusal(
+                f"it draws random numbers from {draws}, and a graph would repeat one draw. Draw "
+                "them outside, and pass them in as an array."
+            )
+        if any(map(differs, first, second)):
             raise self.refusal(
                 "two calls from the same state gave different answers, so it draws random numbers, "
                 "as dropout does before model.eval(), or changes an array that is not in writes=."
-                if not self._executed.draws
-                else f"it draws from {self._executed.draws}, and a graph would repeat one draw."
             )
+
+    def _numpys_draws(self, reach: Reach) -> bytes:
+        """Other tasks may draw too, so the global state counts only if the code mentions it."""
+        is_named = "random" in self._executed.own_names
+        return pickle.dumps([*reach.generators, is_named and np.random.get_state()])
 
     def _judge(self, place: Place, first: Reach) -> None:
         """For something that every call changes, which a graph would not."""
         was = first.places.get((id(place.holder), place.key))
-        inside = Reach(place.value).arrays
-        if was is not None and is_plain(place.value):
+        inside = Reach([(place.value, "")]).arrays
+        if was is not None and is_plain(place.value) and not isinstance(place.holder, deque):
             raise self.refusal(
                 f"it changes {place.path} at every call, from {brief(was.value)} to "
                 f"{brief(place.value)}. Keep that in a tensor on the GPU, and update it in place."
             )
         if not inside:  # It is only a log, or a helper that is made anew.
             return self._unwatched.add(id(place.holder))
-        old = self._spans([each for each, _ in Reach(was and was.value).arrays.values()])
+        old = self._spans([x for x, _ in Reach([(was and was.value, "")]).arrays.values()])
         is_read = not {id(span.owner) for span in old}.isdisjoint(map(id, self._touches.storages))
         if was is None or is_read or not hasattr(place.value, "requires_grad"):
             raise self.refusal(
@@ -263,6 +294,21 @@ def differs(one: NDArray[Any], other: NDArray[Any], share: float = 0) -> bool:
     if (np.isnan(one.astype(wide)) != np.isnan(other.astype(wide))).any():
         return True
     return bool(np.linalg.norm(a - b) > share * np.linalg.norm(a))
+
+
+def _memories_of(reach: Reach) -> list[tuple[Any, Any, str]]:
+    """Each tensor, with another over the memory that it has now, and its path."""
+    torch = sys.modules.get("torch")
+    plain = (torch.Tensor, torch.nn.Parameter) if torch else ()
+    return [
+        (array, array.data, path)
+        for array, path in reach.arrays.values()
+        if type(array) in plain and torch and array.layout is torch.strided and not array.is_nested
+    ]
+
+
+def _rebound(memories: list[tuple[Any, Any, str]]) -> list[tuple[Any, Any, str]]:
+    return [each for each in memories if each[0].data_ptr() != each[1].data_ptr()]
 
 
 def _changes(before: Reach, after: Reach) -> list[Place]:

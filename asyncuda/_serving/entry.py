@@ -110,7 +110,7 @@ class BatcherEntry:
             start = partial(
                 self._capturer.capture, self._fn, (batch,), None, 1, (), (), self._convert
             )
-            captured = (await self._as_at_the_call(start))._captured
+            captured = (await self._as_at_the_call(partial(start, has_caller=False)))._captured
             assert captured is not None
             if captured.held.writes_state and self._checks and rows > 2:
                 raise ValueError(

@@ -37,14 +37,14 @@ class Probe:
         The model's state stays as it was, apart from what only a first call sets up.
         """
         stream, results = current_stream().handle, dict[str, Result]()
-        study = first = Study(fn, name, backend, stream, [])
+        study = first = Study([(fn, name)], backend, stream, [])
         is_changed = True
         try:
             for (trial, planned), batch in zip(self.trials.items(), batches, strict=True):
                 if self._is_needless(trial, results):
                     continue
                 if results and study is first:
-                    study, is_changed = Study(fn, name, backend, stream, []), False
+                    study, is_changed = Study([(fn, name)], backend, stream, []), False
                 try:
                     results[trial] = bring_down(study.call(partial(fn, batch)), backend, stream)
                 except Exception as error:

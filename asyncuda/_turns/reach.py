@@ -5,33 +5,24 @@ import gc
 import sys
 import threading
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import cache, partial
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from string import digits
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays.array import DeviceArray
 from .._interop import cupy
+from .._structures.contents import MISSING
 from .._structures.kinds import SCALARS
+from .executed import LIBRARIES, MODULE_PARTS, Executed, is_library
 
-MISSING: Any = object()
-# Their globals and class attributes are no part of a user's model.
-_LIBRARIES = {
-    *sys.stdlib_module_names,
-    "asyncuda",
-    "cupy",
-    "numpy",
-    "torch",
-    "transformers",
-    "triton",
-}
 _CLOSED = {*sys.stdlib_module_names, "asyncuda", "numpy"} - {"types", "argparse", "collections"}
-_MODULE_PARTS = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 _CACHED = type(cache(bool))
-_GOING_THROUGH = {"items", "keys", "max", "min", "reversed", "sorted", "values"}
 _MOST_PLACES, _MOST_ITEMS, _MOST_PLAIN_ITEMS = 300_000, 20_000, 256
 
 
@@ -53,8 +44,9 @@ class Place(NamedTuple):
         return MISSING
 
     def write(self, value: Any) -> None:
-        if isinstance(self.holder, list) and value is MISSING:
-            del self.holder[self.key :]
+        if isinstance(self.holder, list | deque) and value is MISSING:
+            while len(self.holder) > self.key:
+                self.holder.pop()
         elif isinstance(self.holder, dict) and value is MISSING:
             self.holder.pop(self.key, None)
         elif isinstance(self.holder, dict | list | deque):
@@ -63,52 +55,23 @@ class Place(NamedTuple):
             setattr(self.holder, self.key, value)
 
 
-class Executed:
-    """The code that a call ran, and the names that it mentions. Give `note` to `sys.setprofile`."""
-
-    def __init__(self, tensors: Container[int]) -> None:
-        self.tensors = tensors  # The ids of those that it used.
-        self.codes: set[CodeType] = set()
-        self.names: set[str] = {"training", *_MODULE_PARTS}
-        self.own_names: set[str] = set()  # Those of code that is no library's.
-        self.draws = ""  # A module of random numbers that it used, which a graph would freeze.
-
-    def may_read(self, holder: dict[Any, Any], key: object) -> bool:
-        """Whether it would have read that key, had it been there."""
-        is_registry = callable(holder.get(key)) and not isinstance(key, str)
-        return (
-            key in self.own_names
-            or key == "forward"
-            or (is_registry and not self.own_names.isdisjoint(_GOING_THROUGH))
-        )
-
-    def note(self, frame: FrameType, event: str, called: Any) -> None:
-        code = frame.f_code
-        if event == "call" and code not in self.codes:
-            self.codes.add(code)
-            module = str(frame.f_globals.get("__name__"))
-            names = {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
-            self.names |= names
-            if not _is_library(module):
-                self.own_names |= names
-            elif module.startswith("cupy.random"):
-                self.draws = "cupy.random"
-
-
 class Reach:
     """A snapshot. With `executed`, it leaves out all that the function's code never names."""
 
-    def __init__(self, root: object, name: str = "fn", executed: Executed | None = None) -> None:
+    def __init__(self, roots: Iterable[tuple[Any, str]], executed: Executed | None = None) -> None:
+        """Each root comes with its name."""
         self.places: dict[tuple[int, Any], Place] = {}
         self.sized: list[Place] = []  # Lists, sets, and the dicts that a module goes through.
         self.keyed: list[Place] = []  # The other dicts, for which only some new keys matter.
+        self.whole: list[Place] = []  # Sets and long lists of plain values.
         self.arrays: dict[int, tuple[Any, str]] = {}  # By id, each with its path.
+        self.generators: list[object] = []  # NumPy's, whose draws no profile shows.
         self.holders: dict[int, Any] = {}
         self._executed = executed
         self._torch: Any = sys.modules.get("torch")
         self._package = ""  # The first that is met, which is the user's even if it is installed.
         self._seen: dict[int, Any] = {}
-        self._left = deque([(root, name)])
+        self._left = deque(roots)
         while self._left and len(self.places) < _MOST_PLACES:
             value, path = self._left.popleft()
             if id(value) not in self._seen:
@@ -121,12 +84,19 @@ class Reach:
         if not is_plain(value):
             self._left.append((value, path))
 
+    def _add_whole(self, holder: Any, path: str) -> None:
+        most = _MOST_PLAIN_ITEMS if isinstance(holder, set) else _MOST_ITEMS
+        if 0 < len(holder) <= most and all(map(is_plain, list(holder))):
+            self.whole.append(Place(holder, ..., None, path))
+
     def _visit(self, value: Any, path: str) -> None:
         cls = type(value)
         if self._torch and issubclass(cls, self._torch.Tensor):
             self._visit_tensor(value, path)
         elif issubclass(cls, DeviceArray | np.ndarray) or cupy.is_array(value):
             self.arrays[id(value)] = value, path
+        elif cls.__module__.startswith("numpy.random"):
+            self.generators.append(value)
         elif cls is FunctionType:
             self._visit_function(value)
         elif cls is MethodType:
@@ -138,18 +108,16 @@ class Reach:
             self._left += (value.func, path), (value.args, "args"), (value.keywords, "keywords")
         elif cls is _CACHED:  # Such as a `get_model()`, whose results nothing public shows.
             self._left += ((each, f"{path}()") for each in gc.get_referents(value))
-        elif issubclass(cls, set | deque):
+        elif issubclass(cls, set):
             self.sized.append(Place(value, ..., len(value), path))
             self._left += ((each, f"{path}[...]") for each in list(value)[:_MOST_PLAIN_ITEMS])
-            for at, item in enumerate(list(value)[:_MOST_PLAIN_ITEMS] if cls is deque else ()):
-                if callable(item):  # The rest may be a log, whose items move at every call.
-                    self._add(value, at, item, f"{path}[{at}]")
+            self._add_whole(value, path)
         elif issubclass(cls, ModuleType | type):
             if self._is_own(value.__name__ if cls is ModuleType else value.__module__):
                 self._visit_attributes(value, path)
         else:
             self._visit_items(value, path)
-            if cls is threading.Event or not _is_library(cls.__module__, _CLOSED):
+            if cls is threading.Event or not is_library(cls.__module__, _CLOSED):
                 self._visit_attributes(value, path)
 
     def _visit_tensor(self, tensor: Any, path: str) -> None:
@@ -157,12 +125,12 @@ class Reach:
         if tensor.is_leaf and self._is_named("run_backward", "grad"):
             for name in ("grad", "requires_grad"):
                 self._add(tensor, name, getattr(tensor, name), f"{path}.{name}")
-        if type(tensor) not in (self._torch.Tensor, self._torch.nn.Parameter):
+        if vars(tensor) or type(tensor) not in (self._torch.Tensor, self._torch.nn.Parameter):
             self._visit_attributes(tensor, path)
 
     def _visit_items(self, value: Any, path: str, is_module_part: bool = False) -> None:
         cls = type(value)
-        if not issubclass(cls, dict | list | tuple) or len(value) > _MOST_ITEMS:
+        if not issubclass(cls, dict | list | tuple | deque) or len(value) > _MOST_ITEMS:
             return
         is_dict, is_short = issubclass(cls, dict), len(value) <= _MOST_PLAIN_ITEMS
         items = list(dict.items(value) if is_dict else enumerate(value))
@@ -184,6 +152,8 @@ class Reach:
             self.holders[id(value)] = value
             if not is_dict:
                 self.sized.append(Place(value, ..., len(value), path))
+                if not is_short:
+                    self._add_whole(value, path)
 
     def _without_bystanders(self, items: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         """A dict from which a model is taken by name, such as `app.state`, holds much else too."""
@@ -205,41 +175,58 @@ class Reach:
             return any(used) or not used
         if type(value) is FunctionType:
             return value.__code__ in executed.codes
-        return not (is_plain(value) or _is_library(type(value).__module__, _CLOSED - {"numpy"}))
+        return not (is_plain(value) or is_library(type(value).__module__, _CLOSED - {"numpy"}))
 
     def _visit_attributes(self, value: Any, path: str) -> None:
-        cls = type(value)
+        cls = value if isinstance(value, type) else type(value)
         own_classes = [each for each in cls.__mro__ if self._is_own(each.__module__)]
-        is_named = partial(self._is_named, by_own_code=len(own_classes) == len(cls.__mro__) - 1)
+        is_own = len(own_classes) == len(cls.__mro__) - 1
         is_module = self._torch and issubclass(cls, self._torch.nn.Module)
-        attributes: Any = {}
+        attributes: Any = MappingProxyType({})
         with suppress(AttributeError):
-            attributes = object.__getattribute__(value, "__dict__")
+            attributes = attributes if value is cls else object.__getattribute__(value, "__dict__")
         holder = attributes if type(attributes) is dict else value
         self.holders[id(holder)] = holder
         if holder is attributes and cls is not ModuleType:
-            self.keyed.append(Place(holder, ..., len(holder), path))
+            self.keyed.append(Place(holder, ..., len(holder), f"{path}.__dict__"))
         for name, item in list(attributes.items()):
             if is_module and name == "_c":  # TorchScript keeps a module's flag there.
                 self._add(value, "training", value.training, f"{path}.training")
-            elif is_module and name in _MODULE_PARTS:
-                self._visit_module_part(item, name, path)
-            elif is_named(name) and not (is_module and ("_hooks" in name or name.endswith("_set"))):
+            elif is_module and name in MODULE_PARTS:
+                self._visit_module_part(item, name, path, cls)
+            elif is_module and ("_hooks" in name or name.endswith("_set")):
+                continue
+            elif self._is_read(cls, name, item, by_own_code=is_own):
                 self._add(holder, name, item, f"{path}.{name}")
-        for name, item in _class_members(own_classes):
+        for owner, name, item in _class_members(own_classes):
             if type(item) is FunctionType:
                 self._left.append((item, name))
-            elif is_named(name) and name not in attributes:
+                has_run = not self._executed or item.__code__ in self._executed.codes
+                if has_run and vars(owner)[name] is item:
+                    self._add(owner, name, item, f"{owner.__name__}.{name}")
+            elif self._is_named(name, by_own_code=is_own) and name not in attributes:
                 found = Place(value, name, None, "").read()
                 if found is item or type(item).__name__ == "member_descriptor":
                     self._add(value, name, found, f"{path}.{name}")
 
-    def _visit_module_part(self, part: Any, name: str, path: str) -> None:
+    def _is_read(self, cls: type, name: str, item: object, *, by_own_code: bool) -> bool:
+        """Code may also build an attribute's name, or take all of a config's at once."""
+        if self._executed is None or self._is_named(name, by_own_code=by_own_code):
+            return True
+        is_config = is_dataclass(cls) or cls.__name__.endswith("Namespace")
+        names = [name.rstrip(digits), *(("vars", "asdict") if is_config else ())]
+        return id(item) in self._executed.tensors or self._is_named(*names, by_own_code=True)
+
+    def _visit_module_part(self, part: Any, name: str, path: str, cls: type) -> None:
         if not isinstance(part, dict):  # TorchScript keeps them in C++.
             self._left += ((item, f"{path}.{key}") for key, item in part.items())
             return
         self._visit_items(part, path, is_module_part=True)
-        if name not in ("_parameters", "_buffers"):
+        # Watching every module for new tensors would add a quarter to each call's check.
+        is_open = cls.__name__.startswith("Parameter") or (
+            self._is_own(cls.__module__) and self._is_named("hasattr", "getattr", by_own_code=True)
+        )
+        if is_open or name not in ("_parameters", "_buffers"):
             self.sized.append(Place(part, ..., len(part), f"{path}.{name}"))
 
     def _visit_function(self, function: FunctionType) -> None:
@@ -262,7 +249,7 @@ class Reach:
     def _is_own(self, module: object) -> bool:
         """Whether it is the user's code. Through other packages' globals, all could be reached."""
         package = str(module).partition(".")[0]
-        if package in _LIBRARIES:
+        if package in LIBRARIES:
             return False
         self._package = self._package or package
         file = getattr(sys.modules.get(package), "__file__", None)
@@ -283,17 +270,13 @@ def is_plain(value: object) -> bool:
     return cls in SCALARS or issubclass(cls, enum.Enum) or cls.__name__ in ("dtype", "device")
 
 
-def _is_library(module: object, libraries: set[str] = _LIBRARIES) -> bool:
-    return str(module).partition(".")[0] in libraries
-
-
-def _class_members(classes: list[type]) -> Iterator[tuple[str, Any]]:
+def _class_members(classes: list[type]) -> Iterator[tuple[type, str, Any]]:
     for cls in classes:
         for name, member in list(vars(cls).items()):
             if isinstance(member, staticmethod | classmethod | property):
-                yield name, member.fget if isinstance(member, property) else member.__func__
+                yield cls, name, member.fget if isinstance(member, property) else member.__func__
             elif type(member) is FunctionType or not name.startswith("__"):
-                yield name, member
+                yield cls, name, member
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -61,7 +61,7 @@ class Window:
                 job, reaches, self._later = self._later
                 if job is not self._own:
                     self._suspects.append(reaches)
-            reached = Reach(self._suspects).arrays.values()
+            reached = Reach((each, "") for each in self._suspects).arrays.values()
             theirs = {_storage_address(array) for array, _ in reached}
             for tensor, first, last in zip(self._tensors, before, now, strict=True):
                 if first != last and _storage_address(tensor) not in theirs:

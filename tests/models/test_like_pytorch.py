@@ -2,8 +2,10 @@
 
 import asyncio
 import copy
+import gc
 import random
 import threading
+import weakref
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -425,3 +427,14 @@ async def test_an_older_pytorch_is_refused(gpu, monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.5.1"))
     with pytest.raises(RuntimeError, match=r"PyTorch 2\.6 or later, not 2\.5\.1"):
         await gpu.capture(torch.neg, torch.ones(1))
+
+
+async def test_an_object_that_holds_its_own_graph_is_collected(gpu, where):
+    cell = Recurrent(where)
+    cell.fast = await gpu.capture(cell.shows, torch.zeros(4))
+    await cell.fast(torch.ones(4))
+    alive = weakref.ref(cell)
+    del cell
+    await gpu.wait()
+    gc.collect()
+    assert alive() is None

@@ -1,0 +1,135 @@
+"""`fn` gets copies of the containers around converted arrays, and may change those.
+
+A run passes such changes on to its caller's own. A graph cannot, so a capture refuses them.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from .._arrays.array import DeviceArray, block_of, is_freed, layout_of, owner_of, stand_in
+from .._copies.result import Convert
+from .._errors import ChangedError
+from .._scheduler.block import Block
+from .._structures.contents import MISSING, Contents
+from .._structures.recipes import Made
+from .._structures.state import are_equal
+from .._structures.tree import Tree, name_the_leaf
+from .._turns.reach import is_plain
+from .outputs import CAPTURE, is_array
+
+RUN = "gpu.run()"
+
+
+class _Kept:
+    """Keeps an argument's memory for `fn`, even if the array is freed before `fn` is called."""
+
+    def __init__(self, array: DeviceArray) -> None:
+        self.item: Block | None = block_of(array, RUN)
+        self._hold = owner_of(array).exports.hold(self.item)
+
+    def end(self) -> None:
+        self.item = None
+
+
+class Argument:
+    """One that holds arrays of ours. To replace them, the containers around them are copied."""
+
+    def __init__(self, value: object, tree: Tree, what: str, convert: Convert | None) -> None:
+        self._value, self._tree, self._what, self._convert = value, tree, what, convert
+        self._given = given = tree.leaves
+        self._kept = [
+            stand_in(x, layout_of(x), 0, _Kept(x)) if type(x) is DeviceArray else x for x in given
+        ]
+        self._copied, self._shared = list[Contents](), list[Contents]()
+        for node, container, items in tree.containers():
+            holds_ours = any(type(given[at]) is DeviceArray for at in node.leaves())
+            (self._copied if holds_ours else self._shared).append(Contents(node, container, items))
+        tree.plan_rebuilding(lambda *_: None)
+
+    def make(self, afterwards: list[Callable[[], None]]) -> Any:
+        """On the run thread. It adds to `afterwards` what must be called once `fn` has returned."""
+        convert, leaves = self._convert, list[Any]()
+        if convert is None and not any(type(x) is DeviceArray and is_freed(x) for x in self._given):
+            return self._value
+        try:
+            for x in self._kept:
+                leaves.append(convert(x) if convert and type(x) is DeviceArray else x)
+        except Exception as error:
+            place = self._tree.place_of(len(leaves))
+            name_the_leaf(error, f"{RUN}: convert of {self._what}", place, may_skip=False)
+            raise
+        made: Made = {each.node.recipe: each.container for each in self._shared}
+        value = self._tree.rebuild_around(leaves, made)
+        if self._copied:
+            copies = [Contents.now(each.node, made[each.node.recipe]) for each in self._copied]
+            afterwards.append(partial(self._pass_changes_on, copies, leaves))
+        return value
+
+    def _pass_changes_on(self, copies: list[Contents], leaves: list[Any]) -> None:
+        originals: dict[int, Any] = {}
+        for own, copy in zip(self._copied, copies, strict=True):
+            if not (changes := copy.changes()):
+                continue
+            if not originals:
+                originals.update(zip(map(id, leaves), self._given, strict=True))
+                pairs = zip(copies, self._copied, strict=True)
+                originals.update((id(new.container), old.container) for new, old in pairs)
+            if both := {at.key for at in own.changes()} & {at.key for at in changes}:
+                raise ChangedError(
+                    f"{RUN}: fn changed {self._what}{own.path_to(both.pop())}, but so did "
+                    "something else after the call. Await each run before the next change."
+                )
+            for key, _, now in changes:
+                own.put(key, originals.get(id(now), now))
+
+
+class Trial:
+    """The calls by which a capture studies `fn`. Each finds the arguments as the first did."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        refusal: Callable[[str], Exception],
+        has_caller: bool,
+    ) -> None:
+        self._call, self._refusal = partial(fn, *args, **kwargs), refusal
+        self._has_caller = has_caller
+        self._contents: list[tuple[str, Contents]] = []
+        self._need_gradients: list[tuple[str, Any]] = []
+        for what, given in (("args", args), ("kwargs", kwargs)):
+            tree = Tree(given, DeviceArray, is_array, CAPTURE)
+            self._contents += [(what, Contents(*each)) for each in tree.containers()]
+            for at, leaf in enumerate(tree.leaves):
+                if getattr(leaf, "requires_grad", False) and (place := tree.place_of(at)):
+                    self._need_gradients.append((what + place.path, leaf))
+
+    def call(self) -> Any:
+        result = self._call()
+        for path, leaf in self._need_gradients:
+            if leaf.is_leaf and leaf.grad is not None:
+                raise self._refusal(
+                    f"it computes {path}.grad, which a call cannot give to its caller's tensor. "
+                    "Return torch.autograd.grad() of it, or pass it detached."
+                )
+        for what, contents in self._contents:
+            is_list = isinstance(contents.container, list)
+            for key, was, now in contents.changes():
+                if was is MISSING and not is_list:  # It stays, so that its use as state shows.
+                    continue
+                if self._has_caller and (is_list or _may_be_state(was, now)):
+                    raise self._refusal(
+                        f"it changes {what}{contents.path_to(key)}, and a call cannot change its "
+                        "caller's containers. Update a tensor in place, or have fn copy them."
+                    )
+                contents.put(key, was)
+        return result
+
+
+def _may_be_state(was: Any, now: Any) -> bool:
+    """Popping an item or casting an array only prepares a batch."""
+    if is_array(was) and is_array(now):
+        return bool(was.dtype == now.dtype)
+    return not (now is MISSING or (is_plain(was) and are_equal(was, now)))

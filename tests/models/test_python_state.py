@@ -1,0 +1,139 @@
+"""Python's own state, which a graph would freeze: it is noticed, or refused."""
+
+import argparse
+import random
+from collections import deque
+from functools import partial
+
+import numpy as np
+import pytest
+
+import asyncuda
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def x(gpu):
+    return torch.ones(2, device="cpu" if gpu.simulated else "cuda")
+
+
+def changes(x):
+    """By what the error says: a function, and a change after which its answer is another."""
+    bias, steering, options, active = {0: 1.0}, {}, {"min": 0}, {"a"}
+    table, window, config = [1.0] * 999, deque([1.0, 1.0], 2), argparse.Namespace(min=0)
+    extras = nn.ParameterDict({"a": x.clone()})
+    weight = nn.Parameter(x.clone())
+    weight.gain = 1
+
+    class Base(nn.Module):
+        scale = 1
+
+        def forward(self, x):
+            return x * getattr(self, f"w{0}") * (self.mask if hasattr(self, "mask") else 1)
+
+    class Model(Base):
+        @classmethod
+        def scaled(cls, x):
+            return x * cls.scale
+
+    model = Model()
+    model.w0 = 1
+    return {
+        "bias has gained": (lambda x: x + sum(bias.values()), partial(bias.update, {1: 2.0})),
+        "steering has gained": (
+            lambda x: x + steering.get(0, 0),
+            lambda: steering.update({0: x}),
+        ),
+        "options has gained": (lambda x: x.clamp(**options), partial(options.update, max=0)),
+        "an item of active": (
+            lambda x: x + ("a" in active),
+            lambda: active.symmetric_difference_update("ab"),
+        ),
+        "an item of table": (lambda x: x * table[3], partial(table.__setitem__, 3, 2.0)),
+        r"window\[1\] went": (lambda x: x * sum(window), partial(window.append, 5.0)),
+        "config.min went": (lambda x: x.clamp(**vars(config)), partial(setattr, config, "min", 2)),
+        "extras._parameters": (
+            lambda x: x + sum(extras.values()),
+            partial(extras.update, {"b": x}),
+        ),
+        "weight.gain went": (lambda x: x * weight.gain, partial(setattr, weight, "gain", 2)),
+        "Model.scale went": (lambda x: Model.scaled(x), partial(setattr, Base, "scale", 2)),
+        "w0 went": (model, partial(setattr, model, "w0", 2)),
+        "_buffers has gained": (model, partial(model.register_buffer, "mask", x * 2)),
+        "Base.forward was replaced": (model, partial(setattr, Base, "forward", lambda _, x: -x)),
+    }
+
+
+@pytest.mark.parametrize("name", changes(torch.ones(2)))
+async def test_a_change_that_alters_the_answer_is_noticed(gpu, x, name):
+    fn, change = changes(x)[name]
+    graph, before = await gpu.capture(fn, x), fn(x).tolist()
+    assert (await gpu.download(await graph(x))).tolist() == before
+    change()
+    assert fn(x).tolist() != before
+    with pytest.raises(RuntimeError, match=f"{name}.*capture it again"):
+        await graph(x)
+
+
+async def test_a_cache_may_gain_other_entries_and_a_log_may_turn_over(gpu, x):
+    tables, log = {}, deque([0], 1)
+
+    def fn(x):
+        if len(x) not in tables:
+            tables[len(x)] = torch.rand(1).item() * 0 + torch.ones_like(x)
+        log.append(log[0] + 1)
+        return x + tables[len(x)]
+
+    graph = await gpu.capture(fn, x)
+    fn(x[:1])
+    assert (await gpu.download(await graph(x))).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("source", ["random", "numpy.random", "generator", "rand"])
+async def test_a_draw_is_refused_although_the_trials_agree(gpu, x, source):
+    dice = np.random.default_rng(0)
+    fn = {
+        "random": lambda x: x * (random.uniform(0, 1) < 2),
+        "numpy.random": lambda x: x * bool(np.random.rand() < 2),
+        "generator": lambda x: x * bool(dice.uniform() < 2),
+        "rand": lambda x: x * bool(torch.rand(1) < 2),
+    }[source]
+    with pytest.raises(asyncuda.CudaError, match="draws random numbers from .*pass them in"):
+        await gpu.capture(fn, x)
+
+
+async def test_state_that_is_rebound_or_logged_is_refused_and_left_as_it_was(gpu, x):
+    average, losses = torch.zeros_like(x), deque(maxlen=9)
+
+    def averaging(x):
+        average.data = 0.9 * average.data + 0.1 * x
+
+    with pytest.raises(asyncuda.CudaError, match=r"gives average other memory.*copy_"):
+        await gpu.capture(averaging, x)
+    with pytest.raises(asyncuda.CudaError, match=r"new array in losses\[1\] at every call"):
+        await gpu.capture(lambda x: losses.append(x.sum()), x)
+    assert average.tolist() == [0, 0] and not losses
+
+
+async def test_a_gradient_that_was_dropped_under_a_graph_is_explained(gpu, x):
+    weight = nn.Parameter(x.clone())
+    weight.grad = torch.zeros_like(x)
+    graph = await gpu.capture(lambda x: (weight * x).sum().backward(), x)
+    weight.grad = None
+    with pytest.raises(RuntimeError, match=r"weight\.grad was replaced.*set_to_none=False"):
+        await graph(x)
+
+
+async def test_a_function_may_go_through_the_activations_that_it_leaves(gpu, x):
+    seen = {}
+
+    def fn(x):
+        seen["first"], seen["second"] = x + 1, x + 2
+        return sum(seen.values())
+
+    graph = await gpu.capture(fn, x)
+    for _ in range(2):
+        assert (await gpu.download(await graph(x))).tolist() == [5, 5]
