@@ -7,16 +7,28 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._arrays.array import DeviceArray, block_of, is_freed, layout_of, owner_of, stand_in
+from .._arrays.array import (
+    DeviceArray,
+    block_of,
+    is_freed,
+    layout_of,
+    owner_of,
+    region_of,
+    stand_in,
+)
 from .._copies.result import Convert
 from .._errors import ChangedError
+from .._interop.pytorch import is_tensor_type
 from .._scheduler.block import Block
+from .._scheduler.op import RUNNING
 from .._structures.contents import MISSING, Contents
-from .._structures.recipes import Made
+from .._structures.kinds import items_of
+from .._structures.recipes import Recipe
 from .._structures.state import are_equal
 from .._structures.tree import Tree, name_the_leaf
 from .._turns.reach import is_plain
 from .outputs import CAPTURE, is_array
+from .services import Services
 
 RUN = "gpu.run()"
 
@@ -35,21 +47,22 @@ class _Kept:
 class Argument:
     """One that holds arrays of ours. To replace them, the containers around them are copied."""
 
-    def __init__(self, value: object, tree: Tree, what: str, convert: Convert | None) -> None:
+    def __init__(
+        self, services: Services, value: object, tree: Tree, what: str, convert: Convert | None
+    ) -> None:
         self._value, self._tree, self._what, self._convert = value, tree, what, convert
         self._given = given = tree.leaves
         self._kept = [
             stand_in(x, layout_of(x), 0, _Kept(x)) if type(x) is DeviceArray else x for x in given
         ]
-        self._copied, self._shared = list[Contents](), list[Contents]()
-        for node, container, items in tree.containers():
-            holds_ours = any(type(given[at]) is DeviceArray for at in node.leaves())
-            (self._copied if holds_ours else self._shared).append(Contents(node, container, items))
+        self._own = [Contents(*each) for each in tree.containers()]
+        self._ops, self._active = services.scheduler.ops, services.turns.active
+        self._last_before = next(reversed(self._ops), 0)
         tree.plan_rebuilding(lambda *_: None)
 
     def make(self, afterwards: list[Callable[[], None]]) -> Any:
         """On the run thread. It adds to `afterwards` what must be called once `fn` has returned."""
-        convert, leaves = self._convert, list[Any]()
+        convert, leaves, made = self._convert, list[Any](), dict[Recipe, Any]()
         if convert is None and not any(type(x) is DeviceArray and is_freed(x) for x in self._given):
             return self._value
         try:
@@ -59,29 +72,43 @@ class Argument:
             place = self._tree.place_of(len(leaves))
             name_the_leaf(error, f"{RUN}: convert of {self._what}", place, may_skip=False)
             raise
-        made: Made = {each.node.recipe: each.container for each in self._shared}
-        value = self._tree.rebuild_around(leaves, made)
-        if self._copied:
-            copies = [Contents.now(each.node, made[each.node.recipe]) for each in self._copied]
-            afterwards.append(partial(self._pass_changes_on, copies, leaves))
+        value = self._tree.rebuild_into(leaves, made)
+        if self._own:
+            copies = [(own.node, made[own.node.recipe]) for own in self._own]
+            lent = [Contents(node, copy, items_of(copy, node.kind)[1]) for node, copy in copies]
+            afterwards.append(partial(self._pass_changes_on, lent, leaves))
         return value
 
-    def _pass_changes_on(self, copies: list[Contents], leaves: list[Any]) -> None:
+    def _pass_changes_on(self, lent: list[Contents], leaves: list[Any]) -> None:
+        """Where the caller has since put another batch, that comes later, and so it stays."""
         originals: dict[int, Any] = {}
-        for own, copy in zip(self._copied, copies, strict=True):
+        for own, copy in zip(self._own, lent, strict=True):
             if not (changes := copy.changes()):
                 continue
             if not originals:
                 originals.update(zip(map(id, leaves), self._given, strict=True))
-                pairs = zip(copies, self._copied, strict=True)
+                pairs = zip(lent, self._own, strict=True)
                 originals.update((id(new.container), old.container) for new, old in pairs)
-            if both := {at.key for at in own.changes()} & {at.key for at in changes}:
-                raise ChangedError(
-                    f"{RUN}: fn changed {self._what}{own.path_to(both.pop())}, but so did "
-                    "something else after the call. Await each run before the next change."
-                )
-            for key, _, now in changes:
-                own.put(key, originals.get(id(now), now))
+            replaced = {change.key for change in own.changes()}
+            for key, was, now in changes:
+                later = self._later_writers(array := originals.get(id(was)))
+                if not (later or key in replaced):
+                    own.put(key, originals.get(id(now), now))
+                    continue
+                is_refilled = type(array) is DeviceArray and RUNNING not in later
+                if id(now) in originals or (_may_be_state(was, now) and not is_refilled):
+                    raise ChangedError(
+                        f"{RUN}: fn replaced {self._what}{own.path_to(key)}, which was used again "
+                        "after the call. Await the run first, or have fn copy the container."
+                    )
+
+    def _later_writers(self, x: object) -> set[int]:
+        """The kinds of the operations that wait to write it."""
+        if type(x) is not DeviceArray or is_freed(x):
+            return set()
+        writes = [each.id for each in block_of(x).records(region_of(x)) if each.writes]
+        ops = [self._ops.get(id) for id in writes if id > self._last_before]
+        return {op.kind for op in ops if op and op.hooks.job not in self._active}
 
 
 class Trial:
@@ -119,7 +146,7 @@ class Trial:
             for key, was, now in contents.changes():
                 if was is MISSING and not is_list:  # It stays, so that its use as state shows.
                     continue
-                if self._has_caller and (is_list or _may_be_state(was, now)):
+                if self._has_caller and (_may_be_state(was, now) or (is_list and now is MISSING)):
                     raise self._refusal(
                         f"it changes {what}{contents.path_to(key)}, and a call cannot change its "
                         "caller's containers. Update a tensor in place, or have fn copy them."
@@ -129,7 +156,9 @@ class Trial:
 
 
 def _may_be_state(was: Any, now: Any) -> bool:
-    """Popping an item or casting an array only prepares a batch."""
+    """Popping an item, or casting or reshaping an array, only prepares a batch."""
     if is_array(was) and is_array(now):
-        return bool(was.dtype == now.dtype)
+        are_tensors = is_tensor_type(type(was)) and is_tensor_type(type(now))
+        is_view = are_tensors and (was.data_ptr(), was.numel()) == (now.data_ptr(), now.numel())
+        return bool(was.dtype == now.dtype) and not is_view
     return not (now is MISSING or (is_plain(was) and are_equal(was, now)))

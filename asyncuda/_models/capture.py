@@ -149,7 +149,7 @@ class _Capture(Run):
                 for at, x in enumerate(inputs)
             ]
             changed = [any(_lies_in(each.address, [x]) for each in state) for x in inputs]
-            held.changed_inputs = [*compress(count(), changed)]
+            held.changed_inputs = {*compress(count(), changed)}
             held.spans = [each for each in study.held() if not _lies_in(each.address, inputs)]
             held.state = {each.address for each in state if not _lies_in(each.address, inputs)}
             held.writes_state = bool(held.state or study.leftovers or self._uses.written())

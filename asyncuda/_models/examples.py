@@ -21,6 +21,7 @@ from .._interop.host_arrays import as_host_array, is_host_array
 from .._interop.pytorch import is_tensor_type, to_torch
 from .._interop.streams import TorchMark
 from .._scheduler.op import Operation
+from .._scheduler.region import Region
 from .._structures.left_behind import looks_like_data
 from .._structures.state import are_equal
 from .._structures.tree import Tree, name_the_leaf
@@ -72,7 +73,7 @@ class Examples:
                 self.layouts.append(dense_like(layout, array.strides) if is_tensor else layout)
                 own = sys.modules["cupy"].from_dlpack if cupy.is_array(leaf) else None
                 self._converts.append(convert or (to_torch if is_tensor else own))
-                self._need_gradients.append(is_tensor and leaf.requires_grad)
+                self._need_gradients.append(is_tensor and leaf.requires_grad and leaf.is_leaf)
             tree.plan_rebuilding(lambda *_: None)
         self.offsets = offsets_of(self.layouts)
 
@@ -142,16 +143,19 @@ class Examples:
                 self._accepted_objects = found[3], dtypes, layouts
         return leaves
 
-    def check_is_apart(self, arrays: list[Array], position: int, name: str) -> None:
-        """The function gets a copy of each, so it would not see its own change in the other."""
-        regions = {at: region_of(x) for at, x in enumerate(arrays) if isinstance(x, DeviceArray)}
-        written = regions.pop(position, None)
-        for at, other in regions.items():
-            if written and written.overlaps(other):
-                raise ValueError(
-                    f"{name}: {self._path(position)} is changed in place, and shares memory with "
-                    f"{self._path(at)}; pass a copy of one, or use gpu.run()."
-                )
+    def check_are_apart(self, arrays: list[Array], changed: set[int], name: str) -> None:
+        """The function gets a copy of each, so it would not see its own change in another."""
+        regions = [(region_of(x), at) for at, x in enumerate(arrays) if isinstance(x, DeviceArray)]
+        near: list[tuple[Region, int]] = []
+        for region, position in sorted(regions, key=lambda each: each[0].start):
+            near = [each for each in near if each[0].stop > region.start]
+            for other, at in near:
+                if changed & {at, position} and region.overlaps(other):
+                    raise ValueError(
+                        f"{name}: {self._path(at)} and {self._path(position)} share memory, and "
+                        "one is changed in place; pass a copy of the other, or use gpu.run()."
+                    )
+            near.append((region, position))
 
     def _ours(self, leaf: Any) -> tuple[Layout, int, object] | None:
         if type(leaf) is not DeviceArray:

@@ -188,8 +188,8 @@ class Graph:
         )
         mark = TorchMark(as_fence=True, callers=call.streams.all)
         arrays = captured.examples.arrays_in(args, kwargs, self._label, mark)
-        for position in captured.held.changed_inputs:
-            captured.examples.check_is_apart(arrays, position, self._label)
+        if captured.held.changed_inputs and len(arrays) > 1:
+            captured.examples.check_are_apart(arrays, captured.held.changed_inputs, self._label)
         uses_host = self._bind_inputs(call, captured, lane, arrays)
         for layout in captured.outputs.layouts:
             call.results.append(x := services.pool.new_array(layout))

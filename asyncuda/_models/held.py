@@ -24,7 +24,7 @@ class Held:
         self.state: set[int] = set()  # The addresses of the spans that a call writes.
         self.writes_state = False
         self.written_inputs: list[bool] = []  # Whether each may be written.
-        self.changed_inputs: list[int] = []  # Those that surely are.
+        self.changed_inputs: set[int] = set()  # Those that surely are.
         self._scheduler, self._foreign = services.scheduler, services.foreign
         self._driver_thread = services.resources.driver_thread
         self._all_held = all_held

@@ -118,11 +118,14 @@ def run(
         streams = CurrentStreams.of(stream, backend)
     uses = Uses(services, RUN, streams.all if stream is None else ())
     uses.declare(reads, writes)
-    positional = [_prepare(uses, each, f"args[{at}]", convert) for at, each in enumerate(args)]
-    named = {
-        key: _prepare(uses, each, f"kwargs[{key!r}]", convert)
-        for key, each in (kwargs or {}).items()
-    }
+
+    def prepare(value: object, what: str) -> object:
+        check_not_op(value, f"{RUN}: {what}")
+        tree = uses.add_argument(value, what)
+        return value if tree is None else Argument(services, value, tree, what, convert)
+
+    positional = [prepare(each, f"args[{at}]") for at, each in enumerate(args)]
+    named = {key: prepare(each, f"kwargs[{key!r}]") for key, each in (kwargs or {}).items()}
     job = Run(services, partial(_call, fn, positional, named), streams, Permit(uses.accesses))
     job.reaches, job.is_in_line = (fn, args, kwargs), stream is None
     if stream is not None and job.escapes_to:
@@ -136,12 +139,6 @@ def run(
 def name_of(fn: object) -> str:
     name = getattr(fn, "__name__", None)
     return name if isinstance(name, str) else type(fn).__name__
-
-
-def _prepare(uses: Uses, value: object, what: str, convert: Convert | None) -> object:
-    check_not_op(value, f"{RUN}: {what}")
-    tree = uses.add_argument(value, what)
-    return value if tree is None else Argument(value, tree, what, convert)
 
 
 def _call(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -28,6 +28,10 @@ def host_bytes(array: Any, is_simulated: bool) -> bytes | None:
     return array.tobytes() if is_small else None
 
 
+def _items_of(holder: Any) -> object:
+    return set(holder) if isinstance(holder, set) else list(holder)
+
+
 class Watch:
     def __init__(
         self,
@@ -44,7 +48,7 @@ class Watch:
         self._is_simulated = is_simulated
         self._places = [place for place in places if place.value is not MISSING]
         self._flat = [field for place in self._places for field in place[:3]]
-        self._whole = [(place, place.holder.copy()) for place in whole]
+        self._whole = [(place, _items_of(place.holder)) for place in whole]
         found = [(array, path, host_bytes(array, is_simulated)) for array, path in arrays]
         self._on_host = [each for each in found if each[2] is not None]
         self._paths, self._tensors, self._addresses = list[str](), list[Any](), list[int]()
@@ -86,7 +90,7 @@ class Watch:
             path = self.path_of(self._matrices[at % len(self._matrices)])
             raise self._stale(f"{path} was given another shape or strides")
         for place, items in self._whole:
-            if place.holder != items:
+            if _items_of(place.holder) != items:
                 raise self._stale(f"an item of {place.path} has changed")
         for array, path, values in self._on_host:
             if host_bytes(array, self._is_simulated) != values:

@@ -65,7 +65,7 @@ class Study:
         for span in made.values():
             touches.save(span)
         memories, drawn = _memories_of(first), self._numpys_draws(first)
-        self._executed.draws = ""  # A table may be filled at random, once.
+        self._executed.begin_again()
         second = self.outputs.again(self.call(call), self._name, is_simulated=is_simulated)
         if self._numpys_draws(first) != drawn:
             self._executed.draws = "numpy.random"
@@ -81,9 +81,10 @@ class Study:
         for place in _changes(first, self._after):
             self._judge(place, first)
         sizes = {id(place.holder): place.value for place in first.sized}
-        for place in self._after.sized:  # A set that it adds to is only a log.
-            if sizes.get(id(place.holder), place.value) != place.value:
-                self._unwatched.add(id(place.holder))
+        for place in self._after.sized:  # What it adds to is only a log.
+            key = id(place.holder)
+            if key in self._executed.appended_to or sizes.get(key, place.value) != place.value:
+                self._unwatched.add(key)
         self._check_state(changed, written_first, made, on_host)
         self._check_repeats(values, values_again)
         written = set(map(id, touches.written))  # CuPy's arrays have no hash.
@@ -226,7 +227,7 @@ class Study:
 
     def _numpys_draws(self, reach: Reach) -> bytes:
         """Other tasks may draw too, so the global state counts only if the code mentions it."""
-        is_named = "random" in self._executed.own_names
+        is_named = self._executed.may_use_numpys_draws
         return pickle.dumps([*reach.generators, is_named and np.random.get_state()])
 
     def _judge(self, place: Place, first: Reach) -> None:

@@ -2,6 +2,7 @@
 
 from collections import UserDict
 from collections.abc import Sequence
+from operator import is_
 from typing import Any, NamedTuple
 
 from .kinds import Kind, items_of
@@ -20,19 +21,18 @@ class Contents:
     """What one container held at some moment."""
 
     def __init__(self, node: Node, container: Any, items: Sequence[Any]) -> None:
-        self.node, self.container = node, container
-        self._then = dict(zip(node.keys, items, strict=True))
-
-    @classmethod
-    def now(cls, node: Node, container: Any) -> "Contents":
-        return cls(node, container, items_of(container, node.kind)[1])
+        self.node, self.container, self._items = node, container, items
 
     def changes(self) -> list[Change]:
         # Any other mapping may give a new object at each read.
         is_stored = isinstance(self.container, dict | list | UserDict)
         if not (is_stored or self.node.kind is Kind.DATACLASS):
             return []
-        then, now = self._then, dict(zip(*items_of(self.container, self.node.kind), strict=True))
+        keys, items = items_of(self.container, self.node.kind)
+        if keys == self.node.keys and all(map(is_, items, self._items)):
+            return []
+        then = dict(zip(self.node.keys, self._items, strict=True))
+        now = dict(zip(keys, items, strict=True))
         found = (Change(key, then.get(key, MISSING), now.get(key, MISSING)) for key in then | now)
         return [change for change in found if change.was is not change.now]
 

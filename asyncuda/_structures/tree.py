@@ -56,10 +56,6 @@ class Node:
             for at, value in enumerate(self.values.kept)
         )
 
-    def leaves(self) -> Iterator[int]:
-        """The positions, among its tree's leaves, of those anywhere inside it."""
-        return (at for at, _ in _places(self))
-
     def path_to(self, position: int) -> str:
         if self.kind is Kind.DATACLASS or (self.kind is Kind.SEQUENCE and self.names):
             return f"{self.path}.{self.names[position]}"
@@ -323,8 +319,8 @@ class Tree:
     def rebuild(self, arrays: list[Any]) -> Any:
         return self._root.make(arrays, {}) if self._root else arrays[0]
 
-    def rebuild_around(self, arrays: list[Any], made: Made) -> Any:
-        """The containers in `made` are used as they are, and the new ones are added to it."""
+    def rebuild_into(self, arrays: list[Any], made: Made) -> Any:
+        """`made` then has each new container, by its node's recipe."""
         return self._root.make(arrays, made) if self._root else arrays[0]
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Container
 from itertools import pairwise
 from random import Random
+from string import digits
 from types import CodeType, FrameType
 from typing import Any
 
@@ -35,47 +36,79 @@ class Executed:
         self.names: set[str] = {"training", *MODULE_PARTS}
         self.own_names: set[str] = set()  # Those of code that is no library's.
         self.draws = ""  # A source of random numbers that it used, which a graph would freeze.
-        self.uses_cupys_draws = False
+        self.appended_to: set[int] = set()  # The ids of those containers.
+        self.uses_cupys_draws = self.may_use_numpys_draws = False
         self._gone_through: set[str] = set()  # The names of what its own code loops over.
+        self._spread: set[str] = set()  # Those of what it may give to `vars` or `asdict`.
+        self._filled: set[str] = set()  # Those in code that stores items, as a cache's does.
+        self._evaluating: set[CodeType] = set()  # It may draw for nothing, as LayerDrop does.
+
+    def begin_again(self) -> None:
+        """Only what every call does counts. A table may be filled at random, once."""
+        self.draws, self.appended_to = "", set()
 
     def may_read(self, holder: dict[Any, Any], path: str, key: object, *, was_empty: bool) -> bool:
         """Whether it would have read that key, had it been there."""
-        if re.split(r"\W+", path.rstrip("']"))[-1] in self._gone_through:
+        if _last_name(path) in self._gone_through:
             return True
         if isinstance(key, str):
             return key in self.own_names or key == "forward"
-        if callable(value := holder.get(key)):  # Such as a model's next version.
+        if callable(holder.get(key)):  # Such as a model's next version.
             return not self.own_names.isdisjoint(_PICKING)
-        # Any other is taken for a cache, which gains entries for other calls.
-        return isinstance(value, int | float) or (was_empty and type(holder) is dict)
+        may_be_cache = type(holder) is not dict or _last_name(path) in {"", *self._filled}
+        return was_empty and not may_be_cache
+
+    def may_build(self, name: str, path: str) -> bool:
+        """Whether it may read that attribute of the object there, without spelling it out."""
+        is_numbered = "getattr" in self.own_names and name.rstrip(digits) in self.own_names
+        return is_numbered or _last_name(path) in self._spread
 
     def note(self, frame: FrameType, event: str, called: Any) -> None:
         if event == "c_call":
-            if isinstance(called.__self__, Random) or _TORCH_DRAW.fullmatch(called.__name__):
+            if called.__name__ in ("add", "append", "appendleft", "extend"):
+                self.appended_to.add(id(called.__self__))
+            elif isinstance(called.__self__, Random) or _TORCH_DRAW.fullmatch(called.__name__):
                 self._note_draw(frame, called)
         elif event == "call" and frame.f_code not in self.codes:
-            self._note_code(frame.f_code, _module_of(frame))
-
-    def _note_code(self, code: CodeType, module: str) -> None:
-        self.codes.add(code)
-        if module.startswith("asyncuda."):
-            return
-        names = {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
-        self.names |= names
-        if is_library(module):
+            self.codes.add(code := frame.f_code)
+            module = _module_of(frame)
+            names = {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
             self.uses_cupys_draws |= module.startswith("cupy.random")
-            return
+            if not module.startswith("asyncuda."):
+                self.names |= names
+            if not is_library(module):
+                self._note_own_code(frame, names)
+
+    def _note_own_code(self, frame: FrameType, names: set[str]) -> None:
         self.own_names |= names
-        for load, use in pairwise(dis.get_instructions(code)):
-            if use.opname in _LOOPS or (use.opcode in dis.hasname and use.argval in _VIEWS):
-                self._gone_through.add(str(load.argval))
+        first = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))
+        if "training" in names and getattr(first, "__dict__", {}).get("training") is False:
+            self._evaluating.add(frame.f_code)
+        for load, use in pairwise(dis.get_instructions(frame.f_code)):
+            name = load.argval if load.opname.startswith("LOAD") else None
+            attribute = use.argval if use.opcode in dis.hasname else None
+            if use.opname == "STORE_SUBSCR" or attribute == "setdefault":
+                self._filled |= names | {*frame.f_code.co_freevars}
+            elif type(name) is not str:
+                continue
+            elif use.opname in _LOOPS or attribute in _VIEWS:
+                self._gone_through.add(name)
+            elif use.opname.endswith("CALL") and names & {"vars", "asdict"}:
+                self._spread.add(name)
+            elif name in ("np", "numpy") and attribute == "random":
+                self.may_use_numpys_draws |= frame.f_code not in self._evaluating
 
     def _note_draw(self, frame: FrameType, called: Any) -> None:
-        """Libraries also draw for nothing, as for LayerDrop in a model that is not training."""
         while _module_of(frame) == "random" and frame.f_back:
             frame = frame.f_back
-        if not is_library(_module_of(frame)):
+        if not (is_library(_module_of(frame)) or frame.f_code in self._evaluating):
             self.draws = "random" if isinstance(called.__self__, Random) else called.__name__
+
+
+def _last_name(path: str) -> str:
+    """Empty if the path ends in an index."""
+    found = re.search(r"([^\W\d]\w*)('])?$", path)
+    return found[1] if found else ""
 
 
 def _module_of(frame: FrameType) -> str:

@@ -7,9 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import is_dataclass
 from functools import cache, partial
-from string import digits
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -95,7 +93,7 @@ class Reach:
             self._visit_tensor(value, path)
         elif issubclass(cls, DeviceArray | np.ndarray) or cupy.is_array(value):
             self.arrays[id(value)] = value, path
-        elif cls.__module__.startswith("numpy.random"):
+        elif str(cls.__module__).startswith("numpy.random"):
             self.generators.append(value)
         elif cls is FunctionType:
             self._visit_function(value)
@@ -196,7 +194,7 @@ class Reach:
                 self._visit_module_part(item, name, path, cls)
             elif is_module and ("_hooks" in name or name.endswith("_set")):
                 continue
-            elif self._is_read(cls, name, item, by_own_code=is_own):
+            elif self._is_read(name, item, path, by_own_code=is_own):
                 self._add(holder, name, item, f"{path}.{name}")
         for owner, name, item in _class_members(own_classes):
             if type(item) is FunctionType:
@@ -209,13 +207,11 @@ class Reach:
                 if found is item or type(item).__name__ == "member_descriptor":
                     self._add(value, name, found, f"{path}.{name}")
 
-    def _is_read(self, cls: type, name: str, item: object, *, by_own_code: bool) -> bool:
-        """Code may also build an attribute's name, or take all of a config's at once."""
-        if self._executed is None or self._is_named(name, by_own_code=by_own_code):
+    def _is_read(self, name: str, item: object, path: str, *, by_own_code: bool) -> bool:
+        executed = self._executed
+        if executed is None or self._is_named(name, by_own_code=by_own_code):
             return True
-        is_config = is_dataclass(cls) or cls.__name__.endswith("Namespace")
-        names = [name.rstrip(digits), *(("vars", "asdict") if is_config else ())]
-        return id(item) in self._executed.tensors or self._is_named(*names, by_own_code=True)
+        return id(item) in executed.tensors or executed.may_build(name, path)
 
     def _visit_module_part(self, part: Any, name: str, path: str, cls: type) -> None:
         if not isinstance(part, dict):  # TorchScript keeps them in C++.

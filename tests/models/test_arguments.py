@@ -1,5 +1,6 @@
 """What a function does to its arguments reaches its caller, or is refused by name."""
 
+import asyncio
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -42,18 +43,50 @@ async def test_a_run_changes_its_callers_containers_although_it_gets_copies(gpu)
     assert cache.position == 3 and [each.item() for each in cache.past] == [4, 5, 6]
 
 
-async def test_two_runs_that_replace_one_item_lose_no_update_in_silence(gpu):
+@pytest.mark.parametrize("key", ["h", "count"])
+async def test_two_runs_that_replace_one_item_lose_no_update_in_silence(gpu, key):
     def step(state):
-        state["h"] = state["h"] + 1
+        state[key] = state[key] + 1
 
-    state, gate = {"h": gpu.zeros(1, "f4")}, Gate()
+    state, gate = {"h": gpu.zeros(1, "f4"), "count": 0}, Gate()
     gpu.run(gate.wait)
-    first, second = (gpu.run(step, state, convert=to_torch) for _ in range(2))
+    ops = [gpu.run(step, state, convert=to_torch) for _ in range(2)]
     gate.open()
-    await first
-    with pytest.raises(RuntimeError, match=r"args\[0\]\['h'\].*Await each run"):
-        await second
-    assert state["h"].tolist() == [1]
+    with pytest.raises(RuntimeError, match=rf"args\[0\]\['{key}'\].*Await the run first"):
+        await asyncio.gather(*ops)
+    await asyncio.gather(*ops, return_exceptions=True)
+
+
+@pytest.mark.parametrize("way", ["out", "assigned"])
+async def test_the_next_batch_may_be_sent_while_a_run_prepares_this_one(gpu, way):
+    def step(batch):
+        gate.wait()
+        batch["x"] = batch["x"] / 2
+        return batch["x"].item() * batch["options"]["scale"]
+
+    batch, answers = {"x": await gpu.upload(np.full(1, 2, "f4")), "options": {"scale": 1}}, []
+    for value in (4, 6, 8):
+        gate, source = Gate(), np.full(1, value, "f4")
+        op = gpu.run(step, batch, convert=to_torch)
+        batch["options"]["scale"] *= 10
+        if way == "assigned":
+            batch["x"] = gpu.empty_like(source)
+        gpu.upload(source, out=batch["x"])
+        gate.open()
+        answers.append(await op)
+    assert answers == [1, 20, 300]
+
+
+async def test_runs_may_share_a_batch_that_each_prepares(gpu):
+    def step(batch):
+        batch["x"] = batch["x"].float()
+        return (batch["x"] + batch.pop("y")).item()
+
+    batch, gate = await gpu.upload({"x": np.ones(1, "u1"), "y": np.ones(1, "f4")}), Gate()
+    gpu.run(gate.wait)
+    ops = [gpu.run(step, batch, convert=to_torch) for _ in range(2)]
+    gate.open()
+    assert await asyncio.gather(*ops) == [2, 2]
 
 
 @pytest.mark.parametrize("name", ["position", "keys", "past"])
@@ -76,10 +109,11 @@ async def test_a_captured_function_may_prepare_its_batch_in_place(gpu):
     def model(batch):
         labels = batch.pop("labels")
         batch["x"] = batch["x"].float() / 2
+        batch["pair"][0] = batch["pair"][0].reshape(-1)
         batch["sum"] = batch["x"] + labels
         return batch["sum"]
 
-    batch = {"x": np.array([2, 4], "u1"), "labels": np.ones(2, "f4")}
+    batch = {"x": np.array([2, 4], "u1"), "labels": np.ones(2, "f4"), "pair": [np.ones((1, 2))]}
     graph = await gpu.capture(model, batch, convert=to_torch)
     assert await answer(gpu, graph(batch)) == [2, 3]
 
@@ -118,6 +152,6 @@ async def test_one_array_may_be_given_twice_unless_it_is_changed(gpu):
     reading = await gpu.capture(lambda a, b: a + b + 1, x, y, convert=to_torch)
     assert await answer(gpu, reading(x, x)) == [1, 1]
     writing = await gpu.capture(lambda a, b: a.add_(1) + b, x, y, convert=to_torch)
-    with pytest.raises(ValueError, match=r"args\[0\] is changed in place.*args\[1\]"):
+    with pytest.raises(ValueError, match=r"args\[0\] and args\[1\] share memory"):
         writing(x, x)
     assert await answer(gpu, writing(x, y)) == [1, 1]

@@ -1,7 +1,9 @@
 """Python's own state, which a graph would freeze: it is noticed, or refused."""
 
 import argparse
+import asyncio
 import random
+import time
 from collections import deque
 from functools import partial
 
@@ -137,3 +139,28 @@ async def test_a_function_may_go_through_the_activations_that_it_leaves(gpu, x):
     graph = await gpu.capture(fn, x)
     for _ in range(2):
         assert (await gpu.download(await graph(x))).tolist() == [5, 5]
+
+
+async def test_a_models_caches_logs_and_idle_draws_do_not_stop_its_batcher(gpu):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.masks, self.scales, self.t0 = [{}, {}], {}, 0
+            self.times, self.sizes = deque([0.0] * 999, 999), deque([2, 2], 2)
+
+        def forward(self, x):
+            rows = len(x)
+            self.times.append(time.perf_counter())
+            self.sizes.append(rows)
+            if random.random() < 0.5 and self.training:
+                return x
+            for layer in range(2 if rows < 4 else 0):
+                if rows not in self.masks[layer]:
+                    self.masks[layer][rows] = x.new_ones(rows, 1)
+            return x.t().t() * self.scales.setdefault(rows, 2.0)
+
+    model = Model().eval()
+    async with gpu.batcher(model, torch.tensor([1.0, 3.0]), max_batch=4) as serve:
+        model.t0 = 1
+        answers = await asyncio.gather(*(serve(torch.ones(2)) for _ in range(7)))
+    assert [each.tolist() for each in answers] == [[2, 2]] * 7
