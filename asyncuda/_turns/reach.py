@@ -56,7 +56,13 @@ class Place(NamedTuple):
 class Reach:
     """A snapshot. With `executed`, it leaves out all that the function's code never names."""
 
-    def __init__(self, roots: Iterable[tuple[Any, str]], executed: Executed | None = None) -> None:
+    def __init__(
+        self,
+        roots: Iterable[tuple[Any, str]],
+        executed: Executed | None = None,
+        *,
+        reads_gradients: bool = True,
+    ) -> None:
         """Each root comes with its name."""
         self.places: dict[tuple[int, Any], Place] = {}
         self.sized: list[Place] = []  # Lists, sets, and the dicts that a module goes through.
@@ -65,7 +71,7 @@ class Reach:
         self.arrays: dict[int, tuple[Any, str]] = {}  # By id, each with its path.
         self.generators: list[object] = []  # NumPy's, whose draws no profile shows.
         self.holders: dict[int, Any] = {}
-        self._executed = executed
+        self._executed, self._reads_gradients = executed, reads_gradients
         self._torch: Any = sys.modules.get("torch")
         self._package = ""  # The first that is met, which is the user's even if it is installed.
         self._seen: dict[int, Any] = {}
@@ -120,7 +126,7 @@ class Reach:
 
     def _visit_tensor(self, tensor: Any, path: str) -> None:
         self.arrays[id(tensor)] = tensor, path
-        if tensor.is_leaf and self._is_named("run_backward", "grad"):
+        if self._reads_gradients and tensor.is_leaf and self._is_named("run_backward", "grad"):
             for name in ("grad", "requires_grad"):
                 self._add(tensor, name, getattr(tensor, name), f"{path}.{name}")
         if vars(tensor) or type(tensor) not in (self._torch.Tensor, self._torch.nn.Parameter):

@@ -1,8 +1,11 @@
 """Notices when the caller's next line gets ahead of a call that is still waiting for its turn."""
 
 import importlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import compress
+from operator import ne
 from typing import Any
 
 from .._interop.private_calls import version_of
@@ -61,14 +64,22 @@ class Window:
                 job, reaches, self._later = self._later
                 if job is not self._own:
                     self._suspects.append(reaches)
-            reached = Reach((each, "") for each in self._suspects).arrays.values()
-            theirs = {_storage_address(array) for array, _ in reached}
-            for tensor, first, last in zip(self._tensors, before, now, strict=True):
-                if first != last and _storage_address(tensor) not in theirs:
-                    self._changed = tensor
-                    break
+            changed = compress(self._tensors, map(ne, before, now))
+            self._changed = next(_out_of_reach(changed, self._suspects), self._changed)
         self._suspects, self._later = [], []
         return self._changed
+
+
+def _out_of_reach(tensors: Iterable[Any], suspects: list[object]) -> Iterator[Any]:
+    """Gradients go by their shapes, since reading `.grad` crashes while another thread drops it."""
+    reach = Reach([(each, "") for each in suspects], reads_gradients=False)
+    arrays = [array for array, _ in reach.arrays.values()]
+    addresses = set(map(_storage_address, arrays))
+    gradients = {x.shape for x in arrays if getattr(x, "requires_grad", False) and not x.is_nested}
+    for tensor in tensors:
+        may_be_gradient = not tensor.requires_grad and tensor.shape in gradients
+        if not (may_be_gradient or _storage_address(tensor) in addresses):
+            yield tensor
 
 
 def _storage_address(array: Any) -> int | None:

@@ -1,6 +1,7 @@
 """Results are tensors like any other, and a download gives the values as of its call."""
 
 import asyncio
+import threading
 from collections import OrderedDict
 from functools import partial
 
@@ -390,3 +391,23 @@ async def test_an_upload_behind_a_training_step_or_a_graph_does_not_fail_them(gp
     before = graph(noise(MiB))
     await gpu.upload(np.full(3, 3, "f4"), out=x)
     assert (await gpu.download(await before)).tolist() == [2] * 3
+
+
+async def test_a_download_behind_a_backward_pass_never_asks_for_its_gradients(gpu, where):
+    """PyTorch crashes if one thread reads `.grad` while another sets it to None."""
+
+    class Weight(torch.nn.Parameter):
+        @property
+        def grad(self):
+            readers.add(threading.current_thread())
+            return super().grad
+
+    weight, gate, readers = Weight(torch.ones(3, device=where)), Gate(), set()
+    weight.sum().backward()
+    gradient = weight.grad
+    readers.clear()
+    gpu.run(lambda: gate.wait() or weight.sum().backward())
+    op = gpu.download(gradient)
+    gate.open()
+    await until(op.done)
+    assert (await op).tolist() == [2] * 3 and not readers
