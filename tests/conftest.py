@@ -1,6 +1,8 @@
 import dataclasses
+import gc
 import os
 import signal
+import sys
 import zlib
 
 import pytest
@@ -13,12 +15,22 @@ from asyncuda._cuda.driver import REAL_DRIVER
 from asyncuda._engine import tuning
 
 HAS_GPU = bool(asyncuda.devices())
+_frozen_modules = 0
 
 # A background job starts with Ctrl-C ignored, and its children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup():
+    """Many tests collect garbage, which takes half a second if it must go through big libraries."""
+    global _frozen_modules
+    if len(sys.modules) > _frozen_modules + 100:
+        _frozen_modules = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -203,10 +203,11 @@ def test_threads_and_memory_stay_flat_over_a_thousand_epochs(blocking):
         if epoch in (99, 999):
             iter(loader)  # A pass that never begins.
             wait_for(lambda: threading.active_count() <= threads)
+            wait_for(lambda: not any("reader" in each.name for each in our_threads()))
             gc.collect()
             objects = len(gc.get_objects())
             first = objects if epoch == 99 else first  # noqa: F821
-    assert objects < first + 500 and not any("reader" in each.name for each in our_threads())
+    assert objects < first + 500
 
 
 def test_tables_go_up_as_their_columns(blocking, tmp_path):
