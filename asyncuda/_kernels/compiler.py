@@ -13,7 +13,7 @@ from .._cuda.binaries import kernels_in, plain_name
 from .._errors import CompileError
 from . import cache, standard_headers, toolkit
 from .byte_order_marks import MARK, UnmarkedCopies
-from .causes import likely_cause
+from .compile_errors import likely_cause
 from .includes import Includes, find_includes
 from .signature import Parameter, parse_probe, probe_expression
 from .targets import choose_target

@@ -27,7 +27,7 @@ from .pinned_rows import PinnedRows
 from .probe import Probe
 from .samples import BATCHER, Samples
 from .shapes import Shapes
-from .trials import Example
+from .trial_batches import Example
 
 _T = TypeVar("_T")
 _IN_FLIGHT = 2  # One batch is computed, and the next is queued behind it.

@@ -15,7 +15,7 @@ from .._structures.kinds import SCALARS, items_of, kind_of
 from .._turns.stream import current_stream
 from .answers import Answers, Result, bring_down
 from .samples import BATCHER
-from .trials import Example
+from .trial_batches import Example
 
 # The share of an answer's norm that rounding may account for, by the coarsest dtype in the model.
 # At one shape the same kernels run. At another, they sum in another order.
