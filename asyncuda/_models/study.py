@@ -75,8 +75,8 @@ class Study:
         changed = self._restore(self._after)
         for _, _, path in _rebound(memories):
             raise self.refusal(
-                f"it gives {path} other memory at every call, as `.data =` does. Update it in "
-                "place, as `.data.copy_(new)` does."
+                f"it gives {path} other memory at every call, as `.data =` and an RNN's "
+                "flatten_parameters() do. Do that once beforehand, or use `.data.copy_(new)`."
             )
         for place in _changes(first, self._after):
             self._judge(place, first)

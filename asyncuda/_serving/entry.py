@@ -15,6 +15,7 @@ from .._interop.pytorch import to_torch
 from .._memory.pinned_pool import PinnedPool
 from .._models.capture import Capturer
 from .._models.graph import Captured
+from .._models.outputs import CAPTURE
 from .._models.run import Caller, name_of, run
 from .._models.services import Services
 from .._models.uses import check_call
@@ -87,7 +88,8 @@ class BatcherEntry:
             return await self._set_up()
         except Exception as error:
             shortest = min(self._shapes.lengths[0], self._example.tried_length)
-            if self._example.length > shortest:
+            is_fns_own = not str(error).startswith((BATCHER, CAPTURE))
+            if is_fns_own and self._example.length > shortest:
                 error.add_note(
                     f"{BATCHER} cuts the example, of length {self._example.length}, for shorter "
                     f"batches. If fn cannot take that, give one shorter than {shortest}."
