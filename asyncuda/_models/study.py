@@ -159,9 +159,13 @@ class Study:
         return bool(self._restore(self._reach()))
 
     def is_training(self) -> bool:
-        return any(
-            at.key == "training" and at.value is True for at in self._reach().places.values()
-        )
+        """Whether a module is, and any code that ran asks."""
+        places = self._reach().places.values()
+        is_asked = any("training" in code.co_names for code in self._executed.codes)
+        return is_asked and any(at.key == "training" and at.value is True for at in places)
+
+    def draws(self) -> bool:
+        return bool(self._executed.draws)
 
     def has_backward(self) -> bool:
         return "run_backward" in self._executed.names

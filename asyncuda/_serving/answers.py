@@ -133,8 +133,8 @@ class Answers:
         return ValueError(
             f"{BATCHER}: the result{other.paths[at]} has shape {one} for one batch and {its} for "
             "another, so a request's own part of it is unknown. Past the first, an axis must stay "
-            "the same or be as long as the input. Otherwise return a list with each row's own "
-            "part, and pass capture=False."
+            "the same or be as long as the padded input, as by total_length=. Otherwise return a "
+            "list with each row's own part, and pass capture=False."
         )
 
     def columns(

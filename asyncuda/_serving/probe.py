@@ -102,13 +102,18 @@ class Probe:
     def _check(self, answers: Answers, results: dict[str, Result], study: Study) -> None:
         mixes = "it mixes the rows of a batch, as a mean or a softmax over the first axis does"
         draws = "it draws random numbers"
+        if study.draws():
+            mixes = draws
         if study.is_training():
             mixes = draws = "the model is in training mode; call model.eval()"
         mask = (
             "a mask is missing, or it reads past a sample's end, as `[:, -1]` and `generate` do; "
             "add an array of ones to each sample, pad that with 0, and use it"
         )
-        pads = "it pads them to one length, and then lacks a mask, or returns the padding"
+        whole = (
+            "it takes a maximum or a length over the whole batch, sorts the rows and does not undo "
+            "that, or pads texts to one length and then lacks a mask or returns the padding"
+        )
         if answers.row_lists:
             mask += ", and cut each row's item to that length"
         coarsest = next(each for each in _AT_ONE_SHAPE if not each or each in study.dtypes())
@@ -118,11 +123,13 @@ class Probe:
             ("alone", "equals", _AT_ANOTHER_SIZE, "the size of its batch", mixes),
             ("alone", "padded", _AT_ANOTHER_LENGTH, "how far it is padded", mask),
             ("alone", "unpadded", _AT_ANOTHER_LENGTH, "whether it is padded", mask),
-            ("half", "half, beside the whole", _AT_ANOTHER_SIZE, "the texts beside it", pads),
+            ("lesser", "lesser first", _AT_ANOTHER_SIZE, "the samples beside it", whole),
+            ("lesser", "lesser last", _AT_ANOTHER_SIZE, "the samples beside it", whole),
         ):
             if one not in results or other not in results:
                 continue
-            first, second = (self._last_answer(answers, results, each) for each in (one, other))
+            row = 0 if other == "lesser first" else -1
+            first, second = (self._answer(answers, results, each, row) for each in (one, other))
             for at in range(len(first)):
                 if _differs(first[at], second[at], shares[coarsest]):
                     raise ValueError(
@@ -130,11 +137,13 @@ class Probe:
                         f"{what}. Most likely {cause}. If it is meant to vary, pass check=False."
                     )
 
-    def _last_answer(self, answers: Answers, results: dict[str, Result], trial: str) -> list[Any]:
-        lengths = [self._length] * len(self.trials[trial].samples)
-        return [
-            each[-1] for each in answers.columns(results[trial].leaves, lengths, must_copy=True)
-        ]
+    def _answer(
+        self, answers: Answers, results: dict[str, Result], trial: str, row: int
+    ) -> list[Any]:
+        samples, _, _, length = self.trials[trial]
+        lengths = [length or self._length] * len(samples)
+        columns = answers.columns(results[trial].leaves, lengths, must_copy=True)
+        return [each[row] for each in columns]
 
 
 def _differs(one: Any, other: Any, share: float, depth: int = _MOST_DEPTH) -> bool:

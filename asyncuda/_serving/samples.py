@@ -99,6 +99,8 @@ class Samples:
                     else:
                         leaves[at] = place = row.item[self.arrays.index(at)]
                         np.ndarray(shape, dtype, place)[...] = array
+                else:
+                    leaves[at] = _own(leaves[at])
                 at += 1
         except (TypeError, ValueError, OverflowError) as error:
             name_the_leaf(
@@ -155,10 +157,15 @@ class Samples:
 
     def batch(self, arrays: list[Any], samples: Sequence[Parts]) -> Any:
         """What `fn` takes: those arrays, and lists of the other values."""
-        leaves: list[Any] = [[parts[at] for parts in samples] for at in range(len(self.fields))]
+        leaves: list[Any] = [[_own(each[at]) for each in samples] for at in range(len(self.fields))]
         for at, array in zip(self.arrays, arrays, strict=True):
             leaves[at] = array
         return self._tree.rebuild(leaves)
+
+
+def _own(value: Any) -> Any:
+    """A list of text may be refilled by its caller, or edited by a call that is then repeated."""
+    return value.copy() if type(value) is list else value
 
 
 def _field(column: Column, pad: object, takes_others: bool) -> Field:

@@ -16,9 +16,10 @@ _MOST_TRIES = 32  # A shuffle of few values often changes nothing.
 
 
 class Trial(NamedTuple):
-    samples: list[Parts]  # The last is the one whose answer is looked at.
+    samples: list[Parts]
     length: int  # That of the batch.
     may_fail: bool = False  # If no request would ever give `fn` a batch like it.
+    own_length: int | None = None  # Of the row that is looked at, if that is not the example.
 
 
 class Example:
@@ -58,16 +59,28 @@ class Example:
             trials["again"] = trials["alone"]
         elif checks and (others := self._others(example, rows - 1)):
             trials["others"] = Trial([*(others * rows)[: rows - 1], example], usual)
-        elif checks and str in map(type, example):
-            # The function tokenizes for itself, and may pad the shorter text to the longer.
-            half = [each[: (len(each) + 1) // 2] if type(each) is str else each for each in example]
-            trials["half"] = Trial([half], usual, may_fail=True)
-            trials["half, beside the whole"] = Trial([example, half], usual, may_fail=True)
+        if checks and rows > 1:
+            # Beside the example, a lesser row shows a maximum over the batch, and a sort of it.
+            lesser, length = self._lesser(own), (own + 1) // 2
+            pairs = [lesser, lesser], [lesser, example], [example, lesser]
+            for name, pair in zip(("lesser", "lesser first", "lesser last"), pairs, strict=True):
+                trials[name] = Trial(pair, usual, may_fail=True, own_length=length)
         if usual != self._longest:
             trials["padded"] = Trial([example], self._longest)
         if 0 < own < usual:  # A maximum or an LSTM is upset by any padding alike.
             trials["unpadded"] = Trial([example], own, may_fail=True)
         return trials
+
+    def _lesser(self, own: int) -> Parts:
+        """Half as long, in text too, and with values that are half as great."""
+        parts = self.cut((own + 1) // 2)
+        for at, (_, dtype, shape, fill) in enumerate(self._samples.fields):
+            if type(part := parts[at]) is str:
+                parts[at] = part[: (len(part) + 1) // 2]
+            elif dtype is not None and (values := np.frombuffer(part, dtype)).size:
+                steps = values.reshape(shape if fill is None else (-1, *shape))
+                parts[at] = _shrunk(steps, 0.5, is_sequence=fill is not None).tobytes()
+        return parts
 
     def _others(self, example: Parts, count: int) -> list[Parts]:
         samples, dice, others = self._samples, np.random.default_rng(0), []
@@ -95,16 +108,24 @@ class Example:
 
 
 def _varied(values: NDArray[Any], dice: np.random.Generator, *, is_sequence: bool) -> NDArray[Any]:
-    """A sequence's steps are of one kind, so they are shuffled.
-
-    Other places may be columns, each with ids of its own that count from 0 or 1, so values only
-    shrink there. Small ids and the most common one may be special tokens, and are left alone.
-    """
+    """A sequence's steps are of one kind, so they are shuffled."""
     noise = dice.uniform(0.5, 1, values.shape)
     values = dice.permutation(values) if is_sequence else values
-    if values.dtype.kind in "fc" or "float" in values.dtype.name:
-        scaled = np.where(values >= 1, np.maximum(values * noise, 1), values * noise)
-        return np.asarray(scaled if (scaled != values).any() else noise).astype(values.dtype)
+    shrunk = _shrunk(values, noise, is_sequence=is_sequence)
+    if _is_float(values):
+        return shrunk if (shrunk != values).any() else np.asarray(noise).astype(values.dtype)
+    are_flags = shrunk is values and not is_sequence and values.dtype.kind in "biu"
+    return dice.permutation(values.ravel()) if are_flags else shrunk
+
+
+def _shrunk(values: NDArray[Any], share: Any, *, is_sequence: bool) -> NDArray[Any]:
+    """Places may be columns, each with ids of its own that count from 0 or 1, so none grows.
+
+    A sequence's ids are left alone. So are small ones and the most common, which may be special.
+    """
+    if _is_float(values):
+        scaled = np.where(values >= 1, np.maximum(values * share, 1), values * share)
+        return np.asarray(scaled).astype(values.dtype)
     if is_sequence or values.dtype.kind not in "biu":
         return values
     distinct, counts = np.unique(values, return_counts=True)
@@ -112,6 +133,10 @@ def _varied(values: NDArray[Any], dice: np.random.Generator, *, is_sequence: boo
     if counts.max() > 1:
         is_free &= values != distinct[counts.argmax()]
     if not is_free.any():  # Flags, or a board's cells.
-        return dice.permutation(values.ravel())
-    shrunk = np.minimum(np.maximum(values * noise, 1).astype(values.dtype), values)
+        return values
+    shrunk = np.minimum(np.maximum(values * share, 1).astype(values.dtype), values)
     return np.where(is_free, shrunk, values)
+
+
+def _is_float(values: NDArray[Any]) -> bool:
+    return values.dtype.kind in "fc" or "float" in values.dtype.name

@@ -348,6 +348,9 @@ async def test_a_model_that_moves_on_fails_its_requests_and_one_that_is_reloaded
     ("fn", "options", "message"),
     [
         (lambda x: x - x.mean(0), {}, "depends on the other rows.*mixes"),
+        (lambda x: x / x.max(), {}, "samples beside it.*maximum"),
+        (lambda x: x[(x != 0).sum(1).argsort(stable=True)], {}, "samples beside it.*sorts"),
+        (lambda x: x * torch.rand(len(x), 1, device=x.device), {}, "Most likely it draws"),
         (lambda x: x / len(x), {}, "depends on the size of its batch"),
         (lambda x: x.mean(1), {}, "how far it is padded.*mask"),
         (lambda x: x.softmax(1), {"lengths": [8]}, "it is padded"),

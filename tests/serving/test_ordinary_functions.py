@@ -119,8 +119,8 @@ async def test_samples_may_be_text_alone(gpu):
     ("finish", "problem"),
     [
         (lambda ids: ids, "each row's own part"),
-        (lambda ids: ids.tolist(), "the texts beside it.*returns the padding"),
-        (lambda ids: ids.float().mean(1), "the texts beside it.*lacks a mask"),
+        (lambda ids: ids.tolist(), "the samples beside it.*returns the padding"),
+        (lambda ids: ids.float().mean(1), "the samples beside it.*lacks a mask"),
     ],
 )
 async def test_padding_that_the_function_adds_is_found_at_the_entry(gpu, finish, problem):
@@ -198,3 +198,30 @@ async def test_a_function_that_cannot_take_the_batch_is_told_what_it_got(gpu):
     notes = "".join(raised.value.__notes__)
     assert "batch['ids'] is torch.float32 of shape (1, 4, 1)" in notes and "model(**batch)" in notes
     assert "cuts the example, of length 7" in notes
+
+
+@pytest.mark.parametrize("reverse", [True, False])
+async def test_a_sort_that_would_swap_callers_answers_is_refused(gpu, reverse):
+    def shout(texts):
+        return [text.upper() for text in sorted(texts, key=len, reverse=reverse)]
+
+    with pytest.raises(ValueError, match="sorts the rows"):
+        await gpu.batcher(shout, "An example.", capture=False)
+
+
+async def test_a_list_of_words_is_the_requests_own(gpu):
+    def join(sentences):
+        for words in sentences:
+            words.append(".")
+        if any("bad" in words for words in sentences):
+            raise KeyError("bad")
+        return [" ".join(words) for words in sentences]
+
+    example, words, ops = ["an", "example"], [], []
+    async with gpu.batcher(join, example, capture=False) as serve:
+        for word in ("a", "b", "c", "bad"):
+            words.append(word)
+            ops.append(serve(words))
+        *answers, error = await asyncio.gather(*ops, return_exceptions=True)
+    assert answers == ["a .", "a b .", "a b c ."] and type(error) is KeyError
+    assert example == ["an", "example"]
