@@ -3,12 +3,12 @@
 import copy
 import sys
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar, NoReturn, Self
 
-from .._pipelines.sources import Source
+from .._pipelines.sources import Source, is_read_once
 from .pipelines import BlockingPipeline
 
 NewPass = Callable[[Any], BlockingPipeline]
@@ -27,7 +27,7 @@ class _Passes:
         self.last: Callable[[], object] = bool  # Gives that pass, unless it was dropped.
 
     def begin(self) -> BlockingPipeline:
-        if self.has_read and isinstance(self.source, Iterator | AsyncIterator):
+        if self.has_read and is_read_once(self.source):
             raise RuntimeError(
                 f"gpu.prefetch(): its source is a {type(self.source).__name__}, which can be read "
                 "only once. For more epochs, pass a DataLoader. To go on where a loop left off, "
@@ -73,6 +73,8 @@ class Loader:
         return len(self._passes.source)
 
     def __bool__(self) -> bool:
+        with suppress(TypeError):  # It has no length.
+            return len(self) > 0
         return True
 
     def __copy__(self) -> "Loader":
@@ -174,6 +176,8 @@ class _Pass(Iterator[Any]):
         self._has_failed = False
         self._source = pipeline.results.line.source
         self._source.begin()
+        if self._source.shares_workers:
+            weakref.finalize(self, self._source.stop_reading).atexit = False
 
     def __len__(self) -> int:
         return len(self._source.iterable)

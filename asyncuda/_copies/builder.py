@@ -21,7 +21,7 @@ from .._engine import address
 from .._errors import BufferOverflowError
 from .._interop.foreign import Foreign, Loan
 from .._interop.host_arrays import as_host_array, check_writable, is_cpu_tensor, may_hide_fields
-from .._interop.new_tensors import NewTensors, check_needs_no_gradient
+from .._interop.new_tensors import NewTensors, check_needs_no_gradient, of_the_same_class
 from .._interop.streams import TorchMark
 from .._memory.device_pool import DevicePool
 from .._scheduler.block import Block
@@ -84,6 +84,8 @@ class CopyBuilder:
         keeps_strides = is_cpu_tensor(src) and self._index is None and self._padding[0] is None
         strides = host.strides if keeps_strides and not host.flags.c_contiguous else None
         target = self.device_target(out, host.shape, host.dtype, strides)
+        if id(target) in self._tensor_of:
+            self._tensor_of[id(target)] = of_the_same_class(self._tensor_of[id(target)], src)
         self.steps.keep.append(host)
         self._across(self.steps, target, host, self._index, up=True, new=out is None)
         return target

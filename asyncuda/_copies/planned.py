@@ -18,7 +18,7 @@ from .._engine import fill, flat_address, flatten
 from .._engine.steps import COPY, DOWNLOAD, UPLOAD, Step, flat_copies_step
 from .._interop import pytorch
 from .._interop.foreign import Foreign
-from .._interop.new_tensors import NewTensors, makes_tensors
+from .._interop.new_tensors import NewTensors, has_own_class, makes_tensors
 from .._interop.streams import TorchMark
 from .._memory.device_pool import DevicePool
 from .._memory.pageable import SLOW_TO_FREE
@@ -300,7 +300,8 @@ class _Live(tuple[Any, object]):
 
 def _cpu_tensor(leaf: Any) -> tuple[Layout, int, object] | None:
     is_one = pytorch.is_tensor_type(type(leaf)) and leaf.is_cpu and not kind_of(type(leaf))
-    return pytorch.describe(leaf) if is_one and leaf.grad_fn is None else None
+    is_usual = is_one and leaf.grad_fn is None and not has_own_class(leaf)
+    return pytorch.describe(leaf) if is_usual else None
 
 
 def _overlap(addresses: list[int], sizes: list[int]) -> bool:

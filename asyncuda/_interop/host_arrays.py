@@ -67,6 +67,8 @@ def as_host_array(
     except TypeError:
         is_model = hasattr(type(value), "state_dict")
         usual = "pass its state_dict()" if is_model else "convert it with numpy.asarray()"
+        if not is_model and getattr(value, "__dict__", None) and not hasattr(value, "__array__"):
+            usual = "for arrays inside an object, see asyncuda.register_structure()"
         raise TypeError(
             f"{what} must be a NumPy array, a CPU tensor or a buffer, not {type(value).__name__}; "
             f"{way_out or usual}."

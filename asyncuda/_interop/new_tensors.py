@@ -35,6 +35,20 @@ def check_needs_no_gradient(source: Any) -> None:
         )
 
 
+def has_own_class(value: object) -> bool:
+    """Whether `.to()` would keep its class, as it does that of torchvision's masks and boxes."""
+    torch, cls = sys.modules["torch"], type(value)
+    is_plain = cls is torch.Tensor or issubclass(cls, torch.nn.Parameter)
+    return not is_plain and issubclass(cls, torch.Tensor)
+
+
+def of_the_same_class(new: Any, source: object) -> Any:
+    if has_own_class(source):
+        new = new.as_subclass(type(source))
+        vars(new).update(vars(source))
+    return new
+
+
 class _Shape(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # In items.

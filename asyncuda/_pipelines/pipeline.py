@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, NoReturn
 
 import anyio
-import numpy as np
 from anyio.abc import TaskGroup
 
 from .._cuda.backend import Backend
@@ -22,7 +21,7 @@ from .._scheduler.memory_usage import MemoryUsage, Request
 from .._scheduler.op import Operation
 from .._scheduler.scheduler import Scheduler
 from .._util import brief, whole_number
-from .refills import arrays_in, sample_of
+from .refills import Sample, parts_of
 from .sources import END, Source, open_source
 
 PREFETCH_DEPTH = 2
@@ -39,7 +38,7 @@ class _Item:
         self.scope = anyio.CancelScope()
         self.inner: set[Pipeline] = set()  # The pipelines that it is running.
         self.inputs: list[MemoryUsage] = []  # Of the items of other pipelines that it was fed.
-        self.arrays: list[Any] = []  # Its host arrays, while `map` is working on it.
+        self.parts: list[Any] = []  # Its containers and host arrays, while `map` is working on it.
         self.state: Any = None  # The source's, as of this item.
         self.done = False
         self.result: Any = None
@@ -153,11 +152,11 @@ class Pipeline:
             if self._uploads and source.may_wait and not source.waits_for_uploads:
                 await self._until(lambda: not self._items or self._items[-1].done)
             latest = itertools.islice(reversed(self._items), _MOST_WATCHED)
-            before = [(each, at, sample_of(at)) for each in latest for at in each.arrays]
+            before = [(each, Sample(part)) for each in latest for part in each.parts]
             value = await source.read()
             item.state = source.state
             if source.may_wait and not self._uploads:
-                item.arrays = arrays_in(value)
+                item.parts = parts_of(value)
                 self._check_not_refilled(before, item)
             return value
         except anyio.get_cancelled_exc_class():
@@ -168,12 +167,9 @@ class Pipeline:
             self._being_read = None
         return END
 
-    def _check_not_refilled(self, before: list[tuple[_Item, Any, bytes]], new: _Item) -> None:
-        for old, array, sample in before:
-            if (
-                any(np.may_share_memory(array, at) for at in new.arrays)
-                and sample_of(array) != sample
-            ):
+    def _check_not_refilled(self, before: list[tuple[_Item, Sample]], new: _Item) -> None:
+        for old, sample in before:
+            if sample.was_refilled_for(new.parts):
                 error = ChangedError(
                     f"{self.name}: the source refilled the memory of item {old.number} while that "
                     "was being worked on. Have it yield a copy, or use gpu.prefetch(), which waits."
@@ -222,7 +218,7 @@ class Pipeline:
             # Not raised again: the task group would take it for its own, and end the user's block.
             self._fail(item, AbortedError(f"{self.name}: item {item.number} was cancelled."))
         finally:
-            item.done, item.arrays = True, []
+            item.done, item.parts = True, []
             self.notify()
 
     def _fail(self, item: _Item, error: BaseException) -> None:

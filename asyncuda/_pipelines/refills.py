@@ -1,4 +1,4 @@
-"""A pipeline's source may refill a buffer while an earlier item is still in use."""
+"""A pipeline's source may refill a buffer or a container while an earlier item is still in use."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -6,13 +6,12 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._interop.host_arrays import as_host_array, is_host_array
 from .._interop.pytorch import has_started, is_cuda_tensor
 from .._structures.tree import Tree
 
-_MOST_ARRAYS, _MOST_DEPTH, _SAMPLES = 16, 4, 64
+_MOST_PARTS, _MOST_DEPTH, _SAMPLES = 32, 4, 64
 
 
 def with_cuda_tensors_cloned(item: Any, skip: Collection[Any], name: str) -> Any:
@@ -27,16 +26,19 @@ def with_cuda_tensors_cloned(item: Any, skip: Collection[Any], name: str) -> Any
     return tree.rebuild(clones)
 
 
-def arrays_in(item: object) -> list[NDArray[Any]]:
-    return list(islice(_walk(item, _MOST_DEPTH), _MOST_ARRAYS))
+def parts_of(item: object) -> list[Any]:
+    """Its first lists, dicts and host arrays."""
+    return list(islice(_walk(item, _MOST_DEPTH), _MOST_PARTS))
 
 
-def _walk(value: Any, depth: int) -> Iterator[NDArray[Any]]:
+def _walk(value: Any, depth: int) -> Iterator[Any]:
     """It reads only what lies in memory, since a mapping may load its values from a file."""
-    if isinstance(value, dict | list | tuple) or hasattr(type(value), "__dataclass_fields__"):
-        parts = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
-        for part in islice(dict.values(parts) if isinstance(parts, dict) else parts, _SAMPLES):
-            yield from _walk(part, depth - 1) if depth else ()
+    if hasattr(type(value), "__dataclass_fields__") and not isinstance(value, dict):
+        value = getattr(value, "__dict__", ())
+    if isinstance(value, dict | list | tuple):
+        yield from [] if isinstance(value, tuple) else [value]
+        for part in _first_items(value) if depth else ():
+            yield from _walk(part, depth - 1)
         return
     with suppress(TypeError, ValueError):
         if is_host_array(value) or isinstance(value, bytearray | memoryview):
@@ -45,6 +47,26 @@ def _walk(value: Any, depth: int) -> Iterator[NDArray[Any]]:
                 yield array
 
 
-def sample_of(array: NDArray[Any]) -> bytes:
-    """The golden ratio keeps the places out of step with rows."""
-    return array.flat[(np.arange(_SAMPLES) * 0.618 % 1 * array.size).astype(np.intp)].tobytes()
+def _first_items(container: Any) -> list[Any]:
+    return [*islice(dict.values(container) if isinstance(container, dict) else container, _SAMPLES)]
+
+
+class Sample:
+    """Enough of one of an item's parts to tell whether it was refilled."""
+
+    def __init__(self, part: Any) -> None:
+        self._part = part
+        self._then = self._values() if isinstance(part, np.ndarray) else _first_items(part)
+
+    def _values(self) -> Any:
+        """The golden ratio keeps the places out of step with rows."""
+        places = np.arange(_SAMPLES) * 0.618 % 1 * self._part.size
+        return self._part.flat[places.astype(np.intp)].tobytes()
+
+    def was_refilled_for(self, parts: list[Any]) -> bool:
+        if isinstance(self._part, np.ndarray):
+            arrays = (each for each in parts if isinstance(each, np.ndarray))
+            is_shared = any(np.may_share_memory(self._part, each) for each in arrays)
+            return is_shared and self._values() != self._then
+        is_shared = any(self._part is each for each in parts)
+        return is_shared and [*map(id, _first_items(self._part))] != [*map(id, self._then)]

@@ -3,6 +3,7 @@
 import contextvars
 import copy
 import inspect
+import os
 import threading
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sized
@@ -29,6 +30,7 @@ class Source:
     """This one reads a list, a tuple or a range, which never waits and refills nothing."""
 
     may_wait = False
+    shares_workers = False  # With its later passes, so a read must not outlast this one.
     waits_for_uploads = False  # Whether `read` does so itself.
     first_on_demand: int | None = None  # From this item on, none may be read ahead.
     state: Any = None  # Its `state_dict()` after the last read, or the error from that.
@@ -52,6 +54,12 @@ class Source:
 
     async def close(self) -> None:
         """Generators are closed, so that their cleanup runs now."""
+
+
+def is_read_once(source: Any) -> bool:
+    """Whether it is an iterator. Some loaders are too, but begin again at each `iter`."""
+    code = getattr(getattr(type(source), "__iter__", None), "__code__", None)
+    return isinstance(source, Iterator | AsyncIterator) and not (code and code.co_names)
 
 
 def open_source(source: object, scheduler: Scheduler, backend: Backend, name: str) -> Source:
@@ -115,7 +123,8 @@ class _BlockingSource(Source):
         self._worker: Worker | None = None
         self._closing_error: Exception | None = None
         self._is_closed = False
-        self._count = 0
+        self._count, self._pid = 0, os.getpid()
+        self.shares_workers = getattr(iterable, "persistent_workers", False) is True
         # accelerate's loaders tell the training step when they have given their last batch.
         if hasattr(type(iterable), "reset") and hasattr(iterable, "gradient_state"):
             with suppress(TypeError):
@@ -128,8 +137,9 @@ class _BlockingSource(Source):
 
     def stop_reading(self) -> None:
         self._is_closed = True
-        with self._readers.lock:
-            pass
+        if os.getpid() == self._pid:  # A forked worker has the lock, but not its holder.
+            with self._readers.lock:
+                pass
 
     async def read(self) -> Any:
         upload, self.upload = self.upload, None
@@ -159,11 +169,15 @@ class _BlockingSource(Source):
         with self._readers.lock:
             if self._items is None and not self._is_closed:
                 self._iter()
-            # A loader with persistent workers has one iterator, which a new pass takes over.
-            if self._is_closed or self._readers.latest.get(id(self._items)) is not self._token:
+            if self._is_closed:
                 return END
+            if self._readers.latest.get(id(self._items)) is not self._token:
+                raise RuntimeError(
+                    f"{self._name}: a later loop over this loader has taken its only iterator, "
+                    "as with persistent workers. Finish this one first, or make a second loader."
+                )
             assert self._items is not None
-            if self._items is self.iterable and not self._count:
+            if not self._count and is_read_once(self.iterable):
                 with suppress(TypeError):  # The built-in iterators have no weak references.
                     _read_ahead[id(self._items)] = self._items
             item = next(self._items, END)
@@ -192,7 +206,10 @@ class _BlockingSource(Source):
             return
         worker.submit(partial(self._as_the_caller, self._close))
         try:
-            with anyio.move_on_after(_PATIENCE), suppress(ClosedError):
+            with (
+                anyio.move_on_after(None if self.shares_workers else _PATIENCE),
+                suppress(ClosedError),
+            ):
                 await self._scheduler.wakeups.run(worker.submit, bool)  # It runs after `_close`.
         finally:
             worker.stop()

@@ -297,3 +297,62 @@ def test_a_tables_named_index_and_tensor_columns_arrive_whole(blocking):
     images = noise((2, 2, 3))
     table = arrow.table({"image": arrow.FixedShapeTensorArray.from_numpy_ndarray(images)})
     assert_same(blocking.download(blocking.upload(table).result()).result()["image"], images)
+
+
+def test_the_plain_loader_may_follow_a_pass_that_was_left_early(blocking):
+    plain = DataLoader(SlowSecond(), num_workers=1, persistent_workers=True)
+    for _ in blocking.prefetch(plain, convert=to_torch):
+        break
+    assert [each.item() for each in plain] == list(range(6))
+    plain._iterator._shutdown_workers()
+
+
+def test_a_peek_that_takes_an_epochs_workers_does_not_end_it_in_silence(blocking):
+    plain = DataLoader(range(50), num_workers=1, persistent_workers=True)
+    loader = blocking.prefetch(plain, convert=to_torch)
+    epoch = iter(loader)
+    next(epoch), next(iter(loader))
+    with pytest.raises(RuntimeError, match="later loop.*second loader"):
+        list(epoch)
+    plain._iterator._shutdown_workers()
+
+
+def test_an_iterator_that_begins_again_is_a_loader_and_an_empty_one_is_false(blocking):
+    class Restarting:
+        def __iter__(self):
+            self.left = iter(range(5))
+            return self
+
+        def __next__(self):
+            return torch.tensor(next(self.left))
+
+    loader = blocking.prefetch(Restarting(), convert=to_torch)
+    for count in (5, 1, 5):
+        assert [each.item() for each in islice(loader, count)] == list(range(count))
+    assert loader and not blocking.prefetch(DataLoader(range(3), 4, drop_last=True))
+
+
+def test_a_subclass_of_tensor_keeps_its_class_and_attributes(blocking):
+    class Boxes(torch.Tensor):
+        pass
+
+    boxes = torch.ones(2, 4).as_subclass(Boxes)
+    boxes.format = "xyxy"
+    [batch] = blocking.prefetch([{"boxes": boxes, "x": torch.ones(1)}], convert=to_torch)
+    assert (type(batch["boxes"]), batch["boxes"].format) == (Boxes, "xyxy")
+    assert batch["boxes"].tolist() == boxes.tolist() and type(batch["x"]) is torch.Tensor
+
+
+def test_map_refuses_a_source_that_refills_one_list(blocking):
+    refilled = threading.Event()
+
+    def batches():
+        batch = [noise(2)]
+        yield batch
+        batch[0] = noise(3)
+        refilled.set()
+        yield batch
+
+    with blocking.map(lambda batch: refilled.wait(20) and len(batch[0]), batches()) as results:
+        with pytest.raises(RuntimeError, match="refilled.*item 0.*yield a copy"):
+            list(results)
