@@ -134,7 +134,8 @@ def record(
     ]
     if leftovers:
         left = [(place, place.read().detach()) for place in leftovers]
-        recording.launch = partial(_launch_and_leave, recording.launch, left, ordinal)
+        recording.keep.append(replay := recording.launch)  # So that it ends with the recording.
+        recording.launch = partial(_launch_and_leave, weakref.proxy(replay), left, ordinal)
     return recording
 
 
@@ -192,7 +193,6 @@ def _capturing_by_torch(
         with suppress(RuntimeError):  # CUDA's runtime reports the failure again at the next launch.
             filler.zero_()
         raise
-    recording.keep.append(graph)
     recording.launch = partial(pytorch.on_stream, resources.ordinal, graph.replay)
 
 
