@@ -67,6 +67,30 @@ void sample_sources(Step& step) {
   }
 }
 
+bool lie_alike(const Strided& one, const Strided& other) {
+  auto is_same = [](Axis a, Axis b) { return a.count == b.count && a.stride == b.stride; };
+  return one.index == other.index && one.run == other.run &&
+         std::equal(one.axes.begin(), one.axes.end(), other.axes.begin(), other.axes.end(),
+                    is_same);
+}
+
+// A cache's layers share one index, and going through it for each would hold the loop.
+std::vector<std::pair<Address, Address>> host_bounds(const Step& step) {
+  std::vector<std::pair<Address, Address>> bounds;
+  const Strided* last = nullptr;
+  for (const Segment& segment : step.segments) {
+    const Strided& host = segment.other;
+    if (last && lie_alike(host, *last)) {
+      auto [low, high] = bounds.back();
+      bounds.emplace_back(low - last->base + host.base, high - last->base + host.base);
+    } else {
+      bounds.push_back(host.bounds());
+    }
+    last = &host;
+  }
+  return bounds;
+}
+
 }  // namespace
 
 void read_sources(Step& step) {
@@ -88,8 +112,7 @@ bool sources_changed(const Step& step) {
 void HostWrites::add(const Operation& op) {
   for (const Step& step : op.steps) {
     if (step.kind != StepKind::kDownload) continue;
-    for (const Segment& segment : step.segments) {
-      auto [low, high] = segment.other.bounds();
+    for (auto [low, high] : host_bounds(step)) {
       longest_ = std::max(longest_, high - low);
       by_operation_.emplace(op.id, spans_.emplace(low, high));
     }
@@ -105,8 +128,7 @@ void HostWrites::remove(Id id) {
 
 bool HostWrites::meets(const Step& upload) const {
   if (spans_.empty()) return false;
-  for (const Segment& segment : upload.segments) {
-    auto [low, high] = segment.other.bounds();
+  for (auto [low, high] : host_bounds(upload)) {
     auto span = spans_.upper_bound(low - std::min(low, longest_));
     for (; span != spans_.end() && span->first < high; ++span) {
       if (span->second > low) return true;

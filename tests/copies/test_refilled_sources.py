@@ -85,6 +85,15 @@ async def test_a_download_into_other_bytes_delays_no_read(gpu, kernels):
     assert not (await gpu.download(await op)).any()
 
 
+@pytest.mark.parametrize("order", [1, -1])
+async def test_an_upload_follows_a_download_into_rows_of_any_layer(gpu, kernels, order):
+    hosts, x = list(np.zeros((3, 8, 2), "f4"))[::order], gpu.zeros((2, 2), "f4")
+    async with kernels.held(x, x, 7):
+        gpu.download([x] * 3, out=hosts, index=(None, [6, 3]))
+        ops = [gpu.upload(host[row]) for host in hosts for row in (3, 6)]
+    assert [(await gpu.download(await op)).tolist() for op in ops] == [[7, 7]] * 6
+
+
 @pytest.mark.parametrize("filler", ["download", "run"])
 async def test_small_samples_are_stacked_only_once_earlier_work_has_filled_them(
     gpu, kernels, filler
