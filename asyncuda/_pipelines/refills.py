@@ -11,7 +11,7 @@ from .._interop.host_arrays import as_host_array, is_host_array
 from .._interop.pytorch import has_started, is_cuda_tensor
 from .._structures.tree import Tree
 
-_MOST_PARTS, _MOST_DEPTH, _SAMPLES = 32, 4, 64
+_MOST_ARRAYS, _MOST_CONTAINERS, _MOST_DEPTH, _SAMPLES = 32, 32, 4, 64
 
 
 def with_cuda_tensors_cloned(item: Any, skip: Collection[Any], name: str) -> Any:
@@ -27,8 +27,16 @@ def with_cuda_tensors_cloned(item: Any, skip: Collection[Any], name: str) -> Any
 
 
 def parts_of(item: object) -> list[Any]:
-    """Its first lists, dicts and host arrays."""
-    return list(islice(_walk(item, _MOST_DEPTH), _MOST_PARTS))
+    """Its first host arrays, and its first lists and dicts, which must not crowd those out."""
+    arrays, containers = list[Any](), list[Any]()
+    for part in _walk(item, _MOST_DEPTH):
+        if isinstance(part, np.ndarray):
+            arrays.append(part)
+        elif len(containers) < _MOST_CONTAINERS:
+            containers.append(part)
+        if len(arrays) == _MOST_ARRAYS:
+            break
+    return arrays + containers
 
 
 def _walk(value: Any, depth: int) -> Iterator[Any]:
@@ -36,7 +44,8 @@ def _walk(value: Any, depth: int) -> Iterator[Any]:
     if hasattr(type(value), "__dataclass_fields__") and not isinstance(value, dict):
         value = getattr(value, "__dict__", ())
     if isinstance(value, dict | list | tuple):
-        yield from [] if isinstance(value, tuple) else [value]
+        if not isinstance(value, tuple):
+            yield value
         for part in _first_items(value) if depth else ():
             yield from _walk(part, depth - 1)
         return

@@ -356,3 +356,17 @@ def test_map_refuses_a_source_that_refills_one_list(blocking):
     with blocking.map(lambda batch: refilled.wait(20) and len(batch[0]), batches()) as results:
         with pytest.raises(RuntimeError, match="refilled.*item 0.*yield a copy"):
             list(results)
+
+
+def test_map_finds_a_refilled_buffer_behind_many_lists(blocking):
+    refilled, frame = threading.Event(), np.zeros(8)
+
+    def items():
+        yield {"ids": [[number] for number in range(50)], "frame": frame}
+        frame[:] = 1
+        refilled.set()
+        yield {"ids": [[number] for number in range(50)], "frame": frame}
+
+    with blocking.map(lambda item: refilled.wait(20) and item["frame"][0], items()) as results:
+        with pytest.raises(RuntimeError, match="refilled.*item 0.*yield a copy"):
+            list(results)
