@@ -18,8 +18,8 @@ from .._arrays.array import (
 )
 from .._copies.result import Convert
 from .._errors import ChangedError
+from .._interop.foreign import Loan
 from .._interop.pytorch import is_tensor_type
-from .._scheduler.block import Block
 from .._scheduler.op import RUNNING
 from .._structures.contents import MISSING, Contents
 from .._structures.kinds import items_of
@@ -33,15 +33,12 @@ from .services import Services
 RUN = "gpu.run()"
 
 
-class _Kept:
+class _Kept(Loan):
     """Keeps an argument's memory for `fn`, even if the array is freed before `fn` is called."""
 
     def __init__(self, array: DeviceArray) -> None:
-        self.item: Block | None = block_of(array, RUN)
-        self._hold = owner_of(array).exports.hold(self.item)
-
-    def end(self) -> None:
-        self.item = None
+        super().__init__(block := block_of(array, RUN))
+        self._hold = owner_of(array).exports.hold(block)
 
 
 class Argument:
@@ -125,21 +122,24 @@ class Trial:
         self._call, self._refusal = partial(fn, *args, **kwargs), refusal
         self._has_caller = has_caller
         self._contents: list[tuple[str, Contents]] = []
-        self._need_gradients: list[tuple[str, Any]] = []
+        self._trees: dict[str, Tree] = {}
         for what, given in (("args", args), ("kwargs", kwargs)):
-            tree = Tree(given, DeviceArray, is_array, CAPTURE)
+            self._trees[what] = tree = Tree(given, DeviceArray, is_array, CAPTURE)
             self._contents += [(what, Contents(*each)) for each in tree.containers()]
-            for at, leaf in enumerate(tree.leaves):
-                if getattr(leaf, "requires_grad", False) and (place := tree.place_of(at)):
-                    self._need_gradients.append((what + place.path, leaf))
+        self._need_gradients = [
+            (what, at, leaf)
+            for what, tree in self._trees.items()
+            for at, leaf in enumerate(tree.leaves)
+            if getattr(leaf, "requires_grad", False)
+        ]
 
     def call(self) -> Any:
         result = self._call()
-        for path, leaf in self._need_gradients:
-            if leaf.is_leaf and leaf.grad is not None:
+        for what, at, leaf in self._need_gradients:
+            if leaf.is_leaf and leaf.grad is not None and (place := self._trees[what].place_of(at)):
                 raise self._refusal(
-                    f"it computes {path}.grad, which a call cannot give to its caller's tensor. "
-                    "Return torch.autograd.grad() of it, or pass it detached."
+                    f"it computes {what}{place.path}.grad, which a call cannot give to its "
+                    "caller's tensor. Return torch.autograd.grad() of it, or pass it detached."
                 )
         for what, contents in self._contents:
             is_list = isinstance(contents.container, list)

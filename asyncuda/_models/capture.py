@@ -71,8 +71,8 @@ class Capturer:
         given = examples.arrays_in(args, kwargs or {}, CAPTURE, builder.mark)
         buffers = [builder.copy_as(examples.layouts, given) for _ in range(copies)]
         accesses = builder.steps.accesses + uses.accesses
-        job = _Capture(self, services, fn, streams, Permit(accesses), examples, buffers, uses)
-        job.has_caller = has_caller
+        permit = Permit(accesses)
+        job = _Capture(self, services, fn, streams, permit, examples, buffers, uses, has_caller)
         job.first = [*builder.mark.steps, *builder.steps.in_order()]
         return services.turns.submit(
             lane,
@@ -97,7 +97,6 @@ class Capturer:
 
 class _Capture(Run):
     taker = BY_RUN_ALONE
-    has_caller = True
 
     def __init__(
         self,
@@ -109,6 +108,7 @@ class _Capture(Run):
         examples: Examples,
         buffers: list[list[DeviceArray]],
         uses: Uses,
+        has_caller: bool,
     ) -> None:
         super().__init__(services, self._capture, streams, permit)
         self.reaches = fn, examples.objects
@@ -117,6 +117,7 @@ class _Capture(Run):
         if services.resources.backend.is_simulated:
             self._called = partial(_call_and_wait, fn, services.resources.driver)
         self._examples, self._buffers, self._uses = examples, buffers, uses
+        self._has_caller = has_caller
         self._launches: list[object] = []
         self._held = held = capturer.new_held()
         wakeups = services.scheduler.wakeups
@@ -142,7 +143,7 @@ class _Capture(Run):
         study = Study(roots, backend, self.streams.main, given)
         arguments = examples.converted(inputs)  # Kept, so that the study sees what becomes of them.
         try:
-            study.observe(Trial(self._called, *arguments, study.refusal, self.has_caller).call)
+            study.observe(Trial(self._called, *arguments, study.refusal, self._has_caller).call)
             held, state = self._held, study.state
             held.written_inputs = [
                 examples.is_opaque(at) or study.may_write(ptr_of(x), x.nbytes)

@@ -51,8 +51,8 @@ class Call(Job):
     is_launch = True
 
     def __init__(self, captured: Captured, name: str, streams: CurrentStreams) -> None:
-        reaches = captured.fn, captured.examples.objects
-        super().__init__(streams, reaches if captured.held.writes_state else None)
+        reaches = (captured.fn, captured.examples.objects) if captured.held.writes_state else None
+        super().__init__(streams, reaches)
         self.likeness = id(captured)
         self.is_in_line = len(captured.held.recordings) == 1
         self.accesses: list[Access] = list(captured.held.accesses_of_a_call(self.streams.all))

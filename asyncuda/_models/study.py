@@ -19,7 +19,7 @@ from .._errors import CudaError
 from .._structures.contents import MISSING
 from .._structures.state import are_equal
 from .._turns.executed import Executed
-from .._turns.reach import Place, Reach, is_plain
+from .._turns.reach import Place, Reach, arrays_reached, is_plain
 from .._util import MiB, brief
 from .outputs import CAPTURE, Outputs
 from .staleness import Watch, host_bytes
@@ -151,7 +151,7 @@ class Study:
         """Other tasks run meanwhile, and what they have stored must stay."""
         if place.key == "cell_contents" or place.key in self._executed.names:
             return True
-        spans = self._spans([each for each, _ in Reach([(place.value, "")]).arrays.values()])
+        spans = self._spans(arrays_reached(place.value))
         return any(self._touches.has_met(span.owner) for span in spans)
 
     def restore(self) -> bool:
@@ -237,7 +237,7 @@ class Study:
     def _judge(self, place: Place, first: Reach) -> None:
         """For something that every call changes, which a graph would not."""
         was = first.places.get((id(place.holder), place.key))
-        inside = Reach([(place.value, "")]).arrays
+        inside = arrays_reached(place.value)
         if was is not None and is_plain(place.value) and not isinstance(place.holder, deque):
             raise self.refusal(
                 f"it changes {place.path} at every call, from {brief(was.value)} to "
@@ -245,7 +245,7 @@ class Study:
             )
         if not inside:  # It is only a log, or a helper that is made anew.
             return self._unwatched.add(id(place.holder))
-        old = self._spans([x for x, _ in Reach([(was and was.value, "")]).arrays.values()])
+        old = self._spans(arrays_reached(was and was.value))
         is_read = not {id(span.owner) for span in old}.isdisjoint(map(id, self._touches.storages))
         if was is None or is_read or not hasattr(place.value, "requires_grad"):
             raise self.refusal(

@@ -157,7 +157,10 @@ class Samples:
 
     def batch(self, arrays: list[Any], samples: Sequence[Parts]) -> Any:
         """What `fn` takes: those arrays, and lists of the other values."""
-        leaves: list[Any] = [[_own(each[at]) for each in samples] for at in range(len(self.fields))]
+        leaves: list[Any] = [
+            [_own(parts[at]) for parts in samples] if field.dtype is None else None
+            for at, field in enumerate(self.fields)
+        ]
         for at, array in zip(self.arrays, arrays, strict=True):
             leaves[at] = array
         return self._tree.rebuild(leaves)

@@ -61,7 +61,8 @@ class Example:
             trials["others"] = Trial([*(others * rows)[: rows - 1], example], usual)
         if checks and rows > 1:
             # Beside the example, a lesser row shows a maximum over the batch, and a sort of it.
-            lesser, length = self._lesser(own), (own + 1) // 2
+            length = (own + 1) // 2
+            lesser = self._lesser(length)
             pairs = [lesser, lesser], [lesser, example], [example, lesser]
             for name, pair in zip(("lesser", "lesser first", "lesser last"), pairs, strict=True):
                 trials[name] = Trial(pair, usual, may_fail=True, own_length=length)
@@ -71,9 +72,9 @@ class Example:
             trials["unpadded"] = Trial([example], own, may_fail=True)
         return trials
 
-    def _lesser(self, own: int) -> Parts:
-        """Half as long, in text too, and with values that are half as great."""
-        parts = self.cut((own + 1) // 2)
+    def _lesser(self, length: int) -> Parts:
+        """Cut to that length, with half of its text, and with values that are half as great."""
+        parts = self.cut(length)
         for at, (_, dtype, shape, fill) in enumerate(self._samples.fields):
             if type(part := parts[at]) is str:
                 parts[at] = part[: (len(part) + 1) // 2]

@@ -49,13 +49,14 @@ class Executed:
 
     def may_read(self, holder: dict[Any, Any], path: str, key: object, *, was_empty: bool) -> bool:
         """Whether it would have read that key, had it been there."""
-        if _last_name(path) in self._gone_through:
+        name = _last_name(path)
+        if name in self._gone_through:
             return True
         if isinstance(key, str):
             return key in self.own_names or key == "forward"
         if callable(holder.get(key)):  # Such as a model's next version.
             return not self.own_names.isdisjoint(_PICKING)
-        may_be_cache = type(holder) is not dict or _last_name(path) in {"", *self._filled}
+        may_be_cache = type(holder) is not dict or not name or name in self._filled
         return was_empty and not may_be_cache
 
     def may_build(self, name: str, path: str) -> bool:

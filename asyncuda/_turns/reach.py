@@ -264,6 +264,11 @@ class Reach:
         return not (executed.own_names if by_own_code else executed.names).isdisjoint(names)
 
 
+def arrays_reached(*values: object, reads_gradients: bool = True) -> list[Any]:
+    reach = Reach([(value, "") for value in values], reads_gradients=reads_gradients)
+    return [array for array, _ in reach.arrays.values()]
+
+
 def is_plain(value: object) -> bool:
     """Whether it is a number, a flag or the like, which nothing can change in place."""
     cls = type(value)

@@ -9,7 +9,7 @@ from operator import ne
 from typing import Any
 
 from .._interop.private_calls import version_of
-from .reach import Reach
+from .reach import arrays_reached
 from .stream import is_inside_run
 from .turns import Job, Turns
 
@@ -72,8 +72,7 @@ class Window:
 
 def _out_of_reach(tensors: Iterable[Any], suspects: list[object]) -> Iterator[Any]:
     """Gradients go by their shapes, since reading `.grad` crashes while another thread drops it."""
-    reach = Reach([(each, "") for each in suspects], reads_gradients=False)
-    arrays = [array for array, _ in reach.arrays.values()]
+    arrays = arrays_reached(*suspects, reads_gradients=False)
     addresses = set(map(_storage_address, arrays))
     gradients = {x.shape for x in arrays if getattr(x, "requires_grad", False) and not x.is_nested}
     for tensor in tensors:
