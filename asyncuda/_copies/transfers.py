@@ -171,17 +171,17 @@ class Transfers:
         return op
 
     def count_as_changed(self, op: Operation[Any], out: object, skip: Any) -> Operation[Any]:
-        """As after `copy_`, autograd then refuses a `backward` that needs `out`'s old values.
-
-        It would also refuse one in a run that this copy waits for, so then it is not told.
-        """
-        torch = sys.modules.get("torch")
-        if torch and not self.scheduler.in_flight[RUNNING]:
+        """For autograd, and for the calls that are waiting to read `out`."""
+        if torch := sys.modules.get("torch"):
             usual, skip = (torch.Tensor, DeviceArray, np.ndarray), checked_skip(skip, op.name)
             leaves = Tree(out, usual, torch.is_tensor, f"{op.name}: out", skip).leaves
             if tensors := [each for each in leaves if isinstance(each, torch.Tensor)]:
+                run, runs = (
+                    self.scheduler.ops.get(op.lane.filler),
+                    self.scheduler.in_flight[RUNNING],
+                )
                 self._turns.note_change(None, tensors)
-                torch.autograd.graph.increment_version(tensors)
+                self._turns.overwrites.add(op, tensors, run and run.hooks.job, now=not runs)
         return op
 
     def new_builder(

@@ -21,6 +21,7 @@ from .._scheduler.failure import copy_of
 from .._scheduler.lane import Lane, Streams
 from .._scheduler.op import RUNNING, Hooks, Operation
 from .._scheduler.scheduler import Scheduler
+from .overwrites import Overwrites
 from .stream import CurrentStreams
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -70,6 +71,7 @@ class Turns:
         # the next such list. So whoever keeps it can later find all that came after.
         self.next_change: list[Any] = []
         self.changes = 0  # How many such turns there have been.
+        self.overwrites = Overwrites()
         self._scheduler = scheduler
         self._resources = resources
         self._driver = resources.driver
@@ -180,6 +182,8 @@ class Turns:
                 self.note_change(job, job.reaches)
             if job.is_launch:
                 self._launches.add(job)
+            elif self.overwrites.untold and job.taker != BY_LOOP:
+                self.overwrites.before_run(id, self._waiting)
             driver.push_context(self._resources.context)
             try:
                 job.event = job.event or self._new_event()

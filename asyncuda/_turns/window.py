@@ -45,6 +45,7 @@ class Window:
         self._changed: Any = None
         self._later = turns.next_change
         self._suspects = [job.reaches for job in turns.active.copy() if job is not own]
+        self._suspects += [each for each, _ in turns.overwrites.untold.copy().values()]
         self._versions: list[int] | None = list(map(version_of, tensors))
         if tensors:
             _watch_optimizers()

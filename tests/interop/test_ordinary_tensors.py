@@ -393,6 +393,32 @@ async def test_an_upload_behind_a_training_step_or_a_graph_does_not_fail_them(gp
     assert (await gpu.download(await before)).tolist() == [2] * 3
 
 
+@pytest.mark.parametrize("is_in_a_run", [False, True])
+async def test_autograd_notices_an_overwrite_behind_an_unfinished_run(gpu, where, is_in_a_run):
+    x, gate = torch.ones(3, device=where), Gate()
+    loss = (torch.ones_like(x, requires_grad=True) * x).sum()
+    gpu.run(gate.wait)
+    await gate.until_reached()
+    uploading = gpu.upload(np.full(3, 2, "f4"), out=x)
+    later = gpu.run(loss.backward) if is_in_a_run else uploading
+    gate.open()
+    await until(later.done)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        later.result() if is_in_a_run else loss.backward()
+
+
+async def test_steps_that_are_queued_between_uploads_each_get_their_own_batch(gpu, where):
+    x, gate = torch.zeros(3, device=where), Gate()
+    weight = torch.ones_like(x, requires_grad=True)
+    gpu.run(gate.wait)
+    for number in range(1, 21):
+        gpu.upload(np.full(3, number, "f4"), out=x)
+        last = gpu.run(lambda x: (weight * x).sum().backward(), x)
+    gate.open()
+    await last
+    assert weight.grad.tolist() == [210] * 3
+
+
 async def test_a_download_behind_a_backward_pass_never_asks_for_its_gradients(gpu, where):
     """PyTorch crashes if one thread reads `.grad` while another sets it to None."""
 

@@ -1,0 +1,38 @@
+"""Tells autograd of the tensors that a copy overwrites, as `copy_` would.
+
+It then refuses a `backward` that needs their old values. A run that the copy waits for may still
+need those, so while there are runs, it is told only when the copy ends or a later run begins.
+"""
+
+import sys
+import threading
+from collections.abc import Container
+from functools import partial
+from typing import Any
+
+from .._scheduler.op import Operation
+
+
+class Overwrites:
+    def __init__(self) -> None:
+        # By the copy's id: its tensors, and the job of its task's last run before it.
+        self.untold: dict[int, tuple[list[Any], object]] = {}
+        self._lock = threading.RLock()  # Telling twice would fail a run that began in between.
+
+    def add(self, op: Operation[Any], tensors: list[Any], job_before: object, *, now: bool) -> None:
+        self.untold[op.id] = tensors, job_before
+        if now or op.is_done:
+            self._tell(op.id)
+        else:
+            op.hooks = op.hooks._replace(on_done=partial(self._tell, op.id))
+
+    def before_run(self, run: int, waiting: Container[object]) -> None:
+        for id, (_, job_before) in self.untold.copy().items():
+            if id < run and job_before not in waiting:
+                self._tell(id)
+
+    def _tell(self, id: int, _failure: object = None) -> None:
+        with self._lock:
+            if id in self.untold:
+                sys.modules["torch"].autograd.graph.increment_version(self.untold[id][0])
+                self.untold.pop(id, None)
