@@ -47,7 +47,7 @@ class Study:
         self._given = self._spans(given)
         self._unwatched: set[int] = set()
         self._keeps_changes = False
-        # No mode sees writes to CuPy's arrays, ours, gradients or TorchScript's buffers.
+        # No mode sees writes to CuPy's arrays, ours or TorchScript's buffers.
         for span in [*self._given, *self._spans_of(self._before, is_saving=True)]:
             self._touches.save(span)
 
@@ -176,7 +176,7 @@ class Study:
 
     def call(self, call: Callable[[], Any]) -> Any:
         profile = sys.getprofile()
-        with self._touches.watching():
+        with self._touches.watching(self._save_gradient):
             sys.setprofile(self._executed.note)
             try:
                 return call()
@@ -184,15 +184,23 @@ class Study:
                 sys.setprofile(profile)
 
     def _reach(self) -> Reach:
-        return Reach(self._roots, self._executed)
+        reach = Reach(self._roots, self._executed)
+        for tensor in list(self._touches.graded.values()):
+            reach.add_gradient(tensor)
+        return reach
+
+    def _save_gradient(self, tensor: Any) -> None:
+        if (gradient := self._before.add_gradient(tensor)) is not None:
+            for span in self._spans([gradient]):
+                self._touches.save(span)
 
     def _spans(self, arrays: list[Any]) -> list[Span]:
         return list(filter(None, (span_of(each, self._backend) for each in arrays)))
 
     def _spans_of(self, reach: Reach, *, is_saving: bool = False) -> list[Span]:
         torch, arrays = sys.modules.get("torch"), []
-        for array, path in reach.arrays.values():
-            is_seen = torch and isinstance(array, torch.Tensor) and not path.endswith(".grad")
+        for array, _ in reach.arrays.values():
+            is_seen = torch and isinstance(array, torch.Tensor)
             if not (is_saving and is_seen and (array.requires_grad or array.numel() > 4096)):
                 arrays.append(array)
         return self._spans(arrays)

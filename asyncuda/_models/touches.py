@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -57,6 +57,8 @@ class Touches:
 
     def __init__(self, backend: Backend, stream: int) -> None:
         self.tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # Those whose gradients any call has used, by id.
+        self.graded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.storages: weakref.WeakSet[Any] = weakref.WeakSet()
         self.written: weakref.WeakSet[Any] = weakref.WeakSet()  # By a call that says so.
         self.exposed: weakref.WeakSet[Any] = weakref.WeakSet()  # To code that we cannot see.
@@ -69,8 +71,11 @@ class Touches:
         self._stream = stream
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Begin afresh, but keep the values that were saved."""
+    def watching(self, on_gradient: Callable[[Any], None]) -> Iterator[None]:
+        """Begin afresh, but keep the values that were saved.
+
+        `on_gradient` is given each tensor, before the first use of its gradient.
+        """
         self._met.update([*self.storages, *self._made])
         for seen in (self.tensors, self.storages, self.written, self.exposed, self._made):
             seen.clear()
@@ -78,12 +83,13 @@ class Touches:
             if torch := sys.modules.get("torch"):
                 if "torch._dynamo" in sys.modules:
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
-                stack.enter_context(_mode_class()(self))
+                stack.enter_context(_mode_class()(self, on_gradient))
             yield
 
-    def before(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def before(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Returns the tensors whose gradients it is the first to use."""
         name = getattr(function, "__name__", "")
-        if name == "__get__":
+        if name in ("__get__", "__set__", "__delete__"):
             name = getattr(function.__self__, "__name__", "")
         self.pins |= name == "pin_memory" or bool(kwargs.get("pin_memory"))
         operands = list(_tensors_in((*args, *kwargs.values())))
@@ -102,6 +108,14 @@ class Touches:
                     self.exposed.add(span.owner)
                 if is_written or is_exposed or span.nbytes <= _ALWAYS_SAVED:
                     self.save(span)
+        if name not in ("backward", "grad"):
+            return []
+        if name == "backward":  # A checkpoint hides its leaves, and TorchScript its operands.
+            used = (each for each in list(self.tensors.values()) if each.requires_grad)
+            operands = [*used, *_leaves_behind(operands)]
+        new = {id(each): each for each in operands if each.is_leaf and id(each) not in self.graded}
+        self.graded.update(new)
+        return list(new.values())
 
     def after(self, function: Any, result: object) -> None:
         if getattr(function, "__name__", "") != "__get__":  # `.grad` gives one that was there.
@@ -142,6 +156,16 @@ def _is_in_place(name: str) -> bool:
     return name.endswith("_") and not name.endswith("__") and name not in _NO_WRITE
 
 
+def _leaves_behind(results: list[Any]) -> list[Any]:
+    """The tensors that a backward pass from those reaches."""
+    nodes, seen = [each.grad_fn for each in results], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [each for each, _ in node.next_functions]
+    return [node.variable for node in seen if node.name().endswith("AccumulateGrad")]
+
+
 def _tensors_in(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
         if isinstance(value, sys.modules["torch"].Tensor):
@@ -156,9 +180,9 @@ def _mode_class() -> "type[Any]":
     base: Any = sys.modules["torch"].overrides.TorchFunctionMode
 
     class Mode(base):  # type: ignore[misc]
-        def __init__(self, touches: Touches) -> None:
+        def __init__(self, touches: Touches, on_gradient: Callable[[Any], None]) -> None:
             super().__init__()
-            self._touches = touches
+            self._touches, self._on_gradient = touches, on_gradient
 
         def __torch_function__(
             self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -166,7 +190,8 @@ def _mode_class() -> "type[Any]":
             # Our own calls here must not count as the function's, and would be slow to note.
             profile = sys.getprofile()
             sys.setprofile(None)
-            self._touches.before(function, args, kwargs or {})
+            for tensor in self._touches.before(function, args, kwargs or {}):
+                self._on_gradient(tensor)
             sys.setprofile(profile)
             result = function(*args, **(kwargs or {}))
             sys.setprofile(None)

@@ -56,13 +56,7 @@ class Place(NamedTuple):
 class Reach:
     """A snapshot. With `executed`, it leaves out all that the function's code never names."""
 
-    def __init__(
-        self,
-        roots: Iterable[tuple[Any, str]],
-        executed: Executed | None = None,
-        *,
-        reads_gradients: bool = True,
-    ) -> None:
+    def __init__(self, roots: Iterable[tuple[Any, str]], executed: Executed | None = None) -> None:
         """Each root comes with its name."""
         self.places: dict[tuple[int, Any], Place] = {}
         self.sized: list[Place] = []  # Lists, sets, and the dicts that a module goes through.
@@ -71,11 +65,25 @@ class Reach:
         self.arrays: dict[int, tuple[Any, str]] = {}  # By id, each with its path.
         self.generators: list[object] = []  # NumPy's, whose draws no profile shows.
         self.holders: dict[int, Any] = {}
-        self._executed, self._reads_gradients = executed, reads_gradients
+        self._executed = executed
         self._torch: Any = sys.modules.get("torch")
         self._package = ""  # The first that is met, which is the user's even if it is installed.
         self._seen: dict[int, Any] = {}
         self._left = deque(roots)
+        self._walk()
+
+    def add_gradient(self, tensor: Any) -> Any:
+        """Only if a call uses it, since reading `.grad` crashes while another thread drops it.
+
+        Returns it, unless the tensor is out of reach or was added before.
+        """
+        if id(tensor) not in self.arrays or (id(tensor), "grad") in self.places:
+            return None
+        self._add(tensor, "grad", gradient := tensor.grad, f"{self.arrays[id(tensor)][1]}.grad")
+        self._walk()
+        return gradient
+
+    def _walk(self) -> None:
         while self._left and len(self.places) < _MOST_PLACES:
             value, path = self._left.popleft()
             if id(value) not in self._seen:
@@ -126,9 +134,8 @@ class Reach:
 
     def _visit_tensor(self, tensor: Any, path: str) -> None:
         self.arrays[id(tensor)] = tensor, path
-        if self._reads_gradients and tensor.is_leaf and self._is_named("run_backward", "grad"):
-            for name in ("grad", "requires_grad"):
-                self._add(tensor, name, getattr(tensor, name), f"{path}.{name}")
+        if tensor.is_leaf and self._is_named("run_backward", "grad"):
+            self._add(tensor, "requires_grad", tensor.requires_grad, f"{path}.requires_grad")
         if vars(tensor) or type(tensor) not in (self._torch.Tensor, self._torch.nn.Parameter):
             self._visit_attributes(tensor, path)
 
@@ -264,8 +271,8 @@ class Reach:
         return not (executed.own_names if by_own_code else executed.names).isdisjoint(names)
 
 
-def arrays_reached(*values: object, reads_gradients: bool = True) -> list[Any]:
-    reach = Reach([(value, "") for value in values], reads_gradients=reads_gradients)
+def arrays_reached(*values: object) -> list[Any]:
+    reach = Reach([(value, "") for value in values])
     return [array for array, _ in reach.arrays.values()]
 
 

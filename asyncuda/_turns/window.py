@@ -73,7 +73,7 @@ class Window:
 
 def _out_of_reach(tensors: Iterable[Any], suspects: list[object]) -> Iterator[Any]:
     """Gradients go by their shapes, since reading `.grad` crashes while another thread drops it."""
-    arrays = arrays_reached(*suspects, reads_gradients=False)
+    arrays = arrays_reached(*suspects)
     addresses = set(map(_storage_address, arrays))
     gradients = {x.shape for x in arrays if getattr(x, "requires_grad", False) and not x.is_nested}
     for tensor in tensors:

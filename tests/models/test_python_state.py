@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import random
 import time
+import warnings
 from collections import deque
 from functools import partial
 
@@ -164,3 +165,36 @@ async def test_a_models_caches_logs_and_idle_draws_do_not_stop_its_batcher(gpu):
         model.t0 = 1
         answers = await asyncio.gather(*(serve(torch.ones(2)) for _ in range(7)))
     assert [each.tolist() for each in answers] == [[2, 2]] * 7
+
+
+@pytest.mark.parametrize("trains", [False, True])
+async def test_a_capture_never_asks_for_the_gradients_of_a_model_beside_its_own(gpu, x, trains):
+    """Another task may be dropping them, and PyTorch crashes on a read at that moment."""
+
+    class Weight(nn.Parameter):
+        @property
+        def grad(self):
+            reads.append(self)
+            return super().grad
+
+    reads, agent = [], nn.ParameterDict({"actor": x.clone(), "learner": Weight(x.clone())})
+    agent["actor"].grad = torch.zeros_like(x)
+
+    def fn(x):
+        loss = (agent["actor"] * x).sum()
+        return loss.backward() if trains else loss
+
+    graph = await gpu.capture(fn, x)
+    await graph(x)
+    assert not reads and agent["actor"].grad.tolist() == [trains] * 2
+
+
+async def test_a_capture_leaves_the_gradients_of_a_scripted_model_as_they_were(gpu, x):
+    model = nn.Linear(2, 1, bias=False).to(x.device)
+    model.weight.grad = torch.zeros_like(model.weight)
+    with warnings.catch_warnings(action="ignore"):
+        scripted = torch.jit.script(model)
+    graph = await gpu.capture(lambda x: scripted(x).sum().backward(), x)
+    assert model.weight.grad.tolist() == [[0, 0]]
+    await graph(x)
+    assert model.weight.grad.tolist() == [[1, 1]]
