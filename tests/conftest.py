@@ -97,4 +97,4 @@ def either_wait(request, retune):
 @pytest.fixture
 def alone_on_the_gpu(monkeypatch):
     """Downloads lend pinned memory only until another library uses the GPU, as other tests do."""
-    monkeypatch.setattr(backend.Gpu, "is_shared", lambda _: False)
+    monkeypatch.setattr(backend.Backend, "is_shared", lambda _: False)

@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Literal
 
 from .._copies.copy_kernels import load_copy_kernels
-from .._cuda.backend import Backend, Gpu
+from .._cuda.backend import Backend
 from .._cuda.resources import Limits, Resources
 from .._cuda.teardown import Teardown
 from .._engine.tuning import SMALLEST_PINNED_LIMIT
@@ -116,7 +116,7 @@ def _prepare(
     device: int | Simulator, limits: Limits, loop: Loop
 ) -> tuple[Wakeups, Closer, Callable[[], Resources]]:
     """The function that it returns does the slow part of opening, on the driver thread."""
-    backend: Backend = device._backend if isinstance(device, Simulator) else Gpu(device)
+    backend = device._backend if isinstance(device, Simulator) else Backend(device)
     wakeups, teardown = Wakeups(loop), Teardown()
     find_streams = partial(consumer_streams, backend.ordinal)
 

@@ -19,6 +19,7 @@ from .._turns.stream import CurrentStreams, current_stream, show_stream
 from .._turns.turns import Turns
 from .._util import whole_number
 from .arguments import Trial
+from .capture_checks import Study
 from .examples import Examples
 from .graph import Graph
 from .held import Held
@@ -26,7 +27,6 @@ from .outputs import CAPTURE, Outputs
 from .recorder import Pool, Recording, check_torch_version, make_workspaces_apart, record, simulate
 from .run import Run, name_of
 from .services import Services
-from .study import Study
 from .uses import Uses, check_call
 
 _MOST_COPIES = 64

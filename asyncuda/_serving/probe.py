@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .._cuda.backend import Backend
 from .._interop.pytorch import is_tensor_type
-from .._models.study import Study, differs
+from .._models.capture_checks import Study, differs
 from .._structures.kinds import SCALARS, items_of, kind_of
 from .._turns.stream import current_stream
 from .answers import Answers, Result, bring_down

@@ -11,7 +11,7 @@ from .._arrays.layout import Layout, array_layout, checked_dtype
 from .._interop.host_arrays import as_host_array, is_cpu_tensor, is_host_array
 from .._stack import sample_numbers
 from .._stack.sample_tree import Column, SampleTree, is_list_of_scalars
-from .._stack.stack import fill_value, keys_in, pad_for
+from .._stack.stack import checked_keys, fill_value, pad_for
 from .._structures.tree import name_the_leaf
 from .._util import brief
 from .pinned_rows import PinnedRows
@@ -38,13 +38,7 @@ class Samples:
         """`longest` is 0 if no axis may vary."""
         self._tree = tree = SampleTree([example], is_host_array, BATCHER, ())
         columns = tree.columns()
-        keys = keys_in(columns)
-        for key in pad if isinstance(pad, Mapping) else ():
-            if key not in keys:
-                raise ValueError(
-                    f"{BATCHER}: pad has the key {brief(key)}, which the example lacks; its keys "
-                    f"are {brief(keys)}."
-                )
+        keys = checked_keys(columns, pad, BATCHER)
         self.has_tensors = any(is_cpu_tensor(column.values[0]) for column in columns)
         self.fields = [_field(column, pad, takes_others) for column in columns]
         self.arrays = [at for at, field in enumerate(self.fields) if field.dtype is not None]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from .._cuda.backend import NO_WAIT
+from .._cuda.backend import NO_WAIT, Backend
 from .._cuda.driver import Driver
 from .._engine import Engine
 from .._scheduler.region import Region, array_at
@@ -19,7 +19,7 @@ from .work import CopyTwin
 _SHARE_LATE = 0.3  # Of the copies that a caller waits for, those that it must leave unfinished.
 
 
-class SimulatedBackend:
+class SimulatedBackend(Backend):
     ordinal = 0
     is_simulated = True
 

@@ -93,7 +93,7 @@ class _Stack:
         """Each column of arrays, with its pad and its `out`. The rest stay in the tree as lists."""
         columns, found = tree.columns(), []
         if self._pad is not None:
-            self._check_pad_keys(columns)
+            checked_keys(columns, self._pad, STACK)
         outs = [None] * len(columns) if out is None else tree.counterparts(out, f"{STACK}: out")[0]
         for position, column in enumerate(columns):
             pad, given = pad_for(column, self._pad), outs[position]
@@ -111,15 +111,6 @@ class _Stack:
                 may_join = may_read and type(values) is Samples and pad is None and given is None
                 found.append((column, _joined(values) if may_join else values, pad, given))
         return found
-
-    def _check_pad_keys(self, columns: list[Column]) -> None:
-        keys = keys_in(columns)
-        for key in self._pad if isinstance(self._pad, Mapping) else ():
-            if key not in keys:
-                raise ValueError(
-                    f"{STACK}: pad has the key {brief(key)}, which the samples lack; theirs are "
-                    f"{brief(keys)}."
-                )
 
     def _warn_if_data(self, column: Column) -> None:
         examples = {type(value): value for value in column.values}
@@ -282,9 +273,16 @@ def _check_all_fit(samples: Samples, room: tuple[int, ...]) -> None:
             )
 
 
-def keys_in(columns: list[Column]) -> list[Any]:
+def checked_keys(columns: list[Column], pad: object, name: str) -> list[Any]:
     """Those that a dict for `pad` may have."""
-    return list(dict.fromkeys(key for column in columns for key in column.keys))
+    keys = list(dict.fromkeys(key for column in columns for key in column.keys))
+    for key in pad if isinstance(pad, Mapping) else ():
+        if key not in keys:
+            raise ValueError(
+                f"{name}: pad has the key {brief(key)}, which the samples lack; theirs are "
+                f"{brief(keys)}."
+            )
+    return keys
 
 
 def pad_for(column: Column, pad: object) -> object:
