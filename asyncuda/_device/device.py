@@ -37,7 +37,7 @@ from .._models.graph import Graph
 from .._models.run import run
 from .._models.services import Services
 from .._pipelines.pipeline import PREFETCH_DEPTH, pipeline
-from .._pipelines.refills import with_cuda_tensors_cloned
+from .._pipelines.refills import skipped_parts, with_cuda_tensors_cloned
 from .._scheduler.op import DEVICE_ONLY, Op
 from .._scheduler.scheduler import Scheduler
 from .._scheduler.trace import Trace
@@ -461,6 +461,7 @@ class Device:
             if is_table(type(item))
             else with_cuda_tensors_cloned(item, skipped, name)
         )
+        block.line.source.parts_of = lambda item: skipped_parts(item, skipped, name)
         return block
 
     def trace(self) -> AbstractContextManager[Trace]:

@@ -21,7 +21,7 @@ from .._scheduler.memory_usage import MemoryUsage, Request
 from .._scheduler.op import Operation
 from .._scheduler.scheduler import Scheduler
 from .._util import brief, whole_number
-from .refills import Sample, parts_of
+from .refills import Sample
 from .sources import END, Source, open_source
 
 PREFETCH_DEPTH = 2
@@ -38,7 +38,7 @@ class _Item:
         self.scope = anyio.CancelScope()
         self.inner: set[Pipeline] = set()  # The pipelines that it is running.
         self.inputs: list[MemoryUsage] = []  # Of the items of other pipelines that it was fed.
-        self.parts: list[Any] = []  # Its containers and host arrays, while `map` is working on it.
+        self.parts: list[Any] = []  # Its containers and host arrays that may still be in use.
         self.state: Any = None  # The source's, as of this item.
         self.done = False
         self.result: Any = None
@@ -77,6 +77,7 @@ class Pipeline:
         self._eager = uploads
         self._depth = depth
         self._items: deque[_Item] = deque()  # Pulled, and not yet delivered.
+        self._latest = deque[_Item](maxlen=min(depth, _MOST_WATCHED))
         self._delivered: list[MemoryUsage] = []  # The consumer's loop variable still holds it.
         self._pulled, self._allowed = 0, depth
         self._ended = self._taking = False
@@ -104,6 +105,7 @@ class Pipeline:
             siblings.discard(self)
             self._scheduler.on_stop.remove(self._on_stop)
             self._stop(after=-1)
+            self._latest.clear()
             self.notify()
 
     async def _feed(self, source: Source) -> None:
@@ -151,12 +153,12 @@ class Pipeline:
                 raise self._scheduler.stop_reason.error()
             if self._uploads and source.may_wait and not source.waits_for_uploads:
                 await self._until(lambda: not self._items or self._items[-1].done)
-            latest = itertools.islice(reversed(self._items), _MOST_WATCHED)
-            before = [(each, Sample(part)) for each in latest for part in each.parts]
+            before = [(each, Sample(part)) for each in self._latest for part in each.parts]
             value = await source.read()
             item.state = source.state
-            if source.may_wait and not self._uploads:
-                item.parts = parts_of(value)
+            if source.may_wait:
+                item.parts = source.parts_of(value)
+                self._latest.extend([item] if item.parts else ())
                 self._check_not_refilled(before, item)
             return value
         except anyio.get_cancelled_exc_class():
@@ -172,7 +174,8 @@ class Pipeline:
             if sample.was_refilled_for(new.parts):
                 error = ChangedError(
                     f"{self.name}: the source refilled the memory of item {old.number} while that "
-                    "was being worked on. Have it yield a copy, or use gpu.prefetch(), which waits."
+                    "was in use. Have it yield a copy. gpu.prefetch() waits, but only for what it "
+                    "uploads."
                 )
                 if old not in self._items:
                     raise error
@@ -218,7 +221,7 @@ class Pipeline:
             # Not raised again: the task group would take it for its own, and end the user's block.
             self._fail(item, AbortedError(f"{self.name}: item {item.number} was cancelled."))
         finally:
-            item.done, item.parts = True, []
+            item.done, item.parts = True, item.parts if self._uploads else []
             self.notify()
 
     def _fail(self, item: _Item, error: BaseException) -> None:

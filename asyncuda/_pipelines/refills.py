@@ -26,6 +26,15 @@ def with_cuda_tensors_cloned(item: Any, skip: Collection[Any], name: str) -> Any
     return tree.rebuild(clones)
 
 
+def skipped_parts(item: object, skip: Collection[Any], name: str) -> list[Any]:
+    """Those that an upload passes through as they are."""
+    if not skip:
+        return []
+    found = Tree(item, np.ndarray, is_host_array, f"{name}: the source", skip).containers()
+    pairs = (pair for node, _, items in found for pair in zip(node.names, items, strict=False))
+    return parts_of(tuple(value for key, value in pairs if key in skip))
+
+
 def parts_of(item: object) -> list[Any]:
     """Its first host arrays, and its first lists and dicts, which must not crowd those out."""
     arrays, containers = list[Any](), list[Any]()

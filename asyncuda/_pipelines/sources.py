@@ -21,6 +21,7 @@ from .._scheduler.op import Operation
 from .._scheduler.scheduler import Scheduler
 from .._turns.stream import CurrentStreams
 from .._util import brief
+from .refills import parts_of
 
 END: Any = object()
 _PATIENCE = 0.1  # Seconds for a reading thread to finish. It may be blocked for ever.
@@ -39,6 +40,7 @@ class Source:
         self.iterable = iterable
         self.upload: Operation[Any] | None = None  # Of the last item.
         self.prepare: Callable[[Any], Any] = lambda item: item
+        self.parts_of: Callable[[Any], list[Any]] = parts_of  # Those that it must not refill.
         self._items: Any = None
 
     def begin(self) -> None:

@@ -68,6 +68,23 @@ async def test_it_may_under_a_step_that_never_awaits_but_not_under_map(gpu):
     assert await collect({"frame": whole[at : at + 4]} for at in range(4)) == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_a_skipped_value_that_is_refilled_is_an_error(blocking, kind, depth):
+    def labelled(buffers):
+        for number in range(9):
+            (label := buffers[number % len(buffers)])[0] = number
+            yield {"x": np.array(number), "label": label}
+
+    def labels(count):
+        source = labelled([kind([0]) for _ in range(count)])
+        return [each["label"][0] for each in blocking.prefetch(source, depth=depth, skip=["label"])]
+
+    with pytest.raises(RuntimeError, match="refilled the memory of item 0.*copy"):
+        labels(1)
+    assert labels(depth + 1) == list(range(9))
+
+
 def test_each_for_is_a_new_pass_and_the_source_is_reached(blocking):
     plain = DataLoader(torch.arange(10), batch_size=4)
     loader = blocking.prefetch(plain, convert=to_torch)
