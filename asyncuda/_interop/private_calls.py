@@ -26,6 +26,12 @@ def stream_getter() -> Callable[[int], int]:
     return getter
 
 
+def global_hooks() -> dict[str, dict[int, Any]]:
+    """Those that every module's call runs, by name. No public call lists them."""
+    names = "_global_forward_hooks", "_global_forward_pre_hooks"
+    return {name: getattr(sys.modules["torch.nn.modules.module"], name) for name in names}
+
+
 def has_numpys_own_memory(array: "np.ndarray[Any, Any]") -> bool:
     """Another allocator's pages, such as pinned ones, are not ours to give back."""
     return bool(array.flags.owndata and get_handler_name(array) == "default_allocator")

@@ -13,6 +13,12 @@ def is_table(cls: type) -> bool:
     return hasattr(cls, "columns") and (hasattr(cls, "column_names") or hasattr(cls, "dtypes"))
 
 
+@per_class
+def is_pandas(cls: type) -> bool:
+    """A DataFrame or a Series. Unlike Arrow's tables, they can be changed in place."""
+    return hasattr(cls, "iloc") and hasattr(cls, "equals")
+
+
 def columns_of(table: Any, skip: Collection[Any], what: str) -> dict[Any, Any]:
     """Numbers become arrays, and text becomes lists."""
     is_arrow = hasattr(type(table), "column_names")

@@ -121,8 +121,16 @@ class Study:
             keys.get(id(place.holder), set()).add(place.key)
         self._executed.tensors, is_simulated = (), self._backend.is_simulated
         whole = [place for place in after.whole if id(place.holder) not in self._unwatched]
+        variables = [self._before.variables.get(*each) for each in after.variables.items()]
         return Watch(
-            self._name, places, whole, list(arrays.values()), keys, self._executed, is_simulated
+            self._name,
+            places,
+            whole,
+            variables,
+            list(arrays.values()),
+            keys,
+            self._executed,
+            is_simulated,
         )
 
     def forget(self) -> None:

@@ -183,6 +183,7 @@ class Graph:
         if captured is None:
             raise ValueError(f"{self!r} was already freed; capture the function again.")
         services = captured.services
+        captured.watch.check_context()
         call = Call(
             captured, self._label, CurrentStreams.of_this_thread(services.resources.backend)
         )

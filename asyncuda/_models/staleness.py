@@ -1,6 +1,8 @@
 """Notices when a model has moved on from what its graph recorded."""
 
+import os
 import sys
+from collections import deque
 from contextlib import suppress
 from itertools import chain
 from operator import ne
@@ -10,26 +12,32 @@ import numpy as np
 
 from .._engine import first_changed
 from .._errors import ChangedError
+from .._interop.host_arrays import as_host_array
+from .._interop.tables import is_pandas
 from .._structures.contents import MISSING
 from .._structures.state import are_equal
 from .._turns.executed import Executed
-from .._turns.reach import Place, is_plain
+from .._turns.reach import MOST_ITEMS, Place, is_plain, value_in_context
 from .._util import brief
 
-_LARGEST_ON_HOST = 4096
+_LARGEST_PINNED = 4096  # A bigger one is there for the graph to copy from, at each call.
 
 
 def host_bytes(array: Any, is_simulated: bool) -> bytes | None:
     """The values of a small array in host memory, which a kernel may take as a constant."""
     if not (isinstance(array, np.ndarray) or is_simulated) and getattr(array, "is_cpu", False):
-        with suppress(RuntimeError, TypeError):  # NumPy cannot show every tensor.
-            return repr(array.tolist()).encode() if array.nbytes <= _LARGEST_ON_HOST else None
-    is_small = isinstance(array, np.ndarray) and array.nbytes <= _LARGEST_ON_HOST
-    return array.tobytes() if is_small else None
+        with suppress(RuntimeError, TypeError, ValueError):  # NumPy cannot show every tensor.
+            if array.nbytes <= _LARGEST_PINNED or not array.is_pinned():
+                array = as_host_array(array.detach(), "it")
+    return array.tobytes() if isinstance(array, np.ndarray) and array.size <= MOST_ITEMS else None
 
 
-def _items_of(holder: Any) -> object:
-    return set(holder) if isinstance(holder, set) else list(holder)
+def _copy_of(holder: Any) -> Any:
+    return list(holder) if isinstance(holder, deque) else holder.copy()
+
+
+def _has_items(holder: Any, items: Any) -> bool:
+    return bool(holder.equals(items) if is_pandas(type(holder)) else _copy_of(holder) == items)
 
 
 class Watch:
@@ -38,6 +46,7 @@ class Watch:
         name: str,
         places: list[Place],
         whole: list[Place],
+        variables: list[Place],
         arrays: list[tuple[Any, str]],
         keys: dict[int, set[Any]],
         executed: Executed,
@@ -45,10 +54,11 @@ class Watch:
     ) -> None:
         """`keys` are those that each dict had, by its id, if it may gain others."""
         self._name, self._keys, self._executed = name, keys, executed
-        self._is_simulated = is_simulated
+        self._is_simulated, self._variables = is_simulated, variables
+        self._environment = {key: os.environ.get(key) for key in executed.environment}
         self._places = [place for place in places if place.value is not MISSING]
         self._flat = [field for place in self._places for field in place[:3]]
-        self._whole = [(place, _items_of(place.holder)) for place in whole]
+        self._whole = [(place, _copy_of(place.holder)) for place in whole]
         found = [(array, path, host_bytes(array, is_simulated)) for array, path in arrays]
         self._on_host = [each for each in found if each[2] is not None]
         self._paths, self._tensors, self._addresses = list[str](), list[Any](), list[int]()
@@ -66,6 +76,11 @@ class Watch:
         self._forms = self._forms_now()
         self.versioned = [each for each in self._tensors if not each.is_inference()]
 
+    def check_context(self) -> None:
+        """During the call, since a later launch does not run in its caller's context."""
+        for place in self._variables:
+            self._value_of(place, value_in_context(place.holder))
+
     def check_addresses(self) -> None:
         """A launch is safe after this, although its answer may still be stale."""
         if self._tensors and list(map(self._address_of, self._tensors)) != self._addresses:
@@ -80,7 +95,7 @@ class Watch:
         while at >= 0:
             place = self._places[at]
             self._flat[3 * at + 2] = (
-                self._size_of(place) if place.key is ... else self._value_of(place)
+                self._size_of(place) if place.key is ... else self._value_of(place, place.read())
             )
             at = first_changed(self._flat, at + 1)
         if self._matrices and (forms := self._forms_now()) != self._forms:
@@ -90,8 +105,10 @@ class Watch:
             path = self.path_of(self._matrices[at % len(self._matrices)])
             raise self._stale(f"{path} was given another shape or strides")
         for place, items in self._whole:
-            if _items_of(place.holder) != items:
+            if not _has_items(place.holder, items):
                 raise self._stale(f"an item of {place.path} has changed")
+        for key, value in self._environment.items():
+            self._value_of(Place(None, key, value, f"os.environ[{key!r}]"), os.environ.get(key))
         for array, path, values in self._on_host:
             if host_bytes(array, self._is_simulated) != values:
                 raise self._stale(f"{path}, which is in host memory, has changed")
@@ -99,9 +116,10 @@ class Watch:
     def _forms_now(self) -> list[object]:
         return [*chain.from_iterable(map(read, self._matrices) for read in self._form_of)]
 
-    def _value_of(self, place: Place) -> object:
+    def _value_of(self, place: Place, now: object) -> object:
         """The new object, if it is as good as the old."""
-        now = place.read()
+        if now is place.value:
+            return now
         if not (is_plain(now) and is_plain(place.value)):
             raise self._stale(f"{place.path} was replaced")
         if not are_equal(now, place.value):

@@ -290,7 +290,7 @@ def _base_of(cls: type) -> type:
 
 
 @per_class
-def _slots_of(cls: type) -> list[MemberDescriptorType]:
+def slots_of(cls: type) -> list[MemberDescriptorType]:
     owners = (each for each in cls.__mro__ if "__slots__" in vars(each) or each is defaultdict)
     members = (member for each in owners for member in vars(each).values())
     return [member for member in members if type(member) is MemberDescriptorType]
@@ -307,7 +307,7 @@ def _stored_in(value: Any) -> tuple[Sequence[Any], list[Any]]:
 
 
 def _state_of(value: object) -> Iterator[tuple[str, Setter, Any]]:
-    for slot in _slots_of(type(value)):
+    for slot in slots_of(type(value)):
         with suppress(AttributeError):  # The slot was never set.
             yield slot.__name__, slot.__set__, slot.__get__(value)
     try:

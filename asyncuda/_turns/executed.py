@@ -1,6 +1,7 @@
 """The code that a call ran: the names that it mentions, and whether it drew random numbers."""
 
 import dis
+import os
 import re
 import sys
 from collections.abc import Container
@@ -24,6 +25,7 @@ MODULE_PARTS = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forwa
 _VIEWS = ("items", "keys", "values")
 _LOOPS = ("GET_ITER", "DICT_MERGE", "DICT_UPDATE")
 _PICKING = {"max", "min", "reversed", "sorted", *_VIEWS}
+_READS_ENVIRONMENT = os.environ.__getitem__.__code__
 _TORCH_DRAW = re.compile(r"rand(n|int|perm|om)?(_|_like)?|(bernoulli|multinomial|normal|uniform)_?")
 
 
@@ -36,6 +38,7 @@ class Executed:
         self.names: set[str] = {"training", *MODULE_PARTS}
         self.own_names: set[str] = set()  # Those of code that is no library's.
         self.draws = ""  # A source of random numbers that it used, which a graph would freeze.
+        self.environment: set[str] = set()  # The variables that its own code looked up.
         self.appended_to: set[int] = set()  # The ids of those containers.
         self.uses_cupys_draws = self.may_use_numpys_draws = False
         self._gone_through: set[str] = set()  # The names of what its own code loops over.
@@ -45,7 +48,7 @@ class Executed:
 
     def begin_again(self) -> None:
         """Only what every call does counts. A table may be filled at random, once."""
-        self.draws, self.appended_to = "", set()
+        self.draws, self.appended_to, self.environment = "", set(), set()
 
     def may_read(self, holder: dict[Any, Any], path: str, key: object, *, was_empty: bool) -> bool:
         """Whether it would have read that key, had it been there."""
@@ -70,6 +73,9 @@ class Executed:
                 self.appended_to.add(id(called.__self__))
             elif isinstance(called.__self__, Random) or _TORCH_DRAW.fullmatch(called.__name__):
                 self._note_draw(frame, called)
+        elif event == "call" and frame.f_code is _READS_ENVIRONMENT:
+            if not is_library(_module_of(_caller_of(frame, "os", "collections.abc"))):
+                self.environment.add(os.fsdecode(frame.f_locals["key"]))
         elif event == "call" and frame.f_code not in self.codes:
             self.codes.add(code := frame.f_code)
             module = _module_of(frame)
@@ -100,8 +106,7 @@ class Executed:
                 self.may_use_numpys_draws |= frame.f_code not in self._evaluating
 
     def _note_draw(self, frame: FrameType, called: Any) -> None:
-        while _module_of(frame) == "random" and frame.f_back:
-            frame = frame.f_back
+        frame = _caller_of(frame, "random")
         if not (is_library(_module_of(frame)) or frame.f_code in self._evaluating):
             self.draws = "random" if isinstance(called.__self__, Random) else called.__name__
 
@@ -110,6 +115,13 @@ def _last_name(path: str) -> str:
     """Empty if the path ends in an index."""
     found = re.search(r"([^\W\d]\w*)('])?$", path)
     return found[1] if found else ""
+
+
+def _caller_of(frame: FrameType, *modules: str) -> FrameType:
+    """The innermost frame outside those."""
+    while _module_of(frame) in modules and frame.f_back:
+        frame = frame.f_back
+    return frame
 
 
 def _module_of(frame: FrameType) -> str:

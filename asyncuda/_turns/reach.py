@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache, partial
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -15,13 +16,17 @@ import numpy as np
 
 from .._arrays.array import DeviceArray
 from .._interop import cupy
+from .._interop.private_calls import global_hooks
+from .._interop.tables import is_pandas
 from .._structures.contents import MISSING
 from .._structures.kinds import SCALARS
+from .._structures.state import slots_of
 from .executed import LIBRARIES, MODULE_PARTS, Executed, is_library
 
-_CLOSED = {*sys.stdlib_module_names, "asyncuda", "numpy"} - {"types", "argparse", "collections"}
+_HOLD_SETTINGS = {"argparse", "collections", "configparser", "types"}
+_CLOSED = {*sys.stdlib_module_names, "asyncuda", "numpy"} - _HOLD_SETTINGS
 _CACHED = type(cache(bool))
-_MOST_PLACES, _MOST_ITEMS, _MOST_PLAIN_ITEMS = 300_000, 20_000, 256
+_MOST_PLACES, MOST_ITEMS, _MOST_PLAIN_ITEMS = 300_000, 20_000, 256
 
 
 class Place(NamedTuple):
@@ -61,7 +66,8 @@ class Reach:
         self.places: dict[tuple[int, Any], Place] = {}
         self.sized: list[Place] = []  # Lists, sets, and the dicts that a module goes through.
         self.keyed: list[Place] = []  # The other dicts, for which only some new keys matter.
-        self.whole: list[Place] = []  # Sets and long lists of plain values.
+        self.whole: list[Place] = []  # Sets, long lists of plain values, and pandas' tables.
+        self.variables: dict[ContextVar[Any], Place] = {}
         self.arrays: dict[int, tuple[Any, str]] = {}  # By id, each with its path.
         self.generators: list[object] = []  # NumPy's, whose draws no profile shows.
         self.holders: dict[int, Any] = {}
@@ -70,6 +76,10 @@ class Reach:
         self._package = ""  # The first that is met, which is the user's even if it is installed.
         self._seen: dict[int, Any] = {}
         self._left = deque(roots)
+        if executed and self._torch:
+            for name, hooks in global_hooks().items():
+                if name in executed.names:
+                    self.sized.append(Place(hooks, ..., len(hooks), f"PyTorch's {name}"))
         self._walk()
 
     def add_gradient(self, tensor: Any) -> Any:
@@ -97,7 +107,7 @@ class Reach:
             self._left.append((value, path))
 
     def _add_whole(self, holder: Any, path: str) -> None:
-        most = _MOST_PLAIN_ITEMS if isinstance(holder, set) else _MOST_ITEMS
+        most = _MOST_PLAIN_ITEMS if isinstance(holder, set) else MOST_ITEMS
         if 0 < len(holder) <= most and all(map(is_plain, list(holder))):
             self.whole.append(Place(holder, ..., None, path))
 
@@ -120,6 +130,16 @@ class Reach:
             self._left += (value.func, path), (value.args, "args"), (value.keywords, "keywords")
         elif cls is _CACHED:  # Such as a `get_model()`, whose results nothing public shows.
             self._left += ((each, f"{path}()") for each in gc.get_referents(value))
+        elif cls is MappingProxyType:
+            self._left += ((each, path) for each in gc.get_referents(value))
+        elif cls is ContextVar:
+            self.variables[value] = Place(value, ..., found := value_in_context(value), path)
+            self._left.append((found, f"{path}.get()"))
+        elif cls.__name__ == "Synchronized" or cls.__module__ == "ctypes":  # A shared number.
+            if is_plain(found := getattr(value, "value", MISSING)):
+                self._add(value, "value", found, f"{path}.value")
+        elif is_pandas(cls):
+            self.whole += [Place(value, ..., None, path)] if value.size <= MOST_ITEMS else []
         elif issubclass(cls, set):
             self.sized.append(Place(value, ..., len(value), path))
             self._left += ((each, f"{path}[...]") for each in list(value)[:_MOST_PLAIN_ITEMS])
@@ -141,7 +161,7 @@ class Reach:
 
     def _visit_items(self, value: Any, path: str, is_module_part: bool = False) -> None:
         cls = type(value)
-        if not issubclass(cls, dict | list | tuple | deque) or len(value) > _MOST_ITEMS:
+        if not issubclass(cls, dict | list | tuple | deque) or len(value) > MOST_ITEMS:
             return
         is_dict, is_short = issubclass(cls, dict), len(value) <= _MOST_PLAIN_ITEMS
         items = list(dict.items(value) if is_dict else enumerate(value))
@@ -209,6 +229,9 @@ class Reach:
                 continue
             elif self._is_read(name, item, path, by_own_code=is_own):
                 self._add(holder, name, item, f"{path}.{name}")
+        for slot in () if value is cls else slots_of(cls):
+            if self._is_named(name := slot.__name__, by_own_code=is_own):
+                self._add(value, name, Place(value, name, None, "").read(), f"{path}.{name}")
         for owner, name, item in _class_members(own_classes):
             if type(item) is FunctionType:
                 self._left.append((item, name))
@@ -217,8 +240,8 @@ class Reach:
                     self._add(owner, name, item, f"{owner.__name__}.{name}")
             elif self._is_named(name, by_own_code=is_own) and name not in attributes:
                 found = Place(value, name, None, "").read()
-                if found is item or type(item).__name__ == "member_descriptor":
-                    self._add(value, name, found, f"{path}.{name}")
+                if found is item:
+                    self._add(value, name, item, f"{path}.{name}")
 
     def _is_read(self, name: str, item: object, path: str, *, by_own_code: bool) -> bool:
         executed = self._executed
@@ -274,6 +297,12 @@ class Reach:
 def arrays_reached(*values: object) -> list[Any]:
     reach = Reach([(value, "") for value in values])
     return [array for array, _ in reach.arrays.values()]
+
+
+def value_in_context(variable: ContextVar[Any]) -> Any:
+    with suppress(LookupError):
+        return variable.get()
+    return MISSING
 
 
 def is_plain(value: object) -> bool:

@@ -23,6 +23,15 @@ def test_the_current_stream_is_the_public_one(device):
             assert private_calls.stream_getter()(0) == stream.cuda_stream
 
 
+def test_the_global_hooks_are_those_that_were_registered():
+    module = torch.nn.modules.module
+    with module.register_module_forward_hook(min), module.register_module_forward_pre_hook(max):
+        assert [[*each.values()] for each in private_calls.global_hooks().values()] == [
+            [min],
+            [max],
+        ]
+
+
 def test_only_an_array_that_numpy_allocated_has_its_own_memory():
     assert private_calls.has_numpys_own_memory(np.ones(3))
     assert not private_calls.has_numpys_own_memory(torch.ones(3).numpy())

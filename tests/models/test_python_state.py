@@ -2,11 +2,17 @@
 
 import argparse
 import asyncio
+import configparser
+import contextvars
+import multiprocessing
+import os
 import random
 import time
 import warnings
 from collections import deque
+from contextlib import ExitStack
 from functools import partial
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -79,6 +85,69 @@ async def test_a_change_that_alters_the_answer_is_noticed(gpu, x, name):
     assert fn(x).tolist() != before
     with pytest.raises(RuntimeError, match=f"{name}.*capture it again"):
         await graph(x)
+
+
+def settings(monkeypatch, stack):
+    """By what the error says: how a number is looked up, and how it is then changed."""
+    pd, pydantic = pytest.importorskip("pandas"), pytest.importorskip("pydantic")
+
+    class Options(pydantic.BaseModel, extra="allow"):
+        pass
+
+    options, parser, schedule = Options(gain=1), configparser.ConfigParser(), np.ones(5000)
+    frame, series = pd.DataFrame({"gain": [1.0], "name": ["a"]}), pd.Series({"gain": 1.0})
+    variable, shared = contextvars.ContextVar("gain", default=1), multiprocessing.Value("d", 1)
+    frozen, lone = MappingProxyType(plain := {"gain": 1}), multiprocessing.RawValue("d", 1)
+    parser["model"], identity = {"gain": "1"}, nn.Identity()
+    hook = partial(nn.modules.module.register_module_forward_hook, lambda *_: 2)
+    return {
+        "GAIN'] went": (
+            lambda: int(os.getenv("GAIN", "1")),
+            lambda: monkeypatch.setenv("GAIN", "2"),
+        ),
+        "variable went": (lambda: variable.get(), lambda: variable.set(2)),
+        "hooks has gained": (lambda: identity(1), lambda: stack.enter_context(hook())),
+        "item of frame": (lambda: frame.loc[0, "gain"], lambda: frame.update({"gain": [2.0]})),
+        "item of series": (lambda: series["gain"], lambda: series.update({"gain": 2.0})),
+        "parser.* went": (
+            lambda: parser.getint("model", "gain"),
+            lambda: parser.set("model", "gain", "2"),
+        ),
+        "options.* went": (lambda: options.gain, lambda: setattr(options, "gain", 2)),
+        "schedule, which": (lambda: schedule[4000], lambda: schedule.put(4000, 2)),
+        "shared.value went": (lambda: shared.value, lambda: setattr(shared, "value", 2)),
+        "lone.value went": (lambda: lone.value, lambda: setattr(lone, "value", 2)),
+        "frozen.* went": (lambda: frozen["gain"], lambda: plain.update(gain=2)),
+    }
+
+
+async def test_a_setting_that_a_library_looks_up_is_noticed(gpu, x, monkeypatch):
+    with ExitStack() as stack:
+        for name, (look_up, change) in settings(monkeypatch, stack).items():
+            graph = await gpu.capture(lambda x, look_up=look_up: x * float(look_up()), x)
+            assert (await gpu.download(await graph(x))).tolist() == [1, 1]
+            change()
+            assert look_up() == 2
+            with pytest.raises(RuntimeError, match=f"{name}.*capture it again"):
+                await graph(x)
+
+
+def test_a_context_variable_counts_as_each_caller_has_it(device):
+    gain, depth = contextvars.ContextVar("gain", default=2), contextvars.ContextVar("depth")
+
+    def fn(x):
+        depth.set(1)
+        return x * gain.get()
+
+    def call(value):
+        gain.set(value)
+        return blocking.download(graph(np.ones(2, "f4")).result()).result().tolist()
+
+    with asyncuda.open_blocking(device) as blocking:
+        graph = blocking.capture(fn, np.ones(2, "f4"), convert=asyncuda.to_torch)
+        with pytest.raises(RuntimeError, match="gain went from 2 to 3"):
+            contextvars.Context().run(call, 3)
+        assert contextvars.Context().run(call, 2) == [2, 2]
 
 
 async def test_a_cache_may_gain_other_entries_and_a_log_may_turn_over(gpu, x):
