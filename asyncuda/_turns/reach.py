@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, partial
+from inspect import getattr_static
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -230,18 +231,20 @@ class Reach:
             elif self._is_read(name, item, path, by_own_code=is_own):
                 self._add(holder, name, item, f"{path}.{name}")
         for slot in () if value is cls else slots_of(cls):
-            if self._is_named(name := slot.__name__, by_own_code=is_own):
-                self._add(value, name, Place(value, name, None, "").read(), f"{path}.{name}")
+            name = slot.__name__
+            if self._is_named(name, by_own_code=is_own) and getattr_static(cls, name) is slot:
+                with suppress(AttributeError):  # It was never set.
+                    self._add(value, name, slot.__get__(value), f"{path}.{name}")
         for owner, name, item in _class_members(own_classes):
             if type(item) is FunctionType:
                 self._left.append((item, name))
                 has_run = not self._executed or item.__code__ in self._executed.codes
                 if has_run and vars(owner)[name] is item:
                     self._add(owner, name, item, f"{owner.__name__}.{name}")
-            elif self._is_named(name, by_own_code=is_own) and name not in attributes:
-                found = Place(value, name, None, "").read()
-                if found is item:
-                    self._add(value, name, item, f"{path}.{name}")
+            elif hasattr(type(item), "__get__"):  # Reading it would run it, as a cached property.
+                continue
+            elif self._is_named(name, by_own_code=is_own) and getattr_static(value, name) is item:
+                self._add(value, name, item, f"{path}.{name}")
 
     def _is_read(self, name: str, item: object, path: str, *, by_own_code: bool) -> bool:
         executed = self._executed

@@ -11,7 +11,7 @@ import time
 import warnings
 from collections import deque
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from types import MappingProxyType
 
 import numpy as np
@@ -267,3 +267,18 @@ async def test_a_capture_leaves_the_gradients_of_a_scripted_model_as_they_were(g
     assert model.weight.grad.tolist() == [[0, 0]]
     await graph(x)
     assert model.weight.grad.tolist() == [[1, 1]]
+
+
+async def test_a_capture_computes_no_property_that_the_function_leaves_alone(gpu, x):
+    class Service:
+        gain = 2
+
+        @cached_property
+        def database(self):
+            raise ConnectionError
+
+        def forward(self, x):
+            return x * self.gain
+
+    graph = await gpu.capture(Service().forward, x)
+    assert (await gpu.download(await graph(x))).tolist() == [2, 2]
