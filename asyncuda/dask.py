@@ -24,7 +24,7 @@ import sys
 import traceback
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 from weakref import WeakKeyDictionary
 
 from dask.sizeof import sizeof
@@ -35,8 +35,10 @@ from numpy.typing import NDArray
 
 import asyncuda
 
-from ._arrays.array import block_of, layout_of, owner_of
+from ._arrays.array import holder_of, layout_of, owner_of
+from ._arrays.layout import array_layout
 from ._loop.shared import BorrowedLoop
+from ._scheduler.failure import copy_of
 
 __all__ = ["DevicePlugin", "blocking_device", "device"]
 
@@ -209,7 +211,16 @@ def blocking_device() -> asyncuda.BlockingDevice:
 
 
 def _this_workers() -> _WorkerDevice:
-    entry = _worker_devices.get(get_worker())
+    try:
+        entry = _worker_devices.get(get_worker())
+    except ValueError:  # It is outside a task, as under `client.run` or on a task's own thread.
+        entries = list(_worker_devices.values())
+        if len(entries) != 1:
+            raise RuntimeError(
+                f"This is no task, and its process has {len(entries)} workers with a device. Call "
+                "it in a task; map_blocks needs dtype= or meta=, or it tries the function here."
+            ) from None
+        [entry] = entries
     if entry is None:
         raise RuntimeError(
             "This worker has no device; call client.register_plugin(asyncuda.dask.DevicePlugin())."
@@ -217,27 +228,63 @@ def _this_workers() -> _WorkerDevice:
     return entry
 
 
+@dataclass
+class _Undelivered:
+    """Stands for the memory of an array that could not be sent or received.
+
+    Dask retries a failed transfer for ever, so the error waits for the task that uses the array.
+    """
+
+    content: NDArray[Any] | Exception  # What to send on, to a worker that may have room.
+    error: Exception
+
+    @property
+    def item(self) -> NoReturn:
+        raise copy_of(self.error)
+
+    def end(self) -> None:
+        """It has no memory to free."""
+
+
 def _take_apart(array: asyncuda.DeviceArray) -> tuple[Any, ...]:
-    block_of(array, "Serializing")
-    owner = owner_of(array)
+    owner, holder, layout = owner_of(array), holder_of(array), layout_of(array)
     entry = next(
         (entry for entry in list(_worker_devices.values()) if entry.gpu._scheduler is owner), None
     )
     if entry is None:
         raise TypeError(f"{array!r} is not on a worker's device; download it, and send that.")
-    layout = layout_of(array)
+    try:
+        content = holder.content if isinstance(holder, _Undelivered) else entry.download(array)
+    except (asyncuda.AsyncudaError, ValueError) as error:
+        content = copy_of(error)
     padding = (layout.pitch, layout.row_axis) if layout.padded else (None, -1)
-    return _put_together, (entry.download(array), *padding)
+    return _put_together, (content, layout.shape, layout.dtype, *padding)
 
 
-def _put_together(host: NDArray[Any], row_align: int | None, row_axis: int) -> object:
+def _put_together(
+    content: NDArray[Any] | Exception,
+    shape: tuple[int, ...],
+    dtype: Any,
+    row_align: int | None,
+    row_axis: int,
+) -> object:
     entries = list(_worker_devices.values())
     if not entries:
-        return host
+        if isinstance(content, Exception):
+            raise content
+        return content
     entry = next((each for each in entries if each.loop is asyncio._get_running_loop()), entries[0])
-    array = entry.blocking.empty_like(host, row_align=row_align, row_axis=row_axis)
-    entry.blocking.upload(host, out=array)  # Whoever uses the array follows this.
-    return array
+    if isinstance(content, Exception):
+        holder = _Undelivered(content, content)
+    else:
+        try:
+            array = entry.blocking.empty_like(content, row_align=row_align, row_axis=row_axis)
+            entry.blocking.upload(content, out=array)  # Whoever uses the array follows this.
+            return array
+        except asyncuda.AsyncudaError as error:
+            error.add_note("The array came from another worker, and this one could not take it.")
+            holder = _Undelivered(content, copy_of(error))
+    return asyncuda.DeviceArray(entry.gpu._scheduler, holder, array_layout(dtype, shape), 0)
 
 
 def _size(array: asyncuda.DeviceArray) -> int:

@@ -169,6 +169,7 @@ class DeviceArray:
 
 # The rest of the package uses an array through these, which users have no need of.
 
+holder_of: Callable[[DeviceArray], Holder] = attrgetter("_lease")
 layout_of: Callable[[DeviceArray], Layout] = attrgetter("_layout")
 owner_of: Callable[[DeviceArray], Owner] = attrgetter("_owner")
 ptr_of: Callable[[DeviceArray], int] = attrgetter("_ptr")  # Even once it is freed.

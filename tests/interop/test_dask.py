@@ -189,3 +189,53 @@ def test_only_host_bytes_are_spilled_and_big_arrays_are_sent_off_the_loop(device
         assert list(worker.data.disk) == [on_host.key]
     """
     run_with_one_worker(device, check)
+
+
+UNDELIVERABLE = """
+import numpy as np, pytest
+from distributed import Client, LocalCluster, wait
+import asyncuda
+from asyncuda.dask import DevicePlugin, blocking_device, device
+from support import MiB
+
+async def ones(size):
+    return await device().upload(np.ones(size, "u1"))
+
+async def spoilt():
+    x = await ones(4)
+    with pytest.raises(ZeroDivisionError):
+        await device().run(lambda _: 1 / 0, x)
+    return x
+
+async def total(x):
+    return (await device().download(x)).sum()
+
+if __name__ == "__main__":
+    options = dict(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+    with LocalCluster(**options) as cluster, Client(cluster) as client:
+        client.register_plugin(DevicePlugin(device_limit=4 * MiB))
+        first, second = client.run(lambda: blocking_device().statistics().device_in_use)
+        with pytest.raises(RuntimeError, match="no task.*0 workers"):
+            device()
+
+        bad = client.submit(spoilt, workers=[first])
+        with pytest.raises(asyncuda.AbortedError, match="division by zero"):
+            client.submit(total, bad, workers=[second]).result(30)
+        with pytest.raises(asyncuda.AbortedError, match="division by zero"):
+            bad.result(30)
+        del bad
+
+        x, y = (client.submit(ones, 3 * MiB, workers=[at], pure=False) for at in (first, second))
+        wait([x, y])
+        with pytest.raises(asyncuda.OutOfMemoryError):
+            client.submit(total, x, workers=[second]).result(30)
+        client.retire_workers([first])  # The copy that found no room still has the values.
+        assert x.result(30).sum() == 3 * MiB
+    print("answered")
+"""
+
+
+def test_an_array_that_cannot_travel_fails_its_task_and_hangs_nothing(device, tmp_path):
+    (tmp_path / "job.py").write_text(UNDELIVERABLE)
+    child = run_python(device, tmp_path / "job.py")
+    assert "answered" in child.stdout, child.stderr
