@@ -29,6 +29,7 @@ _STRUCT_CODES = {
     "float32": "f",
     "float64": "d",
 }
+_ALIGN = "np.dtype(fields, align=True) pads fields as C++ does"
 _OTHER_DTYPES = {"char": ("int8", "uint8", "bytes8"), "pointer": ("uint64", "int64")}
 
 
@@ -110,10 +111,10 @@ class Binder:
     def _check_array(self, index: int, array: DeviceArray) -> None:
         what, parameter = self._describe(index), self._parameters[index]
         if not _holds(array.dtype, parameter):
-            raise TypeError(
-                f"{what} was given an array of {array.dtype}; convert it before uploading, "
-                "or reinterpret it with array.view(dtype)."
-            )
+            way_out = "convert it before uploading, or reinterpret it with array.view(dtype)"
+            if array.dtype.fields and parameter.element == "struct":
+                way_out = _ALIGN
+            raise TypeError(f"{what} was given an array of {array.dtype}; {way_out}.")
         if not layout_of(array).launchable:
             raise ValueError(
                 f"{what} is not C-contiguous: its strides are {array.strides}. Pass gpu.copy() of "
@@ -146,26 +147,28 @@ def _holds(dtype: np.dtype[Any], parameter: Parameter) -> bool:
         is_compound = parameter.element == "struct" or parameter.lanes > 1
         return is_compound and dtype.itemsize == parameter.size
     if parameter.element == "struct":
-        return parameter.size % dtype.itemsize == 0
+        # A struct that had such a float would be aligned for it.
+        is_too_wide = dtype.kind in "fc" and dtype.alignment > parameter.alignment
+        return parameter.size % dtype.itemsize == 0 and not is_too_wide
     if dtype.kind == "c":
         return parameter.lanes == 2 and parameter.element == f"float{4 * dtype.itemsize}"
     return dtype.name in _OTHER_DTYPES.get(parameter.element, (parameter.element,))
 
 
 def _pack_record(value: Any, size: int, what: str) -> bytes:
-    if not isinstance(value, np.generic | np.ndarray) or value.size != 1 or value.dtype.hasobject:
+    is_one = isinstance(value, np.generic | np.ndarray) and value.size == 1
+    if not is_one or value.dtype.hasobject or value.dtype.kind in "biuf":
         raise TypeError(
             f"{what} must be one NumPy record, as in np.array((1, 2), dtype), not {brief(value)}."
         )
     if value.dtype.itemsize != size:
-        raise TypeError(
-            f"{what} was given a record of {value.dtype.itemsize} bytes; "
-            "np.dtype(fields, align=True) pads fields as C++ does."
-        )
+        raise TypeError(f"{what} was given a record of {value.dtype.itemsize} bytes; {_ALIGN}.")
     return np.asarray(value).astype(value.dtype.newbyteorder("=")).tobytes()
 
 
 def _pack_number(value: Any, element: str, what: str) -> bytes:
+    if type(value) is np.ndarray and not value.ndim:  # As the download of a sum is.
+        value = value[()]
     if element == "bool":
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"{what} must be True or False, not {brief(value)}.")

@@ -94,8 +94,9 @@ def _diagnose(
 def no_such_kernel(name: str, names: list[str]) -> CompileError:
     if not names:
         return CompileError(f"There is no kernel {name!r}: nothing there is declared __global__.")
+    way_out = " Give each overload a name of its own." * (names.count(name) > 1)
     return CompileError(
-        f"No single kernel is named {name!r}. There are: {', '.join(sorted(names))}."
+        f"No single kernel is named {name!r}. There are: {', '.join(sorted(names))}.{way_out}"
     )
 
 

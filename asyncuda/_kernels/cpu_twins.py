@@ -1,5 +1,6 @@
 """Hands the simulator what to run in place of a kernel."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +36,21 @@ def stage_twin(
             else:
                 arg = np.empty(arg.shape, arg.dtype)
             arg.flags.writeable = writes
-        elif isinstance(arg, np.ndarray | np.void):
+        elif isinstance(arg, np.ndarray | np.void | list):
             arg = arg.copy()  # Passed by value.
         twin_args.append(arg)
-    return backend.stage_twin(lambda: twin(*twin_args), touched)
+    return backend.stage_twin(lambda: _check_result(twin(*twin_args), twin_args), touched)
+
+
+def _check_result(result: object, args: list[Any]) -> None:
+    """A kernel returns nothing, so an answer that its twin returns would be lost."""
+    if inspect.iscoroutine(result):
+        result.close()
+        raise TypeError("A cpu= twin must be a plain function, which is not async.")
+    if isinstance(result, np.ndarray) and result.size:
+        arrays = [each for each in args if isinstance(each, np.ndarray)]
+        if not any(np.may_share_memory(result, each) for each in arrays):
+            raise TypeError(
+                "A cpu= twin must write into its arguments, as `y[...] = 2 * x` does, but this "
+                "one returned a new array."
+            )

@@ -78,10 +78,26 @@ struct asyncuda_type<void> {
   static const asyncuda_code asyncuda_value = 0;
 };
 
+// What a pointer's array must hold. Rows count as their items, and a complex number as two.
+template <class asyncuda_T, class = char>
+struct asyncuda_items : asyncuda_type<asyncuda_T> {};
+template <class asyncuda_T, asyncuda_code asyncuda_count>
+struct asyncuda_items<asyncuda_T[asyncuda_count]> : asyncuda_items<asyncuda_T> {};
 template <class asyncuda_T>
-struct asyncuda_pointee : asyncuda_type<asyncuda_T> {};
+struct asyncuda_items<asyncuda_T, decltype(char(sizeof(((asyncuda_T*)0)->imag()) +
+                                                sizeof(typename asyncuda_T::value_type)))> {
+  typedef typename asyncuda_T::value_type asyncuda_part;
+  static const asyncuda_code asyncuda_value =
+      sizeof(asyncuda_T) != 2 * sizeof(asyncuda_part)
+          ? asyncuda_type<asyncuda_T>::asyncuda_value
+          : (asyncuda_type<asyncuda_T>::asyncuda_value & ~0xFFFull) |
+                (asyncuda_kind<asyncuda_part>::asyncuda_value & 0xFF) | 2 << 8;
+};
+
 template <class asyncuda_T>
-struct asyncuda_pointee<volatile asyncuda_T> : asyncuda_type<asyncuda_T> {};
+struct asyncuda_pointee : asyncuda_items<asyncuda_T> {};
+template <class asyncuda_T>
+struct asyncuda_pointee<volatile asyncuda_T> : asyncuda_items<asyncuda_T> {};
 
 // Bit 12 marks a pointer, and bit 13 a pointer to const.
 template <class asyncuda_T>

@@ -163,6 +163,59 @@ async def test_wrong_launches_raise_at_the_call(gpu):
     await assert_adds(gpu, kernel)
 
 
+@pytest.mark.parametrize(
+    ("parameter", "right", "wrong"),
+    [
+        ("float x[][4]", ["f4"], ["f8", "i4"]),
+        ("const volatile short (*x)[2][2]", ["i2"], ["f2"]),
+        ("cuda::std::complex<float>* x", ["c8", "f4"], ["f8", "c16"]),
+        ("const cuda::std::complex<double>* x", ["c16", "f8"], ["c8"]),
+        ("Point* x", ["f4", "c8", "u1", "f4,f4"], ["f8", "f4,f4,f4"]),
+    ],
+)
+async def test_a_pointer_to_several_numbers_takes_only_arrays_of_them(gpu, parameter, right, wrong):
+    source = "#include <cuda/std/complex>\nstruct Point { float x, y; };\n"
+    kernel = await gpu.kernel(f"{source}__global__ void k({parameter}) {{}}", "k", cpu=len)
+    for dtype in right:
+        await kernel.launch(gpu.zeros(8, dtype), grid=1, block=1)
+    for dtype in wrong:
+        with pytest.raises(TypeError, match="argument 0.*was given an array of"):
+            kernel.launch(gpu.zeros(8, dtype), grid=1, block=1)
+
+
+async def test_a_number_is_no_record_but_an_array_with_no_axes_is_a_number(gpu):
+    source = "struct Point { float x, y; }; __global__ void k(Point p) {}"
+    with pytest.raises(TypeError, match="one NumPy record"):
+        (await gpu.kernel(source, "k", cpu=id)).launch(np.float64(2), grid=1, block=1)
+    kernel, x = await gpu.kernel(ADD, "add", cpu=add_twin), gpu.zeros(8, np.float32)
+    kernel.launch(x, x, 8, np.array(2, "f4"), grid=1, block=8)
+    assert (await gpu.download(x)).tolist() == [2] * 8
+
+
+async def doubled(x):
+    x *= 2
+
+
+@pytest.mark.parametrize(
+    ("twin", "message"), [(lambda x: 2 * x, "a new array"), (doubled, "async")]
+)
+async def test_a_twin_whose_work_would_be_dropped_is_an_error(twin, message):
+    async with asyncuda.open("sim") as gpu:
+        kernel = await gpu.kernel("__global__ void k(float* x) {}", "k", cpu=twin)
+        with pytest.raises(asyncuda.DeviceLostError, match=message):
+            await kernel.launch(gpu.zeros(8, "f4"), grid=1, block=1)
+
+
+async def test_a_twin_gets_a_list_as_it_was_at_the_launch(gpu, sim):
+    seen, pair = [], [0, 0]
+    kernel = await gpu.kernel("__global__ void k(int2 v) {}", "k", cpu=seen.append)
+    with sim.paused():
+        for pair[0] in range(3):
+            kernel.launch(pair, grid=1, block=1)
+    await gpu.wait()
+    assert seen == [[0, 0], [1, 0], [2, 0]]
+
+
 async def test_a_compile_error_has_the_users_line_numbers(gpu, tmp_path):
     path = tmp_path / "bad.cu"
     path.write_text("// one\n// two\n__global__ void k() { missing(); }\n")
