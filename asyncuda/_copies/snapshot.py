@@ -92,7 +92,7 @@ class Snapshot(Job):
         sizes, sources = [each.nbytes for each in layouts], [each[2] for each in self.found]
         self._moves.append(partial(self._queue, DOWNLOAD, targets, sources, sizes))
         hosts = [np.empty(layout.shape, layout.dtype) for layout in layouts]
-        self._landed = list(zip(hosts, targets, strict=True))
+        self._landed, self.nbytes = list(zip(hosts, targets, strict=True)), sum(sizes)
         return hosts
 
     def _queue(

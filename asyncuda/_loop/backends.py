@@ -229,8 +229,8 @@ class LateLoop(Loop):
             loop = running_loop()
         except RuntimeError:
             raise RuntimeError(
-                "This device needs an event loop, and none is running. Make the test async, or in "
-                "a plain one ask for the asyncuda_device fixture and write "
+                "This device needs an event loop, and none is running. Make the test or fixture "
+                "async, or in a plain one ask for the asyncuda_device fixture and write "
                 "`with asyncuda.open_blocking(asyncuda_device) as gpu`."
             ) from None
         if self._watched is not None:

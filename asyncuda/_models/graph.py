@@ -11,6 +11,7 @@ from .._arrays.layout import Layout
 from .._copies.builder import Array
 from .._cuda.driver import LARGEST_UNPINNED
 from .._engine import address
+from .._engine.steps import DOWNLOAD, UPLOAD
 from .._errors import ChangedError
 from .._interop.streams import TorchMark
 from .._scheduler.block import Access
@@ -117,9 +118,11 @@ class Call(Job):
             stream = recording.stream
             turns.branch_off(self, stream)
         self.queued_on = stream
+        driver, moved = resources.driver, captured.services.scheduler.moved_by_callers
         for copy, offset, source, nbytes in self.sources:
             if nbytes:
                 copy(ptr_of(recording.inputs[0]) + offset, source, nbytes, stream)
+                moved[UPLOAD] += nbytes if copy == driver.copy_up else 0
         recording.launch(stream)
         layouts = self._outputs.layouts
         for (copy, target), source, layout in zip(
@@ -127,9 +130,10 @@ class Call(Job):
         ):
             if layout.nbytes:
                 copy(target, source, layout.nbytes, stream)
+                moved[DOWNLOAD] += layout.nbytes if copy == driver.copy_down else 0
         for position, target in self.written:
             x = recording.inputs[position]
-            resources.driver.copy_within(target, ptr_of(x), x.nbytes, stream)
+            driver.copy_within(target, ptr_of(x), x.nbytes, stream)
         if self.is_in_line:
             turns.join(self)
         if must_check:

@@ -29,6 +29,7 @@ OnDone = Callable[[Failure | None], None]
 class Job(Protocol):
     """What an operation does in its turn: a call of the user's function, or a graph's launch."""
 
+    nbytes: int  # What it downloads itself, which a trace cannot tell from the steps.
     has_returned: bool
     is_queued: bool  # Its work is on a stream, and the next turn's will follow it there.
     error: Exception | None

@@ -78,7 +78,7 @@ class Tracer:
             steps = [step for step in steps if kind_of(step) == _OWN_STEPS[op.name]][-1:]
         kinds = [_KINDS[kind] for kind in map(kind_of, steps) if kind in _KINDS]
         kind = "kernel" if "kernel" in kinds else next(iter(kinds), "other")
-        nbytes = max(map(bytes_copied, steps), default=0)
+        nbytes = max([op.hooks.job.nbytes if op.hooks.job else 0, *map(bytes_copied, steps)])
         span = Span(name, kind, lane, str(label), nbytes, time.monotonic_ns())
         self.untimed[op.id] = span
         if self._ranges is not None:

@@ -38,6 +38,7 @@ class Job:
     error: Exception | None = None
     on_return: Callable[[], None] | None = None
     on_end: Callable[[], None] | None = None
+    nbytes = 0
     event = likeness = 0  # Jobs of one likeness take about equally long on the GPU.
     first: Sequence[Step] = ()  # The operation's steps before the turn, and after it.
     then: Sequence[Step] = ()

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import importlib.util
+import json
 import logging
 import subprocess
 import time
@@ -44,6 +45,22 @@ async def test_the_totals_count_each_way_and_take_no_part_in_equality(gpu):
     assert hash(gpu.statistics()) == hash(before)
     await gpu.aclose()
     assert totals(gpu) == (16 * MiB + 32, 400, 5, 0)
+
+
+async def test_the_small_copies_of_graphs_batchers_and_tensors_are_counted(gpu, tmp_path):
+    pytest.importorskip("torch")
+    a, convert = noise(KiB), asyncuda.to_torch
+    graph = await gpu.capture(lambda x: x + 1, a, convert=convert)
+    async with gpu.batcher(lambda x: x[:, :2] + 1, a, max_batch=1, convert=convert) as serve:
+        up, down, *_ = totals(gpu)
+        await graph(a), await serve(a)
+        assert totals(gpu)[:2] == (up + 8 * KiB, down + 8)
+    tensor = await gpu.upload(a, convert=convert)
+    with gpu.trace() as trace:
+        await gpu.download(tensor)
+    trace.save(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {each["args"]["bytes"] for each in events if each["name"] == "download"} == {4 * KiB}
 
 
 @only_simulated
