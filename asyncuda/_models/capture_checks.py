@@ -7,7 +7,7 @@ has to be found here. The calls leave no trace: `undo` puts back what they chang
 import pickle
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from .._cuda.backend import Backend
 from .._errors import CudaError
+from .._interop.private_calls import global_hooks
 from .._structures.contents import MISSING
 from .._structures.state import are_equal
 from .._turns.executed import Executed
@@ -39,11 +40,13 @@ class Study:
         """
         self.state: list[Span] = []  # The memory that each call writes.
         self.leftovers: list[Place] = []  # Where each call leaves a new tensor, which none reads.
-        self._roots, self._name, self._backend = roots, roots[0][1], backend
-        self._touches = Touches(backend, stream)
-        self._executed = Executed(self._touches.tensors)
+        self._name, self._backend = roots[0][1], backend
+        hooks = global_hooks().values() if "torch" in sys.modules else ()
+        self._roots = roots = [*roots, *((each, "a hook") for at in hooks for each in at.values())]
         self._before = Reach(roots)
-        self._memories = _memories_of(self._before)
+        self._touches = Touches(backend, stream, self._before.scripted)
+        self._executed = Executed(self._touches.tensors)
+        self._memories = _memories_of(self._before.arrays.values())
         self._given = self._spans(given)
         self._unwatched: set[int] = set()
         self._keeps_changes = False
@@ -64,7 +67,7 @@ class Study:
             made.pop(id(span.owner), None)
         for span in made.values():
             touches.save(span)
-        memories, drawn = _memories_of(first), self._numpys_draws(first)
+        memories, drawn = _memories_of(first.arrays.values()), self._numpys_draws(first)
         self._executed.begin_again()
         second = self.outputs.again(self.call(call), self._name, is_simulated=is_simulated)
         if self._numpys_draws(first) != drawn:
@@ -199,6 +202,7 @@ class Study:
 
     def _save_gradient(self, tensor: Any) -> None:
         if (gradient := self._before.add_gradient(tensor)) is not None:
+            self._memories += _memories_of([(gradient, "")])
             for span in self._spans([gradient]):
                 self._touches.save(span)
 
@@ -208,8 +212,17 @@ class Study:
     def _spans_of(self, reach: Reach, *, is_saving: bool = False) -> list[Span]:
         torch, arrays = sys.modules.get("torch"), []
         for array, _ in reach.arrays.values():
-            is_seen = torch and isinstance(array, torch.Tensor)
-            if not (is_saving and is_seen and (array.requires_grad or array.numel() > 4096)):
+            # Another task may be training what the function leaves alone, so little is put back.
+            is_seen = (
+                torch
+                and isinstance(array, torch.Tensor)
+                and (
+                    array.requires_grad
+                    or array.numel() > 4096
+                    or id(array) in reach.norm_statistics
+                )
+            )
+            if not (is_saving and is_seen):
                 arrays.append(array)
         return self._spans(arrays)
 
@@ -291,6 +304,9 @@ class Study:
                 f"its first call makes {paths[keys[0]]}, and later calls change it. Call it once "
                 "yourself first; with an optimizer, take one step."
             )
+        for place in self._before.places.values():  # A closing `zero_grad()` drops these.
+            if place.key == "grad" and id(place.value) in self._before.arrays:
+                paths |= {id(span.owner): place.path for span in self._spans([place.value])}
         keys = [key for each in written_first if (key := id(each.owner)) not in written]
         if keys and keys[0] in paths and _changes(self._before, self._after):
             raise self.refusal(
@@ -317,13 +333,13 @@ def differs(one: NDArray[Any], other: NDArray[Any], share: float = 0) -> bool:
     return bool(np.linalg.norm(a - b) > share * np.linalg.norm(a))
 
 
-def _memories_of(reach: Reach) -> list[tuple[Any, Any, str]]:
+def _memories_of(arrays: Iterable[tuple[Any, str]]) -> list[tuple[Any, Any, str]]:
     """Each tensor, with another over the memory that it has now, and its path."""
     torch = sys.modules.get("torch")
     plain = (torch.Tensor, torch.nn.Parameter) if torch else ()
     return [
         (array, array.data, path)
-        for array, path in reach.arrays.values()
+        for array, path in arrays
         if type(array) in plain and torch and array.layout is torch.strided and not array.is_nested
     ]
 

@@ -17,23 +17,25 @@ from .._interop.tables import is_pandas
 from .._structures.contents import MISSING
 from .._structures.state import are_equal
 from .._turns.executed import Executed
-from .._turns.reach import MOST_ITEMS, Place, is_plain, value_in_context
-from .._util import brief
+from .._turns.reach import Place, is_plain, value_in_context
+from .._util import KiB, brief
 
-_LARGEST_PINNED = 4096  # A bigger one is there for the graph to copy from, at each call.
+_SMALL, _LARGEST = 4 * KiB, 256 * KiB
 
 
-def host_bytes(array: Any, is_simulated: bool) -> bytes | None:
+def host_bytes(array: Any, is_simulated: bool, most: int = _SMALL) -> bytes | None:
     """The values of a small array in host memory, which a kernel may take as a constant."""
     if not (isinstance(array, np.ndarray) or is_simulated) and getattr(array, "is_cpu", False):
         with suppress(RuntimeError, TypeError, ValueError):  # NumPy cannot show every tensor.
-            if array.nbytes <= _LARGEST_PINNED or not array.is_pinned():
+            if array.nbytes <= _SMALL or not array.is_pinned():  # A graph may copy from that.
                 array = as_host_array(array.detach(), "it")
-    return array.tobytes() if isinstance(array, np.ndarray) and array.size <= MOST_ITEMS else None
+    return array.tobytes() if isinstance(array, np.ndarray) and array.nbytes <= most else None
 
 
 def _copy_of(holder: Any) -> Any:
-    return list(holder) if isinstance(holder, deque) else holder.copy()
+    if isinstance(holder, deque):
+        return list(holder)
+    return holder.copy() if hasattr(holder, "copy") else bytes(holder)
 
 
 def _has_items(holder: Any, items: Any) -> bool:
@@ -54,12 +56,16 @@ class Watch:
     ) -> None:
         """`keys` are those that each dict had, by its id, if it may gain others."""
         self._name, self._keys, self._executed = name, keys, executed
-        self._is_simulated, self._variables = is_simulated, variables
+        self._is_simulated = is_simulated
+        self._variables = [each for each in variables if each.holder in executed.variables]
         self._environment = {key: os.environ.get(key) for key in executed.environment}
         self._places = [place for place in places if place.value is not MISSING]
         self._flat = [field for place in self._places for field in place[:3]]
         self._whole = [(place, _copy_of(place.holder)) for place in whole]
-        found = [(array, path, host_bytes(array, is_simulated)) for array, path in arrays]
+        found = []
+        for array, path in arrays:
+            most = _LARGEST if executed.spells_out(path) else _SMALL
+            found.append((array, path, host_bytes(array, is_simulated, most)))
         self._on_host = [each for each in found if each[2] is not None]
         self._paths, self._tensors, self._addresses = list[str](), list[Any](), list[int]()
         tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
@@ -110,7 +116,7 @@ class Watch:
         for key, value in self._environment.items():
             self._value_of(Place(None, key, value, f"os.environ[{key!r}]"), os.environ.get(key))
         for array, path, values in self._on_host:
-            if host_bytes(array, self._is_simulated) != values:
+            if host_bytes(array, self._is_simulated, _LARGEST) != values:
                 raise self._stale(f"{path}, which is in host memory, has changed")
 
     def _forms_now(self) -> list[object]:
@@ -146,6 +152,8 @@ class Watch:
         advice = "A graph does follow tensors that are changed in place."
         if change.endswith(".grad was replaced"):
             advice = "To keep gradients in place, use zero_grad(set_to_none=False) everywhere."
+        elif any(change.startswith(f"{each.path} ") for each in self._variables):
+            advice = "Or read that context variable outside the function, if it is only logged."
         return ChangedError(
             f"graph({self._name}): {change} after the capture, so the graph would answer for the "
             f"old model; capture it again. {advice}"

@@ -55,7 +55,8 @@ def span_of(array: Any, backend: Backend) -> Span | None:
 class Touches:
     """It refers to storages weakly, so that a call's temporaries come and go as usual."""
 
-    def __init__(self, backend: Backend, stream: int) -> None:
+    def __init__(self, backend: Backend, stream: int, scripted: list[Any]) -> None:
+        """`scripted` holds the parameters whose uses it cannot see."""
         self.tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         # Those whose gradients any call has used, by id.
         self.graded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -68,7 +69,7 @@ class Touches:
         self._met: weakref.WeakSet[Any] = weakref.WeakSet()  # By the calls before the last.
         self._saved: dict[int, tuple[weakref.ref[Any], Span, NDArray[Any]]] = {}
         self._backend = backend
-        self._stream = stream
+        self._stream, self._scripted = stream, scripted
 
     @contextmanager
     def watching(self, on_gradient: Callable[[Any], None]) -> Iterator[None]:
@@ -110,9 +111,13 @@ class Touches:
                     self.save(span)
         if name not in ("backward", "grad"):
             return []
-        if name == "backward":  # A checkpoint hides its leaves, and TorchScript its operands.
-            used = (each for each in list(self.tensors.values()) if each.requires_grad)
-            operands = [*used, *_leaves_behind(operands)]
+        if name == "backward":
+            nodes = _nodes_behind(args[0])
+            operands = [each.variable for each in nodes if each.name().endswith("AccumulateGrad")]
+            custom = sys.modules["torch"].autograd.function.BackwardCFunction
+            if any(isinstance(each, custom) for each in nodes):  # A checkpoint hides its leaves.
+                used = (*self.tensors.values(), *self._scripted)
+                operands += [each for each in used if getattr(each, "requires_grad", False)]
         new = {id(each): each for each in operands if each.is_leaf and id(each) not in self.graded}
         self.graded.update(new)
         return list(new.values())
@@ -156,14 +161,17 @@ def _is_in_place(name: str) -> bool:
     return name.endswith("_") and not name.endswith("__") and name not in _NO_WRITE
 
 
-def _leaves_behind(results: list[Any]) -> list[Any]:
-    """The tensors that a backward pass from those reaches."""
-    nodes, seen = [each.grad_fn for each in results], set()
+def _nodes_behind(results: Any) -> set[Any]:
+    """Those that a backward pass reaches, from tensors or gradient edges."""
+    results = results if type(results) in (list, tuple) else [results]
+    edge_of = sys.modules["torch"].autograd.graph.get_gradient_edge
+    edges = [edge_of(x) if getattr(x, "requires_grad", False) else x for x in results]
+    nodes, seen = [getattr(each, "node", None) for each in edges], set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)
             nodes += [each for each, _ in node.next_functions]
-    return [node.variable for node in seen if node.name().endswith("AccumulateGrad")]
+    return seen
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Any]:

@@ -158,7 +158,7 @@ class Pipeline:
             item.state = source.state
             if source.may_wait:
                 item.parts = source.parts_of(value)
-                self._latest.extend([item] if item.parts else ())
+                self._latest.append(item)
                 self._check_not_refilled(before, item)
             return value
         except anyio.get_cancelled_exc_class():

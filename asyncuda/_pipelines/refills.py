@@ -32,7 +32,8 @@ def skipped_parts(item: object, skip: Collection[Any], name: str) -> list[Any]:
         return []
     found = Tree(item, np.ndarray, is_host_array, f"{name}: the source", skip).containers()
     pairs = (pair for node, _, items in found for pair in zip(node.names, items, strict=False))
-    return parts_of(tuple(value for key, value in pairs if key in skip))
+    # A refill changes the first parts too, and each part costs the loop some microseconds.
+    return [part for key, value in pairs if key in skip for part in islice(_walk(value, 2), 3)]
 
 
 def parts_of(item: object) -> list[Any]:

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Container
+from contextvars import ContextVar
 from itertools import pairwise
 from random import Random
 from string import digits
@@ -39,8 +40,10 @@ class Executed:
         self.own_names: set[str] = set()  # Those of code that is no library's.
         self.draws = ""  # A source of random numbers that it used, which a graph would freeze.
         self.environment: set[str] = set()  # The variables that its own code looked up.
+        self.variables: set[ContextVar[Any]] = set()  # Those that were read.
         self.appended_to: set[int] = set()  # The ids of those containers.
         self.uses_cupys_draws = self.may_use_numpys_draws = False
+        self._loaded: set[str] = set()  # Its own code's names, but for those of calls' results.
         self._gone_through: set[str] = set()  # The names of what its own code loops over.
         self._spread: set[str] = set()  # Those of what it may give to `vars` or `asdict`.
         self._filled: set[str] = set()  # Those in code that stores items, as a cache's does.
@@ -62,6 +65,10 @@ class Executed:
         may_be_cache = type(holder) is not dict or not name or name in self._filled
         return was_empty and not may_be_cache
 
+    def spells_out(self, path: str) -> bool:
+        """A stricter test, for data that often lies unread beside a model, as a rollout does."""
+        return _last_name(path) in self._loaded
+
     def may_build(self, name: str, path: str) -> bool:
         """Whether it may read that attribute of the object there, without spelling it out."""
         is_numbered = "getattr" in self.own_names and name.rstrip(digits) in self.own_names
@@ -71,6 +78,8 @@ class Executed:
         if event == "c_call":
             if called.__name__ in ("add", "append", "appendleft", "extend"):
                 self.appended_to.add(id(called.__self__))
+            elif type(called.__self__) is ContextVar:
+                self.variables.add(called.__self__)
             elif isinstance(called.__self__, Random) or _TORCH_DRAW.fullmatch(called.__name__):
                 self._note_draw(frame, called)
         elif event == "call" and frame.f_code is _READS_ENVIRONMENT:
@@ -94,6 +103,9 @@ class Executed:
         for load, use in pairwise(dis.get_instructions(frame.f_code)):
             name = load.argval if load.opname.startswith("LOAD") else None
             attribute = use.argval if use.opcode in dis.hasname else None
+            is_of_result = "CALL" in load.opname and use.opname == "LOAD_ATTR"
+            if use.opname.startswith("LOAD") and type(use.argval) is str and not is_of_result:
+                self._loaded.add(use.argval)
             if use.opname == "STORE_SUBSCR" or attribute == "setdefault":
                 self._filled |= names | {*frame.f_code.co_freevars}
             elif type(name) is not str:

@@ -20,6 +20,8 @@ class Overwrites:
         self._lock = threading.RLock()  # Telling twice would fail a run that began in between.
 
     def add(self, op: Operation[Any], tensors: list[Any], job_before: object, *, now: bool) -> None:
+        if not now:  # Views share a version, and a run may be using another part.
+            tensors = [each for each in tensors if each.nbytes >= each.untyped_storage().nbytes()]
         self.untold[op.id] = tensors, job_before
         if now or op.is_done:
             self._tell(op.id)

@@ -1,5 +1,6 @@
 """Everything that a function can reach: through its closure, its globals and their attributes."""
 
+import ctypes
 import enum
 import gc
 import sys
@@ -27,7 +28,7 @@ from .executed import LIBRARIES, MODULE_PARTS, Executed, is_library
 _HOLD_SETTINGS = {"argparse", "collections", "configparser", "types"}
 _CLOSED = {*sys.stdlib_module_names, "asyncuda", "numpy"} - _HOLD_SETTINGS
 _CACHED = type(cache(bool))
-_MOST_PLACES, MOST_ITEMS, _MOST_PLAIN_ITEMS = 300_000, 20_000, 256
+_MOST_PLACES, _MOST_ITEMS, _MOST_PLAIN_ITEMS = 300_000, 20_000, 256
 
 
 class Place(NamedTuple):
@@ -67,10 +68,12 @@ class Reach:
         self.places: dict[tuple[int, Any], Place] = {}
         self.sized: list[Place] = []  # Lists, sets, and the dicts that a module goes through.
         self.keyed: list[Place] = []  # The other dicts, for which only some new keys matter.
-        self.whole: list[Place] = []  # Sets, long lists of plain values, and pandas' tables.
+        self.whole: list[Place] = []  # Those that are compared with a copy, as a set or a table is.
         self.variables: dict[ContextVar[Any], Place] = {}
         self.arrays: dict[int, tuple[Any, str]] = {}  # By id, each with its path.
         self.generators: list[object] = []  # NumPy's, whose draws no profile shows.
+        self.scripted: list[Any] = []  # TorchScript modules' parts, whose uses no mode sees.
+        self.norm_statistics: set[int] = set()  # By id. A mode sees every use of these.
         self.holders: dict[int, Any] = {}
         self._executed = executed
         self._torch: Any = sys.modules.get("torch")
@@ -80,8 +83,9 @@ class Reach:
         if executed and self._torch:
             for name, hooks in global_hooks().items():
                 if name in executed.names:
-                    self.sized.append(Place(hooks, ..., len(hooks), f"PyTorch's {name}"))
+                    self.whole.append(Place(hooks, ..., None, f"PyTorch's {name}"))
         self._walk()
+        self.norm_statistics.difference_update(map(id, self.scripted))
 
     def add_gradient(self, tensor: Any) -> Any:
         """Only if a call uses it, since reading `.grad` crashes while another thread drops it.
@@ -108,7 +112,7 @@ class Reach:
             self._left.append((value, path))
 
     def _add_whole(self, holder: Any, path: str) -> None:
-        most = _MOST_PLAIN_ITEMS if isinstance(holder, set) else MOST_ITEMS
+        most = _MOST_PLAIN_ITEMS if isinstance(holder, set) else _MOST_ITEMS
         if 0 < len(holder) <= most and all(map(is_plain, list(holder))):
             self.whole.append(Place(holder, ..., None, path))
 
@@ -136,11 +140,12 @@ class Reach:
         elif cls is ContextVar:
             self.variables[value] = Place(value, ..., found := value_in_context(value), path)
             self._left.append((found, f"{path}.get()"))
-        elif cls.__name__ == "Synchronized" or cls.__module__ == "ctypes":  # A shared number.
-            if is_plain(found := getattr(value, "value", MISSING)):
-                self._add(value, "value", found, f"{path}.value")
-        elif is_pandas(cls):
-            self.whole += [Place(value, ..., None, path)] if value.size <= MOST_ITEMS else []
+        elif cls.__module__ == "multiprocessing.sharedctypes" and hasattr(cls, "get_obj"):
+            self._left.append((value.get_obj(), path))  # Its `value` would wait for its lock.
+        elif is_pandas(cls) or issubclass(cls, ctypes._SimpleCData | ctypes.Array):
+            size = value.size if is_pandas(cls) else ctypes.sizeof(value)
+            if size <= _MOST_ITEMS and self._executed and self._executed.spells_out(path):
+                self.whole.append(Place(value, ..., None, path))
         elif issubclass(cls, set):
             self.sized.append(Place(value, ..., len(value), path))
             self._left += ((each, f"{path}[...]") for each in list(value)[:_MOST_PLAIN_ITEMS])
@@ -162,7 +167,7 @@ class Reach:
 
     def _visit_items(self, value: Any, path: str, is_module_part: bool = False) -> None:
         cls = type(value)
-        if not issubclass(cls, dict | list | tuple | deque) or len(value) > MOST_ITEMS:
+        if not issubclass(cls, dict | list | tuple | deque) or len(value) > _MOST_ITEMS:
             return
         is_dict, is_short = issubclass(cls, dict), len(value) <= _MOST_PLAIN_ITEMS
         items = list(dict.items(value) if is_dict else enumerate(value))
@@ -255,7 +260,10 @@ class Reach:
     def _visit_module_part(self, part: Any, name: str, path: str, cls: type) -> None:
         if not isinstance(part, dict):  # TorchScript keeps them in C++.
             self._left += ((item, f"{path}.{key}") for key, item in part.items())
+            self.scripted += [item for _, item in part.items()]
             return
+        if "running_mean" in part and is_library(cls.__module__):
+            self.norm_statistics.update(map(id, part.values()))
         self._visit_items(part, path, is_module_part=True)
         # Watching every module for new tensors would add a quarter to each call's check.
         is_open = cls.__name__.startswith("Parameter") or (

@@ -407,6 +407,26 @@ async def test_autograd_notices_an_overwrite_behind_an_unfinished_run(gpu, where
         later.result() if is_in_a_run else loss.backward()
 
 
+async def test_one_half_of_a_buffer_may_be_filled_while_a_step_uses_the_other(gpu, where):
+    buffer, gate = torch.ones(2, 3, device=where), Gate()
+    weight = torch.ones_like(buffer[0], requires_grad=True)
+
+    def step(x):
+        loss = (weight * x).sum()
+        gate.wait()
+        loss.backward()
+
+    async def fill():
+        await gpu.upload(np.full(3, 2, "f4"), out=buffer[1])
+
+    stepping = gpu.run(step, buffer[0])
+    await gate.until_reached()
+    await asyncio.create_task(fill())
+    gate.open()
+    await stepping
+    assert weight.grad.tolist() == [1] * 3
+
+
 async def test_steps_that_are_queued_between_uploads_each_get_their_own_batch(gpu, where):
     x, gate = torch.zeros(3, device=where), Gate()
     weight = torch.ones_like(x, requires_grad=True)

@@ -16,11 +16,13 @@ from types import MappingProxyType
 
 import numpy as np
 import pytest
+from support import Gate
 
 import asyncuda
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 pytestmark = pytest.mark.anyio
 
 
@@ -106,7 +108,7 @@ def settings(monkeypatch, stack):
             lambda: monkeypatch.setenv("GAIN", "2"),
         ),
         "variable went": (lambda: variable.get(), lambda: variable.set(2)),
-        "hooks has gained": (lambda: identity(1), lambda: stack.enter_context(hook())),
+        "item of PyTorch.*hooks": (lambda: identity(1), lambda: stack.enter_context(hook())),
         "item of frame": (lambda: frame.loc[0, "gain"], lambda: frame.update({"gain": [2.0]})),
         "item of series": (lambda: series["gain"], lambda: series.update({"gain": 2.0})),
         "parser.* went": (
@@ -115,8 +117,8 @@ def settings(monkeypatch, stack):
         ),
         "options.* went": (lambda: options.gain, lambda: setattr(options, "gain", 2)),
         "schedule, which": (lambda: schedule[4000], lambda: schedule.put(4000, 2)),
-        "shared.value went": (lambda: shared.value, lambda: setattr(shared, "value", 2)),
-        "lone.value went": (lambda: lone.value, lambda: setattr(lone, "value", 2)),
+        "item of shared": (lambda: shared.value, lambda: setattr(shared, "value", 2)),
+        "item of lone": (lambda: lone.value, lambda: setattr(lone, "value", 2)),
         "frozen.* went": (lambda: frozen["gain"], lambda: plain.update(gain=2)),
     }
 
@@ -250,7 +252,9 @@ async def test_a_capture_never_asks_for_the_gradients_of_a_model_beside_its_own(
     agent["actor"].grad = torch.zeros_like(x)
 
     def fn(x):
-        loss = (agent["actor"] * x).sum()
+        with torch.no_grad():
+            target = agent["learner"] * x
+        loss = (agent["actor"] * target).sum()
         return loss.backward() if trains else loss
 
     graph = await gpu.capture(fn, x)
@@ -258,12 +262,15 @@ async def test_a_capture_never_asks_for_the_gradients_of_a_model_beside_its_own(
     assert not reads and agent["actor"].grad.tolist() == [trains] * 2
 
 
-async def test_a_capture_leaves_the_gradients_of_a_scripted_model_as_they_were(gpu, x):
+@pytest.mark.parametrize("through", ["a call", "a checkpoint"])
+async def test_a_capture_leaves_the_gradients_of_a_scripted_model_as_they_were(gpu, x, through):
     model = nn.Linear(2, 1, bias=False).to(x.device)
     model.weight.grad = torch.zeros_like(model.weight)
     with warnings.catch_warnings(action="ignore"):
         scripted = torch.jit.script(model)
-    graph = await gpu.capture(lambda x: scripted(x).sum().backward(), x)
+    checkpointed = partial(checkpoint, scripted, use_reentrant=True, preserve_rng_state=False)
+    forward = scripted if through == "a call" else checkpointed
+    graph = await gpu.capture(lambda x: forward(x.clone().requires_grad_()).sum().backward(), x)
     assert model.weight.grad.tolist() == [[0, 0]]
     await graph(x)
     assert model.weight.grad.tolist() == [[1, 1]]
@@ -282,3 +289,44 @@ async def test_a_capture_computes_no_property_that_the_function_leaves_alone(gpu
 
     graph = await gpu.capture(Service().forward, x)
     assert (await gpu.download(await graph(x))).tolist() == [2, 2]
+
+
+async def test_what_lies_unread_beside_a_model_may_change_during_a_capture_and_after(gpu, x):
+    class Agent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.values, self.critic = np.zeros(2048), nn.BatchNorm1d(2).to(x.device)
+
+        def forward(self, x):
+            return x.max(-1).values
+
+    steps, request = multiprocessing.Value("i", 0), contextvars.ContextVar("request")
+    run, gate = {"agent": Agent(), "losses": np.zeros(9999), "steps": steps, "id": request}, Gate()
+
+    def work():
+        run["agent"].critic(torch.stack([x, x]))
+        run["agent"].values[0] = run["losses"][0] = steps.value = steps.value + 1
+        request.set(steps.value)
+
+    capturing = asyncio.create_task(gpu.capture(lambda x: gate.wait() or run["agent"](x), x))
+    await gate.until_reached()
+    work()
+    gate.open()
+    graph = await capturing
+    work()
+    assert await gpu.download(await graph(x)) == 1
+    assert run["agent"].critic.num_batches_tracked == steps.value == 2
+
+
+async def test_gradients_that_only_a_first_step_would_use_are_kept(gpu, x):
+    weight = nn.Parameter(x.clone())
+    weight.grad, optimizer = x * 5, torch.optim.SGD([weight], lr=1)
+
+    def step(x):
+        (weight * x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with pytest.raises(asyncuda.CudaError, match=r"only its first call sets .*\.grad"):
+        await gpu.capture(step, x)
+    assert weight.grad.tolist() == [5, 5] and weight.tolist() == [1, 1]
