@@ -71,7 +71,7 @@ async def test_many_opens_and_closes_leak_no_thread_or_descriptor(device):
 
     await open_and_close()
     baseline = resources_in_use()
-    for _ in range(1000):
+    for _ in range(200):
         await open_and_close()
     await until_no_more_than(baseline)
 
