@@ -22,10 +22,11 @@ import os
 import socket
 import sys
 import traceback
+from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from dask.sizeof import sizeof
 from distributed import Status, Worker, WorkerPlugin, get_worker
@@ -35,12 +36,14 @@ from numpy.typing import NDArray
 
 import asyncuda
 
-from ._arrays.array import holder_of, layout_of, owner_of
+from ._arrays.array import become, holder_of, layout_of, owner_of
 from ._arrays.layout import array_layout
 from ._loop.shared import BorrowedLoop
 from ._scheduler.failure import copy_of
 
 __all__ = ["DevicePlugin", "blocking_device", "device"]
+
+Padding = tuple[int | None, int]  # `row_align` and `row_axis`.
 
 
 @dataclass
@@ -51,6 +54,10 @@ class _WorkerDevice:
     number: int
     claim: socket.socket
     settings: dict[str, Any]  # The arguments that `gpu` was opened with.
+    # By id, the arrays that have arrived and found no room.
+    homeless: WeakValueDictionary[int, asyncuda.DeviceArray] = field(
+        default_factory=WeakValueDictionary
+    )
 
     def download(self, array: asyncuda.DeviceArray) -> NDArray[Any]:
         """Block until it is down. Dask serializes in threads, but small messages on its loop."""
@@ -123,6 +130,15 @@ class DevicePlugin(WorkerPlugin):
         if worker.status == Status.closing or not is_wanted:
             async with _locks.setdefault(worker, asyncio.Lock()):
                 await _close(worker)
+
+    def transition(self, key: object, start: str, finish: str, **kwargs: object) -> None:
+        """Before a task starts, there may be room for the arrays that had found none."""
+        for entry in _worker_devices.values() if finish == "executing" else ():
+            for at, array in list(entry.homeless.items()):
+                holder: Any = holder_of(array)
+                with suppress(asyncuda.AsyncudaError):
+                    become(array, _upload(entry, holder.content, holder.padding))
+                    del entry.homeless[at]
 
     async def _settings(self, number: int) -> dict[str, Any]:
         chosen = self._device
@@ -236,6 +252,7 @@ class _Undelivered:
     """
 
     content: NDArray[Any] | Exception  # What to send on, to a worker that may have room.
+    padding: Padding
     error: Exception
 
     @property
@@ -253,20 +270,19 @@ def _take_apart(array: asyncuda.DeviceArray) -> tuple[Any, ...]:
     )
     if entry is None:
         raise TypeError(f"{array!r} is not on a worker's device; download it, and send that.")
+    if isinstance(holder, _Undelivered):
+        return _put_together, (holder.content, layout.shape, layout.dtype, holder.padding)
     try:
-        content = holder.content if isinstance(holder, _Undelivered) else entry.download(array)
+        content: object = entry.download(array)
     except (asyncuda.AsyncudaError, ValueError) as error:
-        content = copy_of(error)
+        content = bare = copy_of(error)
+        bare.__cause__ = bare.__context__ = None  # A user's class may not survive pickling.
     padding = (layout.pitch, layout.row_axis) if layout.padded else (None, -1)
-    return _put_together, (content, layout.shape, layout.dtype, *padding)
+    return _put_together, (content, layout.shape, layout.dtype, padding)
 
 
 def _put_together(
-    content: NDArray[Any] | Exception,
-    shape: tuple[int, ...],
-    dtype: Any,
-    row_align: int | None,
-    row_axis: int,
+    content: NDArray[Any] | Exception, shape: tuple[int, ...], dtype: Any, padding: Padding
 ) -> object:
     entries = list(_worker_devices.values())
     if not entries:
@@ -275,16 +291,24 @@ def _put_together(
         return content
     entry = next((each for each in entries if each.loop is asyncio._get_running_loop()), entries[0])
     if isinstance(content, Exception):
-        holder = _Undelivered(content, content)
+        holder = _Undelivered(content, padding, content)
     else:
         try:
-            array = entry.blocking.empty_like(content, row_align=row_align, row_axis=row_axis)
-            entry.blocking.upload(content, out=array)  # Whoever uses the array follows this.
-            return array
+            return _upload(entry, content, padding)
         except asyncuda.AsyncudaError as error:
             error.add_note("The array came from another worker, and this one could not take it.")
-            holder = _Undelivered(content, copy_of(error))
-    return asyncuda.DeviceArray(entry.gpu._scheduler, holder, array_layout(dtype, shape), 0)
+            holder = _Undelivered(content, padding, copy_of(error))
+    array = asyncuda.DeviceArray(entry.gpu._scheduler, holder, array_layout(dtype, shape), 0)
+    if holder.error is not content:
+        entry.homeless[id(array)] = array
+    return array
+
+
+def _upload(entry: _WorkerDevice, host: NDArray[Any], padding: Padding) -> asyncuda.DeviceArray:
+    array: asyncuda.DeviceArray
+    array = entry.blocking.empty_like(host, row_align=padding[0], row_axis=padding[1])
+    entry.blocking.upload(host, out=array)  # Whoever uses the array follows this.
+    return array
 
 
 def _size(array: asyncuda.DeviceArray) -> int:

@@ -228,6 +228,11 @@ def stand_in(
     return DeviceArray(x._owner, lease or x._lease, layout, x._ptr + offset, x._region)
 
 
+def become(x: DeviceArray, other: DeviceArray) -> None:
+    """For one that had no memory, and that users already hold."""
+    x._layout, x._ptr, x._lease = other._layout, other._ptr, other._lease
+
+
 def capsule_of(x: DeviceArray, streams: Streams, versioned: bool = False) -> Any:
     exports, block = _exporting(x)
     return exports.lend(block, x._region, streams, [x._ptr], [format_of(x._layout)], versioned)[0]

@@ -193,18 +193,25 @@ def test_only_host_bytes_are_spilled_and_big_arrays_are_sent_off_the_loop(device
 
 UNDELIVERABLE = """
 import numpy as np, pytest
-from distributed import Client, LocalCluster, wait
 import asyncuda
+from distributed import Client, LocalCluster, wait
 from asyncuda.dask import DevicePlugin, blocking_device, device
 from support import MiB
 
 async def ones(size):
     return await device().upload(np.ones(size, "u1"))
 
+class BadRow(Exception):
+    def __init__(self, row, why):
+        super().__init__(f"row {row} {why}")
+
+def refuse(x):
+    raise BadRow(3, "is empty")
+
 async def spoilt():
     x = await ones(4)
-    with pytest.raises(ZeroDivisionError):
-        await device().run(lambda _: 1 / 0, x)
+    with pytest.raises(BadRow):
+        await device().run(refuse, x)
     return x
 
 async def total(x):
@@ -219,9 +226,9 @@ if __name__ == "__main__":
             device()
 
         bad = client.submit(spoilt, workers=[first])
-        with pytest.raises(asyncuda.AbortedError, match="division by zero"):
+        with pytest.raises(asyncuda.AbortedError, match="row 3 is empty"):
             client.submit(total, bad, workers=[second]).result(30)
-        with pytest.raises(asyncuda.AbortedError, match="division by zero"):
+        with pytest.raises(asyncuda.AbortedError, match="row 3 is empty"):
             bad.result(30)
         del bad
 
@@ -231,6 +238,8 @@ if __name__ == "__main__":
             client.submit(total, x, workers=[second]).result(30)
         client.retire_workers([first])  # The copy that found no room still has the values.
         assert x.result(30).sum() == 3 * MiB
+        client.submit(asyncuda.DeviceArray.free, y).result(30)
+        assert client.submit(total, x, pure=False).result(30) == 3 * MiB
     print("answered")
 """
 
