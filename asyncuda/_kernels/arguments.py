@@ -143,6 +143,10 @@ def _holds(dtype: np.dtype[Any], parameter: Parameter) -> bool:
     """Whether an array of this dtype may be passed for the pointer."""
     if parameter.element == "void":
         return True
+    if parameter.in_rows and dtype.fields:
+        return dtype.itemsize % parameter.size == 0
+    if parameter.in_rows and dtype.kind == "S":
+        return parameter.size == 1
     if dtype.fields:
         is_compound = parameter.element == "struct" or parameter.lanes > 1
         return is_compound and dtype.itemsize == parameter.size
@@ -151,7 +155,8 @@ def _holds(dtype: np.dtype[Any], parameter: Parameter) -> bool:
         is_too_wide = dtype.kind in "fc" and dtype.alignment > parameter.alignment
         return parameter.size % dtype.itemsize == 0 and not is_too_wide
     if dtype.kind == "c":
-        return parameter.lanes == 2 and parameter.element == f"float{4 * dtype.itemsize}"
+        is_pairs = parameter.lanes == 2 or parameter.in_rows
+        return is_pairs and parameter.element == f"float{4 * dtype.itemsize}"
     return dtype.name in _OTHER_DTYPES.get(parameter.element, (parameter.element,))
 
 

@@ -47,9 +47,10 @@ def _check_result(result: object, args: list[Any]) -> None:
     if inspect.iscoroutine(result):
         result.close()
         raise TypeError("A cpu= twin must be a plain function, which is not async.")
-    if isinstance(result, np.ndarray) and result.size:
-        arrays = [each for each in args if isinstance(each, np.ndarray)]
-        if not any(np.may_share_memory(result, each) for each in arrays):
+    arrays = [each for each in args if isinstance(each, np.ndarray)]
+    for part in result if type(result) is tuple else [result]:
+        is_array = isinstance(part, np.ndarray) and part.size
+        if is_array and not any(np.may_share_memory(part, each) for each in arrays):
             raise TypeError(
                 "A cpu= twin must write into its arguments, as `y[...] = 2 * x` does, but this "
                 "one returned a new array."

@@ -78,11 +78,14 @@ struct asyncuda_type<void> {
   static const asyncuda_code asyncuda_value = 0;
 };
 
-// What a pointer's array must hold. Rows count as their items, and a complex number as two.
+// What a pointer's array must hold. Rows count as their items, with bit 14 set, and a complex
+// number as two.
 template <class asyncuda_T, class = char>
 struct asyncuda_items : asyncuda_type<asyncuda_T> {};
 template <class asyncuda_T, asyncuda_code asyncuda_count>
-struct asyncuda_items<asyncuda_T[asyncuda_count]> : asyncuda_items<asyncuda_T> {};
+struct asyncuda_items<asyncuda_T[asyncuda_count]> {
+  static const asyncuda_code asyncuda_value = asyncuda_items<asyncuda_T>::asyncuda_value | 1 << 14;
+};
 template <class asyncuda_T>
 struct asyncuda_items<asyncuda_T, decltype(char(sizeof(((asyncuda_T*)0)->imag()) +
                                                 sizeof(typename asyncuda_T::value_type)))> {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .._errors import CompileError
 
 _PROBE = re.compile(r"_Z14asyncuda_probeI14asyncuda_codesIJ((?:Ly\d{1,20}E)*)EEEvv", re.ASCII)
-_POINTER, _CONST = 1 << 12, 1 << 13
+_POINTER, _CONST, _ROWS = 1 << 12, 1 << 13, 1 << 14
 _INTEGER_SIZES = (1, 2, 4, 8)
 # By the kind's letter and the element's size.
 _DTYPE_NAMES = {
@@ -32,6 +32,7 @@ class Parameter:
     lanes: int  # 4 for float4.
     size: int
     alignment: int
+    in_rows: bool = False  # As in `float x[][4]`.
 
     @property
     def passed_size(self) -> int:
@@ -64,5 +65,5 @@ def _decode(code: int) -> Parameter:
     if size and alignment and lanes and size % lanes == 0:
         element = "struct" if letter == "V" else _DTYPE_NAMES.get((letter, size // lanes))
         if element:
-            return Parameter(pointer, const, element, lanes, size, alignment)
+            return Parameter(pointer, const, element, lanes, size, alignment, bool(code & _ROWS))
     raise CompileError(f"Cannot read a kernel parameter's type from the code {code:#x}.")

@@ -166,7 +166,8 @@ async def test_wrong_launches_raise_at_the_call(gpu):
 @pytest.mark.parametrize(
     ("parameter", "right", "wrong"),
     [
-        ("float x[][4]", ["f4"], ["f8", "i4"]),
+        ("float x[][4]", ["f4", "c8", "f4,f4,f4,f4"], ["f8", "i4", "c16", "S16"]),
+        ("const char x[][16]", ["S16", "u1"], ["i4"]),
         ("const volatile short (*x)[2][2]", ["i2"], ["f2"]),
         ("cuda::std::complex<float>* x", ["c8", "f4"], ["f8", "c16"]),
         ("const cuda::std::complex<double>* x", ["c16", "f8"], ["c8"]),
@@ -206,6 +207,7 @@ async def test_a_twin_whose_work_would_be_dropped_is_an_error(twin, message):
             await kernel.launch(gpu.zeros(8, "f4"), grid=1, block=1)
 
 
+@only_simulated
 async def test_a_twin_gets_a_list_as_it_was_at_the_launch(gpu, sim):
     seen, pair = [], [0, 0]
     kernel = await gpu.kernel("__global__ void k(int2 v) {}", "k", cpu=seen.append)
