@@ -41,8 +41,8 @@ from .._pipelines.refills import skipped_parts, with_cuda_tensors_cloned
 from .._scheduler.op import DEVICE_ONLY, Op
 from .._scheduler.scheduler import Scheduler
 from .._scheduler.trace import Trace
+from .._serving.batch_sizes import Shapes
 from .._serving.entry import BatcherEntry
-from .._serving.shapes import Shapes
 from .._stack.stack import stack
 from .._structures.tree import checked_skip
 from .._turns.turns import Turns

@@ -226,13 +226,18 @@ class Study:
                 arrays.append(array)
         return self._spans(arrays)
 
-    def _persistent(self, reach: Reach | None = None) -> list[Span]:
-        touched = [Span(each.data_ptr(), each.nbytes(), each) for each in self._touches.storages]
-        spans = [*self._given, *touched, *self._spans_of(reach or self._after)]
+    def _touched(self) -> list[Span]:
+        storages = self._touches.storages
+        return [*self._given, *(Span(each.data_ptr(), each.nbytes(), each) for each in storages)]
+
+    def _persistent(self) -> list[Span]:
+        spans = [*self._touched(), *self._spans_of(self._after)]
         return list({id(span.owner): span for span in spans}.values())
 
     def _restore(self, reach: Reach) -> list[Span]:
-        spans = [*self._persistent(reach), *self.state]
+        scripted, may_use = set(map(id, reach.scripted)), self._executed.may_use
+        unseen = [x for x, path in reach.arrays.values() if id(x) in scripted or may_use(path)]
+        spans = [*self._touched(), *self._spans(unseen), *self.state]
         return self._touches.restore(span.owner for span in spans)
 
     def _values(self, outputs: Outputs) -> list[NDArray[Any]]:

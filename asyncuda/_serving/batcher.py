@@ -19,9 +19,9 @@ from .._scheduler.failure import Failure
 from .._scheduler.lane import Lane
 from .._scheduler.op import DEVICE_ONLY, INTERNAL, NO_HOOKS, Op, Operation, settle_all
 from .._scheduler.scheduler import Scheduler
+from .batch_sizes import Shapes
 from .batches import Model, Slot
 from .samples import Parts
-from .shapes import Shapes
 from .waiting import Request, Waiting
 
 _GRACE = 3  # Turns of the loop, in which the callers who were just answered may call again.

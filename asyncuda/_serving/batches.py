@@ -168,6 +168,8 @@ class Model:
             result = bring_down(made, self.services.resources.backend, self.streams.main)
             result = result.with_whole(self.answers.row_lists)
             self.answers.check_rows(result, len(samples))
+            moved = sum(result.leaves[at].nbytes for at in self.answers.arrays)
+            self.services.scheduler.moved_by_callers[DOWNLOAD] += moved
             return result.leaves
 
         job = Run(self.services, call, self.streams, Permit(accesses), self.caller)

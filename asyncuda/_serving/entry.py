@@ -22,12 +22,12 @@ from .._models.uses import check_call
 from .._turns.stream import CurrentStreams
 from .._util import brief, whole_number
 from .answers import Answers
+from .batch_sizes import Shapes
 from .batcher import Batcher
 from .batches import STAGED_BYTES, Model, Slot
 from .pinned_rows import PinnedRows
 from .probe import Probe
 from .samples import BATCHER, Samples
-from .shapes import Shapes
 from .trial_batches import Example
 
 _T = TypeVar("_T")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .batch_sizes import Shapes
 from .samples import BATCHER, Parts, Samples
-from .shapes import Shapes
 
 _NEIGHBOURS = 3
 _MOST_TRIES = 32  # A shuffle of few values often changes nothing.

@@ -4,8 +4,8 @@ from itertools import islice
 from typing import Any
 
 from .._scheduler.op import Operation
+from .batch_sizes import Shapes
 from .samples import Parts
-from .shapes import Shapes
 
 Request = tuple[Operation[Any], Parts, int, float]  # With its length, and the time of its call.
 

@@ -25,6 +25,7 @@ LIBRARIES = {
 MODULE_PARTS = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 _VIEWS = ("items", "keys", "values")
 _LOOPS = ("GET_ITER", "DICT_MERGE", "DICT_UPDATE")
+_INDEXING = ("BINARY_SUBSCR", "BINARY_OP")
 _PICKING = {"max", "min", "reversed", "sorted", *_VIEWS}
 _READS_ENVIRONMENT = os.environ.__getitem__.__code__
 _TORCH_DRAW = re.compile(r"rand(n|int|perm|om)?(_|_like)?|(bernoulli|multinomial|normal|uniform)_?")
@@ -43,7 +44,9 @@ class Executed:
         self.variables: set[ContextVar[Any]] = set()  # Those that were read.
         self.appended_to: set[int] = set()  # The ids of those containers.
         self.uses_cupys_draws = self.may_use_numpys_draws = False
-        self._loaded: set[str] = set()  # Its own code's names, but for those of calls' results.
+        self._attributes: set[str] = set()  # All the names that are no mere strings.
+        self._loaded: set[object] = set()  # Its own code's variables, attributes and keys.
+        self._indexed: set[object] = set()  # Those that may take a key that it works out.
         self._gone_through: set[str] = set()  # The names of what its own code loops over.
         self._spread: set[str] = set()  # Those of what it may give to `vars` or `asdict`.
         self._filled: set[str] = set()  # Those in code that stores items, as a cache's does.
@@ -67,7 +70,16 @@ class Executed:
 
     def spells_out(self, path: str) -> bool:
         """A stricter test, for data that often lies unread beside a model, as a rollout does."""
-        return _last_name(path) in self._loaded
+        holder = _last_name(re.sub(r"(\[[^][]*])+$", "", path))
+        is_picked = path.endswith("]") and holder in self._indexed | self._gone_through
+        return is_picked or _last_name(path) in self._loaded
+
+    def may_use(self, path: str) -> bool:
+        """False for an attribute that is within reach only since some string spells its name."""
+        _, dot, name = path.rpartition(".")
+        if not (dot and name.isidentifier()) or name == "grad" or "getattr" in self.own_names:
+            return True
+        return name in self._attributes or name not in self.own_names
 
     def may_build(self, name: str, path: str) -> bool:
         """Whether it may read that attribute of the object there, without spelling it out."""
@@ -92,6 +104,7 @@ class Executed:
             self.uses_cupys_draws |= module.startswith("cupy.random")
             if not module.startswith("asyncuda."):
                 self.names |= names
+                self._attributes.update(code.co_names, code.co_freevars)
             if not is_library(module):
                 self._note_own_code(frame, names)
 
@@ -103,9 +116,7 @@ class Executed:
         for load, use in pairwise(dis.get_instructions(frame.f_code)):
             name = load.argval if load.opname.startswith("LOAD") else None
             attribute = use.argval if use.opcode in dis.hasname else None
-            is_of_result = "CALL" in load.opname and use.opname == "LOAD_ATTR"
-            if use.opname.startswith("LOAD") and type(use.argval) is str and not is_of_result:
-                self._loaded.add(use.argval)
+            self._note_load(load, use)
             if use.opname == "STORE_SUBSCR" or attribute == "setdefault":
                 self._filled |= names | {*frame.f_code.co_freevars}
             elif type(name) is not str:
@@ -116,6 +127,21 @@ class Executed:
                 self._spread.add(name)
             elif name in ("np", "numpy") and attribute == "random":
                 self.may_use_numpys_draws |= frame.f_code not in self._evaluating
+
+    def _note_load(self, load: dis.Instruction, then: dis.Instruction) -> None:
+        is_key = load.opname == "LOAD_CONST" and (then.opname in _INDEXING or "CALL" in then.opname)
+        if is_key or load.opname in ("LOAD_DEREF", "LOAD_GLOBAL"):
+            self._loaded.add(load.argval)
+        if then.opname == "LOAD_ATTR" and "CALL" not in load.opname:
+            self._loaded.add(then.argval)
+        is_named = then.opcode in dis.hasname and then.opname != "LOAD_GLOBAL"
+        is_text = then.opname == "LOAD_CONST" and type(then.argval) is str
+        if (
+            load.opname.startswith("LOAD")
+            and then.opname.startswith("LOAD")
+            and not (is_named or is_text)
+        ):
+            self._indexed.add(load.argval)
 
     def _note_draw(self, frame: FrameType, called: Any) -> None:
         frame = _caller_of(frame, "random")

@@ -100,6 +100,7 @@ def settings(monkeypatch, stack):
     frame, series = pd.DataFrame({"gain": [1.0], "name": ["a"]}), pd.Series({"gain": 1.0})
     variable, shared = contextvars.ContextVar("gain", default=1), multiprocessing.Value("d", 1)
     frozen, lone = MappingProxyType(plain := {"gain": 1}), multiprocessing.RawValue("d", 1)
+    prices, region, tables = {"eu": pd.DataFrame({"a": [1.0]})}, "eu", [np.ones(2000)]
     parser["model"], identity = {"gain": "1"}, nn.Identity()
     hook = partial(nn.modules.module.register_module_forward_hook, lambda *_: 2)
     return {
@@ -116,6 +117,11 @@ def settings(monkeypatch, stack):
             lambda: parser.set("model", "gain", "2"),
         ),
         "options.* went": (lambda: options.gain, lambda: setattr(options, "gain", 2)),
+        r"item of prices.'eu": (
+            lambda: prices[region].loc[0, "a"],
+            lambda: prices["eu"].update({"a": [2.0]}),
+        ),
+        r"tables\[0], which": (lambda: tables[0][3], lambda: tables[0].put(3, 2)),
         "schedule, which": (lambda: schedule[4000], lambda: schedule.put(4000, 2)),
         "item of shared": (lambda: shared.value, lambda: setattr(shared, "value", 2)),
         "item of lone": (lambda: lone.value, lambda: setattr(lone, "value", 2)),
@@ -295,10 +301,12 @@ async def test_what_lies_unread_beside_a_model_may_change_during_a_capture_and_a
     class Agent(nn.Module):
         def __init__(self):
             super().__init__()
+            self.actions, self.rewards = torch.zeros_like(x), np.zeros(2048)
             self.values, self.critic = np.zeros(2048), nn.BatchNorm1d(2).to(x.device)
 
         def forward(self, x):
-            return x.max(-1).values
+            rewards = x.max(-1).values
+            return {"actions": rewards}
 
     steps, request = multiprocessing.Value("i", 0), contextvars.ContextVar("request")
     run, gate = {"agent": Agent(), "losses": np.zeros(9999), "steps": steps, "id": request}, Gate()
@@ -306,6 +314,7 @@ async def test_what_lies_unread_beside_a_model_may_change_during_a_capture_and_a
     def work():
         run["agent"].critic(torch.stack([x, x]))
         run["agent"].values[0] = run["losses"][0] = steps.value = steps.value + 1
+        run["agent"].rewards[0] = run["agent"].actions[0] = steps.value
         request.set(steps.value)
 
     capturing = asyncio.create_task(gpu.capture(lambda x: gate.wait() or run["agent"](x), x))
@@ -313,8 +322,9 @@ async def test_what_lies_unread_beside_a_model_may_change_during_a_capture_and_a
     work()
     gate.open()
     graph = await capturing
+    assert run["agent"].actions.tolist() == [1, 0]
     work()
-    assert await gpu.download(await graph(x)) == 1
+    assert await gpu.download(await graph(x)) == {"actions": 1}
     assert run["agent"].critic.num_batches_tracked == steps.value == 2
 
 
