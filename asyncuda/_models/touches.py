@@ -109,6 +109,8 @@ class Touches:
                     self.exposed.add(span.owner)
                 if is_written or is_exposed or span.nbytes <= _ALWAYS_SAVED:
                     self.save(span)
+        if name == "grad_fn" and sys._getframe(2).f_globals["__name__"] == "torch.autograd.graph":
+            name = "backward"  # It is making an edge, and no mode sees a pass that starts from one.
         if name not in ("backward", "grad"):
             return []
         if name == "backward":

@@ -328,6 +328,17 @@ async def test_what_lies_unread_beside_a_model_may_change_during_a_capture_and_a
     assert run["agent"].critic.num_batches_tracked == steps.value == 2
 
 
+async def test_a_pass_from_an_edge_leaves_the_gradients_as_they_were(gpu, x):
+    weight = nn.Parameter(x.clone())
+    weight.grad = torch.zeros_like(x)
+
+    def step(x):
+        torch.autograd.backward([torch.autograd.graph.get_gradient_edge(weight * x)], [x])
+
+    await gpu.capture(step, x)
+    assert weight.grad.tolist() == [0, 0]
+
+
 async def test_gradients_that_only_a_first_step_would_use_are_kept(gpu, x):
     weight = nn.Parameter(x.clone())
     weight.grad, optimizer = x * 5, torch.optim.SGD([weight], lr=1)
