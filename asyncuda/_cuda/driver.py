@@ -25,6 +25,7 @@ _NOT_FOUND = 500
 ALREADY_REGISTERED = 712
 LARGEST_UNPINNED = 64 * 1024  # The driver takes this much along in the call itself.
 _NOT_REGISTERED = 713
+_CAPTURE_IMPLICIT = 906
 _UNKNOWN = 999
 _LEGACY_DEFAULT_STREAM = 1
 _WAY_OUT = 'To run without one, use asyncuda.open("sim") or set ASYNCUDA_DEVICE=sim.'
@@ -165,6 +166,15 @@ class Driver:
 
     def synchronize(self, stream: int) -> None:
         self._call("cuStreamSynchronize", stream)
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether waiting for it would ruin a graph capture."""
+        try:
+            return bool(int(self._call("cuStreamIsCapturing", stream)))
+        except CudaError as error:
+            if error.code != _CAPTURE_IMPLICIT:
+                raise
+            return True
 
     def destroy_stream(self, stream: int) -> None:
         self._call("cuStreamDestroy", stream)

@@ -25,6 +25,7 @@ from .teardown import Teardown, clean_up, exiting
 
 _NORMAL_STREAMS = 32
 _OTHER_STREAMS = 8  # Of each other kind.
+_CAPTURE_PATIENCE = 5.0  # Seconds. The thread that captures may be the one that waits to close.
 _EXIT_PATIENCE = 2.0  # Seconds, for an engine that is stuck in the driver.
 
 
@@ -217,15 +218,22 @@ class Resources:
             _running.discard(self)
         held, streams = self.exports.close()
 
-        def wait_for_consumers() -> None:
-            clean_up([partial(self.driver.synchronize, each) for each in streams])
+        def wait_for_consumers(patience: float) -> None:
+            clean_up([partial(self._wait_for, each, patience) for each in streams])
 
         def wait_for_exports() -> None:
             self.exports.wait_until_returned()
-            wait_for_consumers()
+            wait_for_consumers(math.inf)
 
         self.teardown.still_exported(held, wait_for_exports)
-        wait_for_consumers()
+        wait_for_consumers(_CAPTURE_PATIENCE)
+
+    def _wait_for(self, stream: int, patience: float) -> None:
+        """Its owner may be capturing a graph on it by now, which a wait would ruin."""
+        give_up = time.monotonic() + patience
+        while self.driver.is_capturing(stream) and time.monotonic() < give_up:
+            time.sleep(0.001)
+        self.driver.synchronize(stream)
 
 
 _running: set[Resources] = set()

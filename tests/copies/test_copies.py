@@ -105,7 +105,7 @@ async def test_the_source_lives_until_the_copy_is_done_and_no_longer(gpu, sim, s
     await until(lambda: alive() is None)
 
 
-async def test_results_stay_valid_after_close(device):
+async def test_results_stay_valid_after_close(device, alone_on_the_gpu):
     a = noise(5 * MiB)
     async with asyncuda.open(device, pinned_limit=64 * MiB) as gpu:
         x = await gpu.upload(a)

@@ -146,6 +146,25 @@ async def test_traffic_does_not_break_a_graph_capture(gpu, kernels):
     assert (await gpu.download(total) == 2).all()
 
 
+async def test_a_closed_devices_last_export_may_go_during_a_capture_on_its_stream(gpu):
+    torch = pytest.importorskip("torch")
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    total, x = torch.zeros(8, device="cuda").add_(0), await gpu.upload(noise(MiB))
+    with torch.cuda.stream(stream):
+        tensor = torch.from_dlpack(x)
+    await gpu.aclose()
+    releasing = gpu._resources.driver_thread
+    gc.collect()
+    with torch.cuda.graph(graph, stream=stream):
+        total.add_(1)
+        del tensor
+        releasing.join(0.3)  # It would be over by then, if it did not wait for the capture.
+        total.add_(1)
+    releasing.join()
+    graph.replay()
+    assert total.tolist() == [2] * 8
+
+
 async def test_odd_cupy_arrays_keep_their_values_and_dtype(gpu):
     cp = pytest.importorskip("cupy")
     assert (await gpu.download(cp.arange(8)[::-1])).tolist() == list(range(7, -1, -1))
