@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from support import MiB, assert_same, noise
+from support import MiB, assert_same, noise, run_child
 
 pytestmark = [
     pytest.mark.anyio,
@@ -128,22 +128,35 @@ async def test_tensors_that_pytorch_pinned(gpu):
     assert torch.equal(out, source)
 
 
-async def test_traffic_does_not_break_a_graph_capture(gpu, kernels):
-    torch = pytest.importorskip("torch")
-    graph, total = torch.cuda.CUDAGraph(), torch.zeros(8, device="cuda").add_(0)
-    gc.collect()  # Freeing an earlier test's graphs or pools would break the capture.
-    with torch.cuda.graph(graph):
-        total.add_(1)
-        x = gpu.empty(8 * MiB, np.float32)  # Maps pages, and below, pins memory.
-        gpu.upload(noise(8 * MiB), out=x)
-        kernels.add(x, x, 1)
-        download = gpu.download(x)
-        while not download.done():  # Awaiting would let other tasks into the capture.
-            pass
-        total.add_(1)
-    graph.replay()
-    assert_same(await download, noise(8 * MiB) + 1)
-    assert (await gpu.download(total) == 2).all()
+TRAFFIC = """
+import torch
+
+async def main():
+    async with asyncuda.open() as gpu:
+        kernels = await Kernels.load(gpu)
+        graph, total = torch.cuda.CUDAGraph(), torch.zeros(8, device="cuda").add_(0)
+        with torch.cuda.graph(graph):
+            total.add_(1)
+            x = gpu.empty(8 * MiB, np.float32)  # Maps pages, and below, pins memory.
+            gpu.upload(noise(8 * MiB), out=x)
+            kernels.add(x, x, 1)
+            download = gpu.download(x)
+            while not download.done():  # Awaiting would let other tasks into the capture.
+                pass
+            total.add_(1)
+        graph.replay()
+        assert_same(await download, noise(8 * MiB) + 1)
+        assert (await gpu.download(total) == 2).all()
+
+asyncio.run(main())
+"""
+
+
+def test_traffic_does_not_break_a_graph_capture(device):
+    """In its own process, since any thread's query breaks such a capture, and JAX's polls."""
+    pytest.importorskip("torch")
+    child = run_child(device, TRAFFIC)
+    assert child.returncode == 0, child.stderr
 
 
 async def test_a_closed_devices_last_export_may_go_during_a_capture_on_its_stream(gpu):
@@ -155,7 +168,7 @@ async def test_a_closed_devices_last_export_may_go_during_a_capture_on_its_strea
     await gpu.aclose()
     releasing = gpu._resources.driver_thread
     gc.collect()
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
         total.add_(1)
         del tensor
         releasing.join(0.3)  # It would be over by then, if it did not wait for the capture.
