@@ -170,7 +170,7 @@ class Reach:
         if not issubclass(cls, dict | list | tuple | deque) or len(value) > _MOST_ITEMS:
             return
         is_dict, is_short = issubclass(cls, dict), len(value) <= _MOST_PLAIN_ITEMS
-        items = list(dict.items(value) if is_dict else enumerate(value))
+        items = _pairs_in(value) if is_dict else list(enumerate(list(value)))
         if is_dict and not is_module_part:
             self.keyed.append(Place(value, ..., len(items), path))
             items = self._without_bystanders(items)
@@ -226,7 +226,7 @@ class Reach:
         self.holders[id(holder)] = holder
         if holder is attributes and cls is not ModuleType:
             self.keyed.append(Place(holder, ..., len(holder), f"{path}.__dict__"))
-        for name, item in list(attributes.items()):
+        for name, item in _pairs_in(attributes if holder is attributes else dict(attributes)):
             if is_module and name == "_c":  # TorchScript keeps a module's flag there.
                 self._add(value, "training", value.training, f"{path}.training")
             elif is_module and name in MODULE_PARTS:
@@ -324,9 +324,15 @@ def is_plain(value: object) -> bool:
     return cls in SCALARS or issubclass(cls, enum.Enum) or cls.__name__ in ("dtype", "device")
 
 
+def _pairs_in(holder: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    """The keys come first, since making a pair can start a collection, and let other threads in."""
+    pairs = ((key, dict.get(holder, key, MISSING)) for key in list(dict.keys(holder)))
+    return [pair for pair in pairs if pair[1] is not MISSING]
+
+
 def _class_members(classes: list[type]) -> Iterator[tuple[type, str, Any]]:
     for cls in classes:
-        for name, member in list(vars(cls).items()):
+        for name, member in vars(cls).copy().items():
             if isinstance(member, staticmethod | classmethod | property):
                 yield cls, name, member.fget if isinstance(member, property) else member.__func__
             elif type(member) is FunctionType or not name.startswith("__"):

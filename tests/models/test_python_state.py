@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import configparser
 import contextvars
+import gc
 import multiprocessing
 import os
 import random
@@ -351,3 +352,25 @@ async def test_gradients_that_only_a_first_step_would_use_are_kept(gpu, x):
     with pytest.raises(asyncuda.CudaError, match=r"only its first call sets .*\.grad"):
         await gpu.capture(step, x)
     assert weight.grad.tolist() == [5, 5] and weight.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("kind", ["dict", "deque", "attributes"])
+async def test_a_container_may_grow_while_a_capture_looks_through_it(gpu, x, kind):
+    """A collection can let another thread in at any allocation. Here it does the work itself."""
+    sessions, log, owner = {}, deque(), argparse.Namespace()
+    holder = vars(owner) if kind == "attributes" else sessions
+
+    def grow(*_):
+        if len(log) + len(holder) < 15_000:
+            log.append(0) if kind == "deque" else holder.update({f"s{len(holder)}": 0})
+
+    for _ in range(5000):
+        grow()
+    model = nn.Linear(2, 2).to(x.device)
+    state = {"model": model, "sessions": sessions, "log": log, "owner": owner}
+    gc.callbacks.append(grow)
+    try:
+        graph = await gpu.capture(lambda x: state["model"](x), x)
+    finally:
+        gc.callbacks.remove(grow)
+    assert np.allclose(await gpu.download(await graph(x)), model(x).tolist())
