@@ -38,12 +38,11 @@ import asyncuda
 
 from ._arrays.array import become, holder_of, layout_of, owner_of
 from ._arrays.layout import array_layout
+from ._copies.builder import TIGHT, Padding
 from ._loop.shared import BorrowedLoop
 from ._scheduler.failure import copy_of
 
 __all__ = ["DevicePlugin", "blocking_device", "device"]
-
-Padding = tuple[int | None, int]  # `row_align` and `row_axis`.
 
 
 @dataclass
@@ -277,7 +276,7 @@ def _take_apart(array: asyncuda.DeviceArray) -> tuple[Any, ...]:
     except (asyncuda.AsyncudaError, ValueError) as error:
         content = bare = copy_of(error)
         bare.__cause__ = bare.__context__ = None  # A user's class may not survive pickling.
-    padding = (layout.pitch, layout.row_axis) if layout.padded else (None, -1)
+    padding = (layout.pitch, layout.row_axis) if layout.padded else TIGHT
     return _put_together, (content, layout.shape, layout.dtype, padding)
 
 
@@ -299,14 +298,14 @@ def _put_together(
             error.add_note("The array came from another worker, and this one could not take it.")
             holder = _Undelivered(content, padding, copy_of(error))
     array = asyncuda.DeviceArray(entry.gpu._scheduler, holder, array_layout(dtype, shape), 0)
-    if holder.error is not content:
+    if not isinstance(content, Exception):
         entry.homeless[id(array)] = array
     return array
 
 
 def _upload(entry: _WorkerDevice, host: NDArray[Any], padding: Padding) -> asyncuda.DeviceArray:
-    array: asyncuda.DeviceArray
-    array = entry.blocking.empty_like(host, row_align=padding[0], row_axis=padding[1])
+    align, axis = padding
+    array: asyncuda.DeviceArray = entry.blocking.empty_like(host, row_align=align, row_axis=axis)
     entry.blocking.upload(host, out=array)  # Whoever uses the array follows this.
     return array
 

@@ -260,7 +260,7 @@ class Snapshot(Job):
         if self._landing is not None and self.has_returned:
             for host, start in self._landed:
                 ctypes.memmove(address(host), start, host.nbytes)
-                self._scheduler.moved_by_callers[DOWNLOAD] += host.nbytes
+            self._scheduler.moved_by_callers[DOWNLOAD] += self.nbytes
         self.found, self._moves, self._keep, self._landed = [], [], [], []
         self._landing = self._sums = None
 

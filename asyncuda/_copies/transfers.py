@@ -22,7 +22,7 @@ from .._memory.pageable import SLOW_TO_FREE
 from .._memory.pinned_pool import PinnedPool
 from .._scheduler.block import Access
 from .._scheduler.lane import OVERWRITE, READ, Lane
-from .._scheduler.op import BORROWING, NO_HOOKS, RUNNING, Hooks, Operation
+from .._scheduler.op import BORROWING, NO_HOOKS, Hooks, Operation
 from .._scheduler.scheduler import Scheduler
 from .._structures.tree import Tree, checked_skip, name_the_leaf
 from .._turns.turns import Turns
@@ -176,12 +176,8 @@ class Transfers:
             usual, skip = (torch.Tensor, DeviceArray, np.ndarray), checked_skip(skip, op.name)
             leaves = Tree(out, usual, torch.is_tensor, f"{op.name}: out", skip).leaves
             if tensors := [each for each in leaves if isinstance(each, torch.Tensor)]:
-                run, runs = (
-                    self.scheduler.ops.get(op.lane.filler),
-                    self.scheduler.in_flight[RUNNING],
-                )
                 self._turns.note_change(None, tensors)
-                self._turns.overwrites.add(op, tensors, run and run.hooks.job, now=not runs)
+                self._turns.overwrites.add(op, tensors)
         return op
 
     def new_builder(

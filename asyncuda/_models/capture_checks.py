@@ -51,7 +51,7 @@ class Study:
         self._unwatched: set[int] = set()
         self._keeps_changes = False
         # No mode sees writes to CuPy's arrays, ours or TorchScript's buffers.
-        for span in [*self._given, *self._spans_of(self._before, is_saving=True)]:
+        for span in [*self._given, *self._spans(_saved_beforehand(self._before))]:
             self._touches.save(span)
 
     def observe(self, call: Callable[[], Any]) -> None:
@@ -209,22 +209,8 @@ class Study:
     def _spans(self, arrays: list[Any]) -> list[Span]:
         return list(filter(None, (span_of(each, self._backend) for each in arrays)))
 
-    def _spans_of(self, reach: Reach, *, is_saving: bool = False) -> list[Span]:
-        torch, arrays = sys.modules.get("torch"), []
-        for array, _ in reach.arrays.values():
-            # Another task may be training what the function leaves alone, so little is put back.
-            is_seen = (
-                torch
-                and isinstance(array, torch.Tensor)
-                and (
-                    array.requires_grad
-                    or array.numel() > 4096
-                    or id(array) in reach.norm_statistics
-                )
-            )
-            if not (is_saving and is_seen):
-                arrays.append(array)
-        return self._spans(arrays)
+    def _spans_of(self, reach: Reach) -> list[Span]:
+        return self._spans([array for array, _ in reach.arrays.values()])
 
     def _touched(self) -> list[Span]:
         storages = self._touches.storages
@@ -336,6 +322,17 @@ def differs(one: NDArray[Any], other: NDArray[Any], share: float = 0) -> bool:
     if (np.isnan(one.astype(wide)) != np.isnan(other.astype(wide))).any():
         return True
     return bool(np.linalg.norm(a - b) > share * np.linalg.norm(a))
+
+
+def _saved_beforehand(reach: Reach) -> list[Any]:
+    """Few tensors are, since another task may be training what the function leaves alone."""
+    tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
+    return [
+        x
+        for x, _ in reach.arrays.values()
+        if not isinstance(x, tensor)
+        or not (x.requires_grad or x.numel() > 4096 or id(x) in reach.norm_statistics)
+    ]
 
 
 def _memories_of(arrays: Iterable[tuple[Any, str]]) -> list[tuple[Any, Any, str]]:

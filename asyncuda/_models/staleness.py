@@ -27,7 +27,8 @@ def host_bytes(array: Any, is_simulated: bool, most: int = _SMALL) -> bytes | No
     """The values of a small array in host memory, which a kernel may take as a constant."""
     if not (isinstance(array, np.ndarray) or is_simulated) and getattr(array, "is_cpu", False):
         with suppress(RuntimeError, TypeError, ValueError):  # NumPy cannot show every tensor.
-            if array.nbytes <= _SMALL or not array.is_pinned():  # A graph may copy from that.
+            # A bigger one that is pinned is there for the graph to copy from.
+            if array.nbytes <= _SMALL or (array.nbytes <= most and not array.is_pinned()):
                 array = as_host_array(array.detach(), "it")
     return array.tobytes() if isinstance(array, np.ndarray) and array.nbytes <= most else None
 
@@ -58,7 +59,10 @@ class Watch:
         self._name, self._keys, self._executed = name, keys, executed
         self._is_simulated = is_simulated
         self._variables = [each for each in variables if each.holder in executed.variables]
-        self._environment = {key: os.environ.get(key) for key in executed.environment}
+        self._environment = [
+            Place(os.environ, key, os.environ.get(key), f"os.environ[{key!r}]")
+            for key in executed.environment
+        ]
         self._places = [place for place in places if place.value is not MISSING]
         self._flat = [field for place in self._places for field in place[:3]]
         self._whole = [(place, _copy_of(place.holder)) for place in whole]
@@ -113,8 +117,8 @@ class Watch:
         for place, items in self._whole:
             if not _has_items(place.holder, items):
                 raise self._stale(f"an item of {place.path} has changed")
-        for key, value in self._environment.items():
-            self._value_of(Place(None, key, value, f"os.environ[{key!r}]"), os.environ.get(key))
+        for place in self._environment:
+            self._value_of(place, os.environ.get(place.key))
         for array, path, values in self._on_host:
             if host_bytes(array, self._is_simulated, _LARGEST) != values:
                 raise self._stale(f"{path}, which is in host memory, has changed")

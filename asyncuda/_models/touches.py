@@ -111,16 +111,21 @@ class Touches:
                     self.save(span)
         if name == "grad_fn" and sys._getframe(2).f_globals["__name__"] == "torch.autograd.graph":
             name = "backward"  # It is making an edge, and no mode sees a pass that starts from one.
-        if name not in ("backward", "grad"):
-            return []
         if name == "backward":
-            nodes = _nodes_behind(args[0])
-            operands = [each.variable for each in nodes if each.name().endswith("AccumulateGrad")]
-            custom = sys.modules["torch"].autograd.function.BackwardCFunction
-            if any(isinstance(each, custom) for each in nodes):  # A checkpoint hides its leaves.
-                used = (*self.tensors.values(), *self._scripted)
-                operands += [each for each in used if getattr(each, "requires_grad", False)]
-        new = {id(each): each for each in operands if each.is_leaf and id(each) not in self.graded}
+            return self._newly_graded(self._reached_by_backward(args[0]))
+        return self._newly_graded(operands) if name == "grad" else []
+
+    def _reached_by_backward(self, results: Any) -> list[Any]:
+        nodes = _nodes_behind(results)
+        leaves = [each.variable for each in nodes if each.name().endswith("AccumulateGrad")]
+        custom = sys.modules["torch"].autograd.function.BackwardCFunction
+        if any(isinstance(each, custom) for each in nodes):  # A checkpoint hides its leaves.
+            used = (*self.tensors.values(), *self._scripted)
+            leaves += [each for each in used if getattr(each, "requires_grad", False)]
+        return leaves
+
+    def _newly_graded(self, tensors: list[Any]) -> list[Any]:
+        new = {id(each): each for each in tensors if each.is_leaf and id(each) not in self.graded}
         self.graded.update(new)
         return list(new.values())
 

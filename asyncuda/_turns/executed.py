@@ -71,7 +71,7 @@ class Executed:
     def spells_out(self, path: str) -> bool:
         """A stricter test, for data that often lies unread beside a model, as a rollout does."""
         holder = _last_name(re.sub(r"(\[[^][]*])+$", "", path))
-        is_picked = path.endswith("]") and holder in self._indexed | self._gone_through
+        is_picked = path.endswith("]") and (holder in self._indexed or holder in self._gone_through)
         return is_picked or _last_name(path) in self._loaded
 
     def may_use(self, path: str) -> bool:

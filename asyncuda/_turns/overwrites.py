@@ -10,20 +10,26 @@ from collections.abc import Container
 from functools import partial
 from typing import Any
 
-from .._scheduler.op import Operation
+from .._scheduler.op import RUNNING, Operation
+from .._scheduler.scheduler import Scheduler
 
 
 class Overwrites:
-    def __init__(self) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         # By the copy's id: its tensors, and the job of its task's last run before it.
         self.untold: dict[int, tuple[list[Any], object]] = {}
         self._lock = threading.RLock()  # Telling twice would fail a run that began in between.
 
-    def add(self, op: Operation[Any], tensors: list[Any], job_before: object, *, now: bool) -> None:
-        if not now:  # Views share a version, and a run may be using another part.
-            tensors = [each for each in tensors if each.nbytes >= each.untyped_storage().nbytes()]
-        self.untold[op.id] = tensors, job_before
-        if now or op.is_done:
+    def add(self, op: Operation[Any], tensors: list[Any]) -> None:
+        if not self._scheduler.in_flight[RUNNING]:
+            sys.modules["torch"].autograd.graph.increment_version(tensors)
+            return
+        # Views share a version, and a run may be using another part.
+        whole = [each for each in tensors if each.nbytes >= each.untyped_storage().nbytes()]
+        run = self._scheduler.ops.get(op.lane.filler)
+        self.untold[op.id] = whole, run and run.hooks.job
+        if op.is_done:
             self._tell(op.id)
         else:
             op.hooks = op.hooks._replace(on_done=partial(self._tell, op.id))

@@ -72,7 +72,7 @@ class Turns:
         # the next such list. So whoever keeps it can later find all that came after.
         self.next_change: list[Any] = []
         self.changes = 0  # How many such turns there have been.
-        self.overwrites = Overwrites()
+        self.overwrites = Overwrites(scheduler)
         self._scheduler = scheduler
         self._resources = resources
         self._driver = resources.driver
