@@ -16,6 +16,7 @@ from support import (
     in_task,
     noise,
     only_simulated,
+    run_child,
     until,
     until_empty,
 )
@@ -310,23 +311,36 @@ async def test_small_tensors_neither_wait_for_a_step_nor_block_behind_it(gpu, wh
     assert_same(await op, a + 1)
 
 
+ANOTHER_THREADS_CAPTURE = """
+import torch
+
+async def main():
+    async with asyncuda.open() as gpu:
+        x = await gpu.upload(noise(8), convert=asyncuda.to_torch)
+        y, graph, gate = torch.zeros(4, device="cuda").add_(0), torch.cuda.CUDAGraph(), Gate()
+
+        def capture():
+            with torch.cuda.graph(graph):
+                y.add_(1)
+                gate.wait()
+
+        capturing = asyncio.create_task(asyncio.to_thread(capture))
+        await gate.until_reached()
+        assert_same(await gpu.download(x), noise(8))
+        gate.open()
+        await capturing
+        graph.replay()
+        assert y.tolist() == [1] * 4
+
+asyncio.run(main())
+"""
+
+
 @on_a_gpu
-async def test_small_tensors_leave_another_threads_capture_whole(gpu, where):
-    x, graph, gate = await gpu.upload(noise(8), convert=to_torch), torch.cuda.CUDAGraph(), Gate()
-    y = torch.zeros(4, device=where)
-
-    def capture():
-        with torch.cuda.graph(graph):
-            y.add_(1)
-            gate.wait()
-
-    capturing = asyncio.create_task(asyncio.to_thread(capture))
-    await gate.until_reached()
-    assert_same(await gpu.download(x), noise(8))
-    gate.open()
-    await capturing
-    graph.replay()
-    assert y.tolist() == [1] * 4
+def test_small_tensors_leave_another_threads_capture_whole(device):
+    """In its own process, since JAX, once loaded, breaks such a capture by polling its streams."""
+    child = run_child(device, ANOTHER_THREADS_CAPTURE)
+    assert child.returncode == 0, child.stderr
 
 
 @on_a_gpu
