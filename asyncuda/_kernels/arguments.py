@@ -150,6 +150,8 @@ def _holds(dtype: np.dtype[Any], parameter: Parameter) -> bool:
     if dtype.fields:
         is_compound = parameter.element == "struct" or parameter.lanes > 1
         return is_compound and dtype.itemsize == parameter.size
+    if parameter.members and dtype.kind in "iufc" and dtype.itemsize > 1:  # Bytes hold anything.
+        return dtype.name in parameter.members and parameter.size % dtype.itemsize == 0
     if parameter.element == "struct":
         # A struct that had such a float would be aligned for it.
         is_too_wide = dtype.kind in "fc" and dtype.alignment > parameter.alignment

@@ -11,10 +11,54 @@ struct __nv_fp8_e5m2;
 
 typedef unsigned long long asyncuda_code;
 
+// It can initialize a member of either type, and no other. Braces may be left out, so a list of
+// these reaches into nested structs and arrays.
+template <class asyncuda_A, class asyncuda_B = asyncuda_A>
+struct asyncuda_only {
+  __device__ static void asyncuda_takes(asyncuda_A*, int);
+  __device__ static void asyncuda_takes(asyncuda_B*, ...);
+  template <class asyncuda_T, class = decltype(asyncuda_takes((asyncuda_T*)0, 0))>
+  __device__ operator asyncuda_T() const;
+};
+struct asyncuda_any {
+  template <class asyncuda_T>
+  __device__ operator asyncuda_T() const;
+};
+
+template <class asyncuda_T, class... asyncuda_Items>
+__device__ auto asyncuda_fits(int) -> decltype(asyncuda_T{asyncuda_Items()...}, 'y');
+template <class...>
+__device__ int asyncuda_fits(...);
+#define ASYNCUDA_FITS(asyncuda_next) \
+  (sizeof(asyncuda_fits<asyncuda_T, asyncuda_Items..., asyncuda_next>(0)) == 1)
+
+// Whether every member of a struct takes such an item. It adds one at a time, and gives up at 32.
+template <bool asyncuda_goes_on, class asyncuda_T, class asyncuda_Item, class... asyncuda_Items>
+struct asyncuda_all {
+  typedef asyncuda_all<ASYNCUDA_FITS(asyncuda_Item) && sizeof...(asyncuda_Items) != 32, asyncuda_T,
+                       asyncuda_Item, asyncuda_Item, asyncuda_Items...>
+      asyncuda_longer;
+  static const bool asyncuda_value =
+      ASYNCUDA_FITS(asyncuda_Item) ? asyncuda_longer::asyncuda_value
+                                   : sizeof...(asyncuda_Items) && !ASYNCUDA_FITS(asyncuda_any);
+};
+template <class asyncuda_T, class asyncuda_Item, class... asyncuda_Items>
+struct asyncuda_all<false, asyncuda_T, asyncuda_Item, asyncuda_Items...> {
+  static const bool asyncuda_value = false;
+};
+#define ASYNCUDA_ALL(...)                                                        \
+  asyncuda_all<__is_aggregate(asyncuda_T) && __is_class(asyncuda_T), asyncuda_T, \
+               asyncuda_only<__VA_ARGS__>>::asyncuda_value
+
 // The kind's letter in the low byte, and above it how many elements of that kind the type holds.
+// A struct's letter says what its members are.
 template <class asyncuda_T, bool = __is_enum(asyncuda_T)>
 struct asyncuda_kind {
-  static const asyncuda_code asyncuda_value = 'V' | 1 << 8;
+  static const asyncuda_code asyncuda_value = (ASYNCUDA_ALL(float)           ? 'F'
+                                               : ASYNCUDA_ALL(double)        ? 'D'
+                                               : ASYNCUDA_ALL(int, unsigned) ? 'I'
+                                                                             : 'V') |
+                                              1 << 8;
 };
 template <class asyncuda_T>
 struct asyncuda_kind<asyncuda_T, true> : asyncuda_kind<__underlying_type(asyncuda_T)> {};
@@ -59,6 +103,8 @@ ASYNCUDA_KIND(__nv_bfloat16, 'B', 1)
 ASYNCUDA_KIND(__nv_bfloat162, 'B', 2)
 ASYNCUDA_KIND(__nv_fp8_e4m3, '4', 1)
 ASYNCUDA_KIND(__nv_fp8_e5m2, '5', 1)
+#undef ASYNCUDA_FITS
+#undef ASYNCUDA_ALL
 #undef ASYNCUDA_KINDS
 #undef ASYNCUDA_KIND
 

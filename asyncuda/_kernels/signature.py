@@ -20,6 +20,13 @@ _DTYPE_NAMES = {
     ("4", 1): "float8_e4m3fn",
     ("5", 1): "float8_e5m2",
 }
+# By a struct's letter, the dtypes for its members, if those are all of one kind.
+_STRUCTS = {
+    "V": (),
+    "F": ("float32", "complex64"),
+    "D": ("float64", "complex128"),
+    "I": ("int32", "uint32"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,7 @@ class Parameter:
     size: int
     alignment: int
     in_rows: bool = False  # As in `float x[][4]`.
+    members: tuple[str, ...] = ()
 
     @property
     def passed_size(self) -> int:
@@ -40,6 +48,7 @@ class Parameter:
 
     def __str__(self) -> str:
         name = f"struct of {self.size} bytes" if self.element == "struct" else self.element
+        name = f"{self.members[0]} {name}" if self.members else name
         lanes = f"[{self.lanes}]" if self.lanes > 1 else ""
         return f"{'const ' * self.const}{name}{lanes}{'*' * self.pointer}"
 
@@ -63,7 +72,8 @@ def _decode(code: int) -> Parameter:
     if pointer and not size:
         return Parameter(pointer, const, "void", 1, 1, 1)
     if size and alignment and lanes and size % lanes == 0:
-        element = "struct" if letter == "V" else _DTYPE_NAMES.get((letter, size // lanes))
+        element = "struct" if letter in _STRUCTS else _DTYPE_NAMES.get((letter, size // lanes))
         if element:
-            return Parameter(pointer, const, element, lanes, size, alignment, bool(code & _ROWS))
+            in_rows, members = bool(code & _ROWS), _STRUCTS.get(letter, ())
+            return Parameter(pointer, const, element, lanes, size, alignment, in_rows, members)
     raise CompileError(f"Cannot read a kernel parameter's type from the code {code:#x}.")

@@ -163,6 +163,20 @@ async def test_wrong_launches_raise_at_the_call(gpu):
     await assert_adds(gpu, kernel)
 
 
+STRUCTS = """
+#include <cuda/std/complex>
+struct Point { float x, y; };
+struct __align__(16) Body { float2 at; float mass; };
+struct Ray { struct { double x, y; } from; double along[2]; };
+struct Edge { int from; unsigned to; };
+struct Mixed { int id; float score; };
+class Sealed { float x, y; public: template <class T> constexpr Sealed(T t) : x(t.x), y(t.y) {} };
+struct Bits { unsigned low : 3, high : 29; };
+union Either { float real; int bits; };
+struct Table { float entries[5000]; };
+"""
+
+
 @pytest.mark.parametrize(
     ("parameter", "right", "wrong"),
     [
@@ -171,12 +185,19 @@ async def test_wrong_launches_raise_at_the_call(gpu):
         ("const volatile short (*x)[2][2]", ["i2"], ["f2"]),
         ("cuda::std::complex<float>* x", ["c8", "f4"], ["f8", "c16"]),
         ("const cuda::std::complex<double>* x", ["c16", "f8"], ["c8"]),
-        ("Point* x", ["f4", "c8", "u1", "f4,f4"], ["f8", "f4,f4,f4"]),
+        ("Point* x", ["f4", "c8", "u1", "f4,f4"], ["f8", "f4,f4,f4", "i4", "f2"]),
+        ("const Body* x", ["f4", "f4,f4,f4,f4"], ["f8", "c16"]),
+        ("Ray* x", ["f8", "c16", "u1"], ["f4", "c8", "i8"]),
+        ("Edge x[][2]", ["i4", "u4", "i4,i4"], ["i8", "f4"]),
+        ("Mixed* x", ["i4", "f4", "i8", "i4,f4"], ["f8"]),
+        ("Sealed* x", ["f4", "u1"], ["f8"]),
+        ("Bits* x", ["u4", "u1"], ["f8"]),
+        ("Either* x", ["f4", "i4"], ["f8"]),
+        ("Table* x", ["f4", "u1"], ["f8"]),
     ],
 )
 async def test_a_pointer_to_several_numbers_takes_only_arrays_of_them(gpu, parameter, right, wrong):
-    source = "#include <cuda/std/complex>\nstruct Point { float x, y; };\n"
-    kernel = await gpu.kernel(f"{source}__global__ void k({parameter}) {{}}", "k", cpu=len)
+    kernel = await gpu.kernel(f"{STRUCTS}__global__ void k({parameter}) {{}}", "k", cpu=len)
     for dtype in right:
         await kernel.launch(gpu.zeros(8, dtype), grid=1, block=1)
     for dtype in wrong:
