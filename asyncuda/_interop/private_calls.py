@@ -32,6 +32,11 @@ def global_hooks() -> dict[str, dict[int, Any]]:
     return {name: getattr(sys.modules["torch.nn.modules.module"], name) for name in names}
 
 
+def has_begun_again(iterator: Any) -> bool:
+    """A DataLoader with persistent workers gives one iterator for all epochs, and no sign of it."""
+    return getattr(iterator, "_persistent_workers", None) is True and not iterator._num_yielded
+
+
 def has_numpys_own_memory(array: "np.ndarray[Any, Any]") -> bool:
     """Another allocator's pages, such as pinned ones, are not ours to give back."""
     return bool(array.flags.owndata and get_handler_name(array) == "default_allocator")

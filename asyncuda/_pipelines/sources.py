@@ -2,6 +2,7 @@
 
 import contextvars
 import copy
+import gc
 import inspect
 import os
 import threading
@@ -9,12 +10,14 @@ import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sized
 from contextlib import suppress
 from functools import partial
+from itertools import cycle, starmap, zip_longest
 from typing import Any
 
 import anyio
 
 from .._cuda.backend import Backend
 from .._errors import ClosedError
+from .._interop.private_calls import has_begun_again
 from .._interop.pytorch import Modes
 from .._loop.worker import Worker
 from .._scheduler.op import Operation
@@ -25,6 +28,7 @@ from .refills import parts_of
 
 END: Any = object()
 _PATIENCE = 0.1  # Seconds for a reading thread to finish. It may be blocked for ever.
+_WRAPPERS = cycle, enumerate, filter, map, starmap, zip, zip_longest
 
 
 class Source:
@@ -64,8 +68,20 @@ def is_read_once(source: Any) -> bool:
     return isinstance(source, Iterator | AsyncIterator) and not (code and code.co_names)
 
 
+def _iterators_in(source: object) -> list[object]:
+    """Itself, or those that it wraps if it is a `zip` or the like, which has no weak references."""
+    if not is_read_once(source):
+        return []
+    if type(source).__weakrefoffset__:
+        return [source]
+    if type(source) not in _WRAPPERS:
+        return []
+    held = [x for at in gc.get_referents(source) for x in (at if type(at) is tuple else [at])]
+    return [found for each in held for found in _iterators_in(each)]
+
+
 def open_source(source: object, scheduler: Scheduler, backend: Backend, name: str) -> Source:
-    if id(source) in _read_ahead:
+    if any(id(each) in _read_ahead and not has_begun_again(each) for each in _iterators_in(source)):
         raise RuntimeError(
             f"{name}: an earlier pass has read this {type(source).__name__} ahead, so items would "
             "be missing. Keep that pass and loop over it again, or give each an islice() of it."
@@ -180,11 +196,11 @@ class _BlockingSource(Source):
                 )
             assert self._items is not None
             if not self._count and is_read_once(self.iterable):
-                with suppress(TypeError):  # The built-in iterators have no weak references.
-                    _read_ahead[id(self._items)] = self._items
+                _read_ahead.update({id(each): each for each in _iterators_in(self._items)})
             item = next(self._items, END)
             if item is END:
-                _read_ahead.pop(id(self._items), None)
+                for each in _iterators_in(self._items):
+                    _read_ahead.pop(id(each), None)
                 return END
             self._count += 1
             if self._count <= (self.first_on_demand or 0) and self.iterable.end_of_dataloader:

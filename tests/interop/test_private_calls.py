@@ -32,6 +32,15 @@ def test_the_global_hooks_are_those_that_were_registered():
         ]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Of forking under threads.
+def test_an_iterator_of_persistent_workers_begins_again_at_each_iter():
+    loader = torch.utils.data.DataLoader(range(3), num_workers=1, persistent_workers=True)
+    items = iter(loader)
+    assert next(items) == 0 and not private_calls.has_begun_again(items)
+    assert iter(loader) is items and private_calls.has_begun_again(items) and next(items) == 0
+    items._shutdown_workers()
+
+
 def test_only_an_array_that_numpy_allocated_has_its_own_memory():
     assert private_calls.has_numpys_own_memory(np.ones(3))
     assert not private_calls.has_numpys_own_memory(torch.ones(3).numpy())

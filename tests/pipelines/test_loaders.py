@@ -5,7 +5,8 @@ import gc
 import pickle
 import threading
 import time
-from itertools import islice
+from functools import partial
+from itertools import cycle, islice
 
 import numpy as np
 import pytest
@@ -271,6 +272,30 @@ def test_a_source_that_was_read_ahead_is_not_read_again(blocking):
     assert next(iter(blocking.prefetch(numbers, convert=to_torch))).item() == 6
     with pytest.raises(RuntimeError, match="read this generator ahead.*islice"):
         blocking.prefetch(numbers)
+
+
+@pytest.mark.parametrize("wrap", [cycle, enumerate, partial(map, abs), partial(zip, range(99))])
+def test_a_loader_that_was_read_ahead_through_a_built_in_is_not_read_again(blocking, wrap):
+    plain = DataLoader(range(99))
+    for _ in range(2):  # A new one begins afresh, although it may have the old one's address.
+        source = wrap(plain)
+        next(iter(blocking.prefetch(source)))
+        for again in (source, enumerate(source)):
+            with pytest.raises(RuntimeError, match="has read this .* ahead"):
+                blocking.prefetch(again)
+        del source, again
+
+
+@pytest.mark.parametrize("wrap", [iter, partial(map, abs)])
+def test_the_one_iterator_of_persistent_workers_may_be_given_for_each_epoch(blocking, wrap):
+    plain = DataLoader(range(9), num_workers=1, persistent_workers=True)
+    for _ in range(2):
+        with blocking.prefetch(source := wrap(plain), convert=to_torch, depth=1) as batches:
+            assert next(batches).item() == 0
+        wait_for(lambda: not any("reader" in each.name for each in our_threads()))
+        with pytest.raises(RuntimeError, match="has read this .* ahead"):
+            blocking.prefetch(source)
+    plain._iterator._shutdown_workers()
 
 
 def test_a_pass_does_not_seem_to_end_after_an_error(blocking):
