@@ -72,11 +72,11 @@ class Turns:
         # the next such list. So whoever keeps it can later find all that came after.
         self.next_change: list[Any] = []
         self.changes = 0  # How many such turns there have been.
-        self.overwrites = Overwrites(scheduler)
         self._scheduler = scheduler
         self._resources = resources
         self._driver = resources.driver
         self._waiting: set[Job] = set()  # Those that have yet to queue their work.
+        self.overwrites = Overwrites(scheduler, self._waiting)
         self._unfinished: set[Job] = set()
         self._launches: set[Job] = set()  # Graphs' calls, from their turn until they are done.
         self._last: Streams = {}  # Where the work of the last turn in line went.
@@ -184,7 +184,7 @@ class Turns:
             if job.is_launch:
                 self._launches.add(job)
             elif self.overwrites.untold and job.taker != BY_LOOP:
-                self.overwrites.before_run(id, self._waiting)
+                self.overwrites.before_run(id)
             driver.push_context(self._resources.context)
             try:
                 job.event = job.event or self._new_event()

@@ -421,6 +421,19 @@ async def test_autograd_notices_an_overwrite_behind_an_unfinished_run(gpu, where
         later.result() if is_in_a_run else loss.backward()
 
 
+async def test_autograd_notices_an_overwritten_slice_while_a_runs_work_goes_on(gpu, where, kernels):
+    x = torch.ones(2, 3, device=where)
+    loss = (torch.ones_like(x, requires_grad=True) * x).sum()
+    async with kernels.stream_holder() as hold:
+        running = gpu.run(hold)
+        await until(gpu._transfers._turns.is_free)
+        uploading = gpu.upload(np.full(3, 2, "f4"), out=x[1])
+        assert not running.done()
+    await uploading
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 async def test_one_half_of_a_buffer_may_be_filled_while_a_step_uses_the_other(gpu, where):
     buffer, gate = torch.ones(2, 3, device=where), Gate()
     weight = torch.ones_like(buffer[0], requires_grad=True)
