@@ -61,7 +61,7 @@ class Study:
         }
         self.outputs = Outputs(self.call(call), is_simulated=is_simulated)
         values, first = self._values(self.outputs), self._reach()
-        written_first = self._restore(first)
+        written_first, floats = self._restore(first), touches.floats
         made = {id(span.owner): span for span in self._spans_of(first)}
         for span in self._spans_of(self._before):
             made.pop(id(span.owner), None)
@@ -90,6 +90,7 @@ class Study:
                 self._unwatched.add(key)
         self._check_state(changed, written_first, made, on_host)
         self._check_repeats(values, values_again)
+        self._check_outside(call, floats)
         written = set(map(id, touches.written))  # CuPy's arrays have no hash.
         told = [span for span in self._persistent() if id(span.owner) in written]
         self.state = list({id(span.owner): span for span in (*changed, *told)}.values())
@@ -248,6 +249,23 @@ class Study:
                 "two calls from the same state gave different answers, so it draws random numbers, "
                 "as dropout does before model.eval(), or changes an array that is not in writes=."
             )
+
+    def _check_outside(self, call: Callable[[], Any], floats: set[float]) -> None:
+        """For what moves too slowly to show in the answers. `floats` are the first call's."""
+        way_out = "Do that outside, and pass the value in as an array."
+        if self._executed.uses_files:
+            raise self.refusal(f"it uses a file at every call, which a graph would not. {way_out}")
+        if self._executed.clock_reads % 2:  # Code that only times itself reads it in pairs.
+            raise self.refusal(f"it reads the clock, and a graph would keep one time. {way_out}")
+        if not self._touches.floats <= floats:  # The first call may have gone another way.
+            floats = self._touches.floats
+            self.call(call)
+            self.restore()
+            if new := self._touches.floats - floats:
+                raise self.refusal(
+                    f"it works out another number at every call, such as {min(new)}, as from a "
+                    f"clock or a counter. {way_out}"
+                )
 
     def _numpys_draws(self, reach: Reach) -> bytes:
         """Other tasks may draw too, so the global state counts only if the code mentions it."""

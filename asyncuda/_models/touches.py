@@ -1,10 +1,12 @@
 """Sees which tensors a call touches, and keeps what it needs to put their values back."""
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +67,7 @@ class Touches:
         self.exposed: weakref.WeakSet[Any] = weakref.WeakSet()  # To code that we cannot see.
         self.pins = False
         self.dtypes: set[object] = set()
+        self.floats: set[float] = set()  # Those that PyTorch was given, which a graph would freeze.
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()
         self._met: weakref.WeakSet[Any] = weakref.WeakSet()  # By the calls before the last.
         self._saved: dict[int, tuple[weakref.ref[Any], Span, NDArray[Any]]] = {}
@@ -80,6 +83,7 @@ class Touches:
         self._met.update([*self.storages, *self._made])
         for seen in (self.tensors, self.storages, self.written, self.exposed, self._made):
             seen.clear()
+        self.floats = set()
         with ExitStack() as stack:
             if torch := sys.modules.get("torch"):
                 if "torch._dynamo" in sys.modules:
@@ -93,7 +97,8 @@ class Touches:
         if name in ("__get__", "__set__", "__delete__"):
             name = getattr(function.__self__, "__name__", "")
         self.pins |= name == "pin_memory" or bool(kwargs.get("pin_memory"))
-        operands = list(_tensors_in((*args, *kwargs.values())))
+        operands = list(_tensors_in(given := (*args, *kwargs.values())))
+        self.floats.update(filterfalse(math.isnan, _all_in(given, float | np.floating)))
         written = list(_tensors_in([kwargs.get("out")]))
         if kwargs.get("inplace") or name == "__setitem__" or _is_in_place(name):
             written += operands if name.startswith("_fused") else _tensors_in(args[:1])
@@ -182,11 +187,15 @@ def _nodes_behind(results: Any) -> set[Any]:
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Any]:
+    return _all_in(values, sys.modules["torch"].Tensor)
+
+
+def _all_in(values: Iterable[Any], cls: Any) -> Iterator[Any]:
     for value in values:
-        if isinstance(value, sys.modules["torch"].Tensor):
+        if isinstance(value, cls):
             yield value
         elif isinstance(value, list | tuple):
-            yield from _tensors_in(value)
+            yield from _all_in(value, cls)
 
 
 @cache

@@ -89,6 +89,8 @@ class BatcherEntry:
         except Exception as error:
             shortest = min(self._shapes.lengths[0], self._example.tried_length)
             is_fns_own = not str(error).startswith((BATCHER, CAPTURE))
+            if "cannot be captured" in str(error):
+                error.add_note(f"{BATCHER} can serve such a function with capture=False.")
             if is_fns_own and self._example.length > shortest:
                 error.add_note(
                     f"{BATCHER} cuts the example, of length {self._example.length}, for shorter "

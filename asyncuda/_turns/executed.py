@@ -1,11 +1,13 @@
-"""The code that a call ran: the names that it mentions, and whether it drew random numbers."""
+"""The code that a call ran: the names that it mentions, and what it asked of the outside."""
 
 import dis
 import os
 import re
 import sys
+import time
 from collections.abc import Container
 from contextvars import ContextVar
+from datetime import date, datetime
 from itertools import pairwise
 from random import Random
 from string import digits
@@ -28,6 +30,10 @@ _LOOPS = ("GET_ITER", "DICT_MERGE", "DICT_UPDATE")
 _INDEXING = ("BINARY_SUBSCR", "BINARY_OP")
 _PICKING = {"max", "min", "reversed", "sorted", *_VIEWS}
 _READS_ENVIRONMENT = os.environ.__getitem__.__code__
+_CLOCKS = {time.time, time.time_ns, time.localtime, time.gmtime, date.today}
+_CLOCKS |= {datetime.now, datetime.today, datetime.utcnow}
+_FILE_CALLS = {open, os.open, os.stat, os.listdir, os.scandir}
+_FILE_HELPERS = ("configparser", "genericpath", "numpy", "pandas", "pathlib", "torch.serialization")
 _TORCH_DRAW = re.compile(r"rand(n|int|perm|om)?(_|_like)?|(bernoulli|multinomial|normal|uniform)_?")
 
 
@@ -40,6 +46,7 @@ class Executed:
         self.names: set[str] = {"training", *MODULE_PARTS}
         self.own_names: set[str] = set()  # Those of code that is no library's.
         self.draws = ""  # A source of random numbers that it used, which a graph would freeze.
+        self.clock_reads, self.uses_files = 0, False  # By code that is no installed package's.
         self.environment: set[str] = set()  # The variables that its own code looked up.
         self.variables: set[ContextVar[Any]] = set()  # Those that were read.
         self.appended_to: set[int] = set()  # The ids of those containers.
@@ -55,6 +62,7 @@ class Executed:
     def begin_again(self) -> None:
         """Only what every call does counts. A table may be filled at random, once."""
         self.draws, self.appended_to, self.environment = "", set(), set()
+        self.clock_reads, self.uses_files = 0, False
 
     def may_read(self, holder: dict[Any, Any], path: str, key: object, *, was_empty: bool) -> bool:
         """Whether it would have read that key, had it been there."""
@@ -94,6 +102,10 @@ class Executed:
                 self.variables.add(called.__self__)
             elif isinstance(called.__self__, Random) or _TORCH_DRAW.fullmatch(called.__name__):
                 self._note_draw(frame, called)
+            elif called in _CLOCKS:
+                self.clock_reads += _is_the_users(frame)
+            elif called in _FILE_CALLS:
+                self.uses_files |= _is_the_users(_caller_of(frame, *_FILE_HELPERS))
         elif event == "call" and frame.f_code is _READS_ENVIRONMENT:
             if not is_library(_module_of(_caller_of(frame, "os", "collections.abc"))):
                 self.environment.add(os.fsdecode(frame.f_locals["key"]))
@@ -156,10 +168,15 @@ def _last_name(path: str) -> str:
 
 
 def _caller_of(frame: FrameType, *modules: str) -> FrameType:
-    """The innermost frame outside those."""
-    while _module_of(frame) in modules and frame.f_back:
+    """The innermost frame outside those, and their submodules."""
+    prefixes = tuple(f"{each}." for each in modules)
+    while f"{_module_of(frame)}.".startswith(prefixes) and frame.f_back:
         frame = frame.f_back
     return frame
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    return not (is_library(_module_of(frame)) or "-packages/" in frame.f_code.co_filename)
 
 
 def _module_of(frame: FrameType) -> str:

@@ -5,14 +5,19 @@ import asyncio
 import configparser
 import contextvars
 import gc
+import itertools
+import json
+import logging
 import multiprocessing
 import os
 import random
 import time
 import warnings
 from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from datetime import datetime
 from functools import cached_property, partial
+from logging.handlers import RotatingFileHandler
 from types import MappingProxyType
 
 import numpy as np
@@ -184,6 +189,52 @@ async def test_a_draw_is_refused_although_the_trials_agree(gpu, x, source):
     }[source]
     with pytest.raises(asyncuda.CudaError, match="draws random numbers from .*pass them in"):
         await gpu.capture(fn, x)
+
+
+def lookups(folder):
+    """What the error says, and a look-up whose answer would be another at a later call."""
+    text, array, start = folder / "gain.json", folder / "gain.npy", time.monotonic() - 1e6
+    text.write_text("1")
+    np.save(array, 1.0)
+    steps = itertools.count(10**6)
+    return [
+        ("another number at every call", lambda: time.monotonic() - start),
+        ("another number at every call", lambda: 1 / next(steps)),
+        ("reads the clock", lambda: int(time.time())),
+        ("reads the clock", lambda: datetime.now().hour),
+        ("reads the clock", lambda: time.localtime().tm_wday),
+        ("reads the clock", lambda: time.time() > 0),
+        ("uses a file", lambda: json.loads(text.read_text())),
+        ("uses a file", lambda: float(np.load(array))),
+        ("uses a file", lambda: os.path.exists(text)),
+    ]
+
+
+async def test_the_clock_a_file_or_a_hidden_counter_is_refused(gpu, x, tmp_path):
+    for message, look_up in lookups(tmp_path):
+        with pytest.raises(asyncuda.CudaError, match=message):
+            await gpu.capture(lambda x, look_up=look_up: x * look_up(), x)
+    with pytest.raises(asyncuda.CudaError, match="(?s)reads the clock.*capture=False"):
+        await gpu.batcher(lambda x: x - int(time.time()), torch.ones(2))
+
+
+async def test_a_model_may_time_itself_log_to_a_file_and_load_lazily(gpu, x, tmp_path):
+    np.save(tmp_path / "gain.npy", 2.0)
+    log, loaded = logging.Logger("model"), {}
+    log.addHandler(handler := RotatingFileHandler(tmp_path / "log", maxBytes=999, backupCount=1))
+
+    def fn(x):
+        start = time.time()
+        if not loaded:
+            loaded["gain"] = float(np.load(tmp_path / "gain.npy"))
+            return x + x
+        y = x * loaded["gain"] + x.new_full((), float("nan")).nan_to_num()
+        log.info("It took %f seconds.", time.time() - start)
+        return y
+
+    with closing(handler):
+        graph = await gpu.capture(fn, x)
+        assert (await gpu.download(await graph(x))).tolist() == [2, 2]
 
 
 async def test_state_that_is_rebound_or_logged_is_refused_and_left_as_it_was(gpu, x):
