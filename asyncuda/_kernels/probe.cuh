@@ -20,6 +20,10 @@ struct asyncuda_only {
   template <class asyncuda_T, class = decltype(asyncuda_takes((asyncuda_T*)0, 0))>
   __device__ operator asyncuda_T() const;
 };
+struct asyncuda_union {
+  template <class asyncuda_T, class = char[__is_union(asyncuda_T) ? 1 : -1]>
+  __device__ operator asyncuda_T() const;
+};
 struct asyncuda_any {
   template <class asyncuda_T>
   __device__ operator asyncuda_T() const;
@@ -32,11 +36,13 @@ __device__ int asyncuda_fits(...);
 #define ASYNCUDA_FITS(asyncuda_next) \
   (sizeof(asyncuda_fits<asyncuda_T, asyncuda_Items..., asyncuda_next>(0)) == 1)
 
-// Whether every member of a struct takes such an item. It adds one at a time, and gives up at 32.
+// Whether every member of a struct takes such an item. It adds one at a time, and gives up at 32,
+// or at a union, whose other members a list cannot reach.
 template <bool asyncuda_goes_on, class asyncuda_T, class asyncuda_Item, class... asyncuda_Items>
 struct asyncuda_all {
-  typedef asyncuda_all<ASYNCUDA_FITS(asyncuda_Item) && sizeof...(asyncuda_Items) != 32, asyncuda_T,
-                       asyncuda_Item, asyncuda_Item, asyncuda_Items...>
+  typedef asyncuda_all<ASYNCUDA_FITS(asyncuda_Item) && !ASYNCUDA_FITS(asyncuda_union) &&
+                           sizeof...(asyncuda_Items) != 32,
+                       asyncuda_T, asyncuda_Item, asyncuda_Item, asyncuda_Items...>
       asyncuda_longer;
   static const bool asyncuda_value =
       ASYNCUDA_FITS(asyncuda_Item) ? asyncuda_longer::asyncuda_value

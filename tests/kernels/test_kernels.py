@@ -173,6 +173,8 @@ struct Mixed { int id; float score; };
 class Sealed { float x, y; public: template <class T> constexpr Sealed(T t) : x(t.x), y(t.y) {} };
 struct Bits { unsigned low : 3, high : 29; };
 union Either { float real; int bits; };
+struct Packed { union { uint4 raw; short parts[8]; }; };
+struct Tagged { float weight; struct { Either value; } inner; };
 struct Table { float entries[5000]; };
 """
 
@@ -193,6 +195,8 @@ struct Table { float entries[5000]; };
         ("Sealed* x", ["f4", "u1"], ["f8"]),
         ("Bits* x", ["u4", "u1"], ["f8"]),
         ("Either* x", ["f4", "i4"], ["f8"]),
+        ("Packed* x", ["i2", "f2", "u4"], ["f4,f4"]),
+        ("Tagged* x", ["f4", "i4"], ["f8"]),
         ("Table* x", ["f4", "u1"], ["f8"]),
     ],
 )
