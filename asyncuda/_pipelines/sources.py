@@ -70,21 +70,20 @@ def is_read_once(source: Any) -> bool:
 
 def _iterators_in(source: object) -> list[object]:
     """Itself, or those that it wraps if it is a `zip` or the like, which has no weak references."""
-    if not is_read_once(source):
-        return []
-    if type(source).__weakrefoffset__:
-        return [source]
     if type(source) not in _WRAPPERS:
-        return []
+        return [source] if is_read_once(source) else []
     held = [x for at in gc.get_referents(source) for x in (at if type(at) is tuple else [at])]
     return [found for each in held for found in _iterators_in(each)]
 
 
 def open_source(source: object, scheduler: Scheduler, backend: Backend, name: str) -> Source:
-    if any(id(each) in _read_ahead and not has_begun_again(each) for each in _iterators_in(source)):
+    # A new one among them may bound the pass, as an `islice` does.
+    inner = _iterators_in(source)
+    if inner and all(id(each) in _read_ahead and not has_begun_again(each) for each in inner):
         raise RuntimeError(
-            f"{name}: an earlier pass has read this {type(source).__name__} ahead, so items would "
-            "be missing. Keep that pass and loop over it again, or give each an islice() of it."
+            f"{name}: an earlier pass has read this {type(inner[0]).__name__} ahead, so items "
+            "would be missing. Keep that pass and loop over it again, or give each an islice() of "
+            "it, and read that to its end. If you have rewound it, pass islice(source, None)."
         )
     if isinstance(source, AsyncIterable):
         return _AsyncSource(source)
@@ -196,7 +195,9 @@ class _BlockingSource(Source):
                 )
             assert self._items is not None
             if not self._count and is_read_once(self.iterable):
-                _read_ahead.update({id(each): each for each in _iterators_in(self._items)})
+                for each in _iterators_in(self._items):
+                    with suppress(TypeError):  # The built-in iterators have no weak references.
+                        _read_ahead[id(each)] = each
             item = next(self._items, END)
             if item is END:
                 for each in _iterators_in(self._items):

@@ -274,7 +274,7 @@ def test_a_source_that_was_read_ahead_is_not_read_again(blocking):
         blocking.prefetch(numbers)
 
 
-@pytest.mark.parametrize("wrap", [cycle, enumerate, partial(map, abs), partial(zip, range(99))])
+@pytest.mark.parametrize("wrap", [cycle, enumerate, partial(map, abs), zip])
 def test_a_loader_that_was_read_ahead_through_a_built_in_is_not_read_again(blocking, wrap):
     plain = DataLoader(range(99))
     for _ in range(2):  # A new one begins afresh, although it may have the old one's address.
@@ -284,6 +284,13 @@ def test_a_loader_that_was_read_ahead_through_a_built_in_is_not_read_again(block
             with pytest.raises(RuntimeError, match="has read this .* ahead"):
                 blocking.prefetch(again)
         del source, again
+
+
+def test_a_zip_with_a_range_takes_turns_at_one_iterator(blocking):
+    numbers = cycle(DataLoader(range(999)))
+    for first in range(0, 90, 3):
+        three = blocking.prefetch(zip(range(3), numbers, strict=False), convert=to_torch)
+        assert [each.item() for _, each in islice(three, 3)] == [first, first + 1, first + 2]
 
 
 @pytest.mark.parametrize("wrap", [iter, partial(map, abs)])
