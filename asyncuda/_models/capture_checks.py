@@ -252,11 +252,15 @@ class Study:
 
     def _check_outside(self, call: Callable[[], Any], floats: set[float]) -> None:
         """For what moves too slowly to show in the answers. `floats` are the first call's."""
-        way_out = "Do that outside, and pass the value in as an array."
-        if self._executed.uses_files:
-            raise self.refusal(f"it uses a file at every call, which a graph would not. {way_out}")
-        if self._executed.clock_reads % 2:  # Code that only times itself reads it in pairs.
-            raise self.refusal(f"it reads the clock, and a graph would keep one time. {way_out}")
+        executed, way_out = self._executed, "Do that outside, and pass in any value as an array."
+        if executed.files:
+            raise self.refusal(f"it uses a file at every call, at {executed.files[0]}. {way_out}")
+        is_timed = len(executed.timers) > 1
+        if lines := executed.calendars or (not is_timed and executed.timers):
+            raise self.refusal(
+                f"it reads the clock, at {lines[0]}, and a graph would keep one time. {way_out} "
+                "To time something, use time.perf_counter()."
+            )
         if not self._touches.floats <= floats:  # The first call may have gone another way.
             floats = self._touches.floats
             self.call(call)

@@ -11,6 +11,7 @@ from datetime import date, datetime
 from itertools import pairwise
 from random import Random
 from string import digits
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any
 
@@ -30,10 +31,12 @@ _LOOPS = ("GET_ITER", "DICT_MERGE", "DICT_UPDATE")
 _INDEXING = ("BINARY_SUBSCR", "BINARY_OP")
 _PICKING = {"max", "min", "reversed", "sorted", *_VIEWS}
 _READS_ENVIRONMENT = os.environ.__getitem__.__code__
-_CLOCKS = {time.time, time.time_ns, time.localtime, time.gmtime, date.today}
-_CLOCKS |= {datetime.now, datetime.today, datetime.utcnow}
-_FILE_CALLS = {open, os.open, os.stat, os.listdir, os.scandir}
-_FILE_HELPERS = ("configparser", "genericpath", "numpy", "pandas", "pathlib", "torch.serialization")
+_TIMERS = {time.time, time.time_ns}
+_CALENDARS = {time.localtime, time.gmtime, time.strftime, date.today}
+_CALENDARS |= {datetime.now, datetime.today, datetime.utcnow}
+_FILE_CALLS = {open, os.open, os.stat, os.access, os.listdir, os.scandir}
+_FILE_HELPERS = ["codecs", "configparser", "genericpath", "glob", "gzip", "pathlib"]
+_FILE_HELPERS += ["numpy", "pandas", "torch.serialization"]
 _TORCH_DRAW = re.compile(r"rand(n|int|perm|om)?(_|_like)?|(bernoulli|multinomial|normal|uniform)_?")
 
 
@@ -46,7 +49,8 @@ class Executed:
         self.names: set[str] = {"training", *MODULE_PARTS}
         self.own_names: set[str] = set()  # Those of code that is no library's.
         self.draws = ""  # A source of random numbers that it used, which a graph would freeze.
-        self.clock_reads, self.uses_files = 0, False  # By code that is no installed package's.
+        # The lines at which the user's code read the time or the date, or used a file.
+        self.timers, self.calendars, self.files = list[str](), list[str](), list[str]()
         self.environment: set[str] = set()  # The variables that its own code looked up.
         self.variables: set[ContextVar[Any]] = set()  # Those that were read.
         self.appended_to: set[int] = set()  # The ids of those containers.
@@ -62,7 +66,7 @@ class Executed:
     def begin_again(self) -> None:
         """Only what every call does counts. A table may be filled at random, once."""
         self.draws, self.appended_to, self.environment = "", set(), set()
-        self.clock_reads, self.uses_files = 0, False
+        self.timers, self.calendars, self.files = [], [], []
 
     def may_read(self, holder: dict[Any, Any], path: str, key: object, *, was_empty: bool) -> bool:
         """Whether it would have read that key, had it been there."""
@@ -102,10 +106,12 @@ class Executed:
                 self.variables.add(called.__self__)
             elif isinstance(called.__self__, Random) or _TORCH_DRAW.fullmatch(called.__name__):
                 self._note_draw(frame, called)
-            elif called in _CLOCKS:
-                self.clock_reads += _is_the_users(frame)
+            elif called in _TIMERS:
+                self.timers += _users_line(frame)
+            elif called in _CALENDARS:
+                self.calendars += _users_line(frame)
             elif called in _FILE_CALLS:
-                self.uses_files |= _is_the_users(_caller_of(frame, *_FILE_HELPERS))
+                self.files += _users_line(_caller_of(frame, *_FILE_HELPERS))
         elif event == "call" and frame.f_code is _READS_ENVIRONMENT:
             if not is_library(_module_of(_caller_of(frame, "os", "collections.abc"))):
                 self.environment.add(os.fsdecode(frame.f_locals["key"]))
@@ -175,8 +181,12 @@ def _caller_of(frame: FrameType, *modules: str) -> FrameType:
     return frame
 
 
-def _is_the_users(frame: FrameType) -> bool:
-    return not (is_library(_module_of(frame)) or "-packages/" in frame.f_code.co_filename)
+def _users_line(frame: FrameType) -> list[str]:
+    """Empty if it is an installed package's, or only writes a record of the log."""
+    file = frame.f_code.co_filename
+    is_logging = any(_module_of(each) == "logging" for each, _ in walk_stack(frame))
+    is_others = is_logging or is_library(_module_of(frame)) or "-packages/" in file
+    return [] if is_others else [f"{file}:{frame.f_lineno}"]
 
 
 def _module_of(frame: FrameType) -> str:

@@ -5,6 +5,7 @@ import asyncio
 import configparser
 import contextvars
 import gc
+import glob
 import itertools
 import json
 import logging
@@ -201,12 +202,14 @@ def lookups(folder):
         ("another number at every call", lambda: time.monotonic() - start),
         ("another number at every call", lambda: 1 / next(steps)),
         ("reads the clock", lambda: int(time.time())),
-        ("reads the clock", lambda: datetime.now().hour),
+        (r"clock, at .*state.py:\d+", lambda: datetime.now().hour * 60 + datetime.now().minute),
+        ("reads the clock", lambda: int(time.strftime("%H"))),
         ("reads the clock", lambda: time.localtime().tm_wday),
         ("reads the clock", lambda: time.time() > 0),
         ("uses a file", lambda: json.loads(text.read_text())),
         ("uses a file", lambda: float(np.load(array))),
-        ("uses a file", lambda: os.path.exists(text)),
+        (r"uses a file.*state.py:\d+", lambda: os.path.exists(text)),
+        ("uses a file", lambda: len(glob.glob(f"{folder}/*"))),
     ]
 
 
@@ -222,6 +225,7 @@ async def test_a_model_may_time_itself_log_to_a_file_and_load_lazily(gpu, x, tmp
     np.save(tmp_path / "gain.npy", 2.0)
     log, loaded = logging.Logger("model"), {}
     log.addHandler(handler := RotatingFileHandler(tmp_path / "log", maxBytes=999, backupCount=1))
+    handler.format = lambda record: f"{datetime.now()} {record.getMessage()}"
 
     def fn(x):
         start = time.time()
@@ -229,7 +233,8 @@ async def test_a_model_may_time_itself_log_to_a_file_and_load_lazily(gpu, x, tmp
             loaded["gain"] = float(np.load(tmp_path / "gain.npy"))
             return x + x
         y = x * loaded["gain"] + x.new_full((), float("nan")).nan_to_num()
-        log.info("It took %f seconds.", time.time() - start)
+        for _ in range(2):
+            log.info("It has taken %f seconds.", time.time() - start)
         return y
 
     with closing(handler):
