@@ -29,12 +29,14 @@ struct asyncuda_any {
   __device__ operator asyncuda_T() const;
 };
 
+// The items are arguments, since NVRTC 12 gives wrong answers if their types are spelled out.
 template <class asyncuda_T, class... asyncuda_Items>
-__device__ auto asyncuda_fits(int) -> decltype(asyncuda_T{asyncuda_Items()...}, 'y');
-template <class...>
-__device__ int asyncuda_fits(...);
+__device__ auto asyncuda_fits(int, asyncuda_Items... asyncuda_items)
+    -> decltype(asyncuda_T{asyncuda_items...}, 'y');
+template <class, class... asyncuda_Items>
+__device__ int asyncuda_fits(long, asyncuda_Items...);
 #define ASYNCUDA_FITS(asyncuda_next) \
-  (sizeof(asyncuda_fits<asyncuda_T, asyncuda_Items..., asyncuda_next>(0)) == 1)
+  (sizeof(asyncuda_fits<asyncuda_T>(0, asyncuda_Items()..., asyncuda_next())) == 1)
 
 // Whether every member of a struct takes such an item. It adds one at a time, and gives up at 32,
 // or at a union, whose other members a list cannot reach.
