@@ -8,6 +8,7 @@
 #include <cstring>
 #include <functional>
 #include <map>
+#include <memory>
 #include <random>
 
 #include "engine.h"
@@ -45,7 +46,9 @@ struct FakeStream {
   }
 };
 
-using FakeEvent = std::atomic<bool>;
+// Its last record, which outlives it. CUDA lets an event be destroyed before it is reached, and a
+// probe's may be, since nothing waits for one that has run out of patience.
+using FakeEvent = std::shared_ptr<std::atomic<bool>>;
 std::vector<char> pinned(1 << 20);
 
 int enqueue(Handle stream, std::function<void()> work) {
@@ -94,14 +97,14 @@ EntryPoints fake_driver() {
     std::vector<std::int64_t> fields(first, first + *static_cast<std::size_t*>(extra[3]) / 8);
     return enqueue(stream, [fields] { arrange_on_cpu(fields); });
   };
-  api.cuEventCreate = [](Handle* event, unsigned) { return *event = new FakeEvent(true), 0; };
+  api.cuEventCreate = [](Handle* event, unsigned) { return *event = new FakeEvent, 0; };
   api.cuStreamIsCapturing = [](Handle, int* status) { return *status = 0; };
   api.cuEventDestroy = [](Handle event) { return delete static_cast<FakeEvent*>(event), 0; };
   api.cuEventRecord = [](Handle event, Handle stream) {
-    *static_cast<FakeEvent*>(event) = false;
-    return enqueue(stream, [event] { *static_cast<FakeEvent*>(event) = true; });
+    auto is_reached = *static_cast<FakeEvent*>(event) = std::make_shared<std::atomic<bool>>(false);
+    return enqueue(stream, [is_reached] { *is_reached = true; });
   };
-  api.cuEventQuery = [](Handle event) { return *static_cast<FakeEvent*>(event) ? 0 : kNotReady; };
+  api.cuEventQuery = [](Handle event) { return **static_cast<FakeEvent*>(event) ? 0 : kNotReady; };
   api.cuPointerGetAttributes = [](unsigned, int*, void** values, Address) {
     *static_cast<unsigned*>(values[0]) = kHostMemory;
     *static_cast<Address*>(values[1]) = address_of(pinned);
